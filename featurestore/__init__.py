@@ -1,0 +1,46 @@
+"""A store of a language model's hidden states, with a catalog of what each one is.
+
+>>> store = featurestore.open("store")
+>>> store.select("final").array(layer=27)
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from featurestore.errors import (
+    ConflictError,
+    DamageError,
+    FeatureStoreError,
+    FeatureStoreWarning,
+    InputError,
+    LimitError,
+    NotFoundError,
+)
+from featurestore.lazy import lazy_names
+
+if TYPE_CHECKING:
+    from featurestore.opening import open
+    from featurestore.probes import SavedProbe
+    from featurestore.remote import RemoteStore
+    from featurestore.selection import Selection
+    from featurestore.store import Store
+
+__version__ = "0.1.0"
+__all__ = [
+    "ConflictError",
+    "DamageError",
+    "FeatureStoreError",
+    "FeatureStoreWarning",
+    "InputError",
+    "LimitError",
+    "NotFoundError",
+    "RemoteStore",
+    "SavedProbe",
+    "Selection",
+    "Store",
+    "open",
+]
+__getattr__, __dir__ = lazy_names(
+    __name__, open="opening", RemoteStore="remote", SavedProbe="probes", Selection="selection", Store="store"
+)

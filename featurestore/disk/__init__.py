@@ -1,0 +1,1 @@
+"""The on-disk format, as docs/format.md defines it: files, commits, entries and the states array."""

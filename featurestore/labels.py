@@ -1,0 +1,67 @@
+"""Labels as people spell them."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+from featurestore.errors import InputError, listing
+
+SPELLINGS = {"1": 1, "true": 1, "yes": 1, "0": 0, "false": 0, "no": 0}
+
+
+def spelling(value: Any) -> str | None:
+    """A value with case, stray spaces and a needless `.0` removed. None where it is empty."""
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return None
+    text = str(value).strip().casefold()
+    for point in ".,":
+        whole, found, fraction = text.partition(point)
+        if found and whole.removeprefix("-").isdigit() and not fraction.strip("0"):
+            return whole
+    return text or None
+
+
+def label_map(
+    values: Iterable[Any], column: str, positive: str | None = None
+) -> dict[str | None, int | None]:
+    """The label for each spelling among `values`. Raises unless they make at most two classes."""
+    counts = Counter(text for text in map(spelling, values) if text is not None)
+    classes = {text: SPELLINGS.get(text, text) for text in counts}
+    found = listing(f"{text!r} ({count})" for text, count in counts.most_common())
+    if len(set(classes.values())) > 2:
+        raise InputError(
+            f"{column} has {len(counts)} different values, and a label takes two: {found}. Name another "
+            "column, or correct the values; an empty one means unlabelled."
+        )
+    if positive is None:
+        if not set(counts) <= set(SPELLINGS):
+            raise InputError(
+                f"{column} holds {found}, and it is not clear which is the positive class. "
+                "Name it with --positive VALUE."
+            )
+        return {None: None, **{text: SPELLINGS[text] for text in counts}}
+    wanted = SPELLINGS.get(spelling(positive) or "", spelling(positive))
+    if wanted not in classes.values():
+        raise InputError(f"--positive {positive!r} is not among the values of {column}: {found}.")
+    return {None: None, **{text: int(kind == wanted) for text, kind in classes.items()}}
+
+
+def binary(values: list[Any], column: str) -> list[int | None]:
+    """Values that must already be 1/0, true/false or yes/no."""
+    spelled = [spelling(value) for value in values]
+    if odd := sorted({text for text in spelled if text is not None} - set(SPELLINGS)):
+        raise InputError(
+            f"{column} must be 1/0, true/false, yes/no or empty, but holds {listing(map(repr, odd), 8)}. "
+            "Turn it into two classes first, for instance by a comparison."
+        )
+    return [None if text is None else SPELLINGS[text] for text in spelled]
+
+
+def identifier(value: Any) -> str | None:
+    """A group or chain id as text, so that 7, 7.0 and "7" from different files match."""
+    if isinstance(value, float):
+        value = None if math.isnan(value) else int(value) if value.is_integer() else value
+    return None if value is None else str(value).strip() or None

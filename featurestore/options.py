@@ -1,0 +1,73 @@
+"""The base of every set of options: one definition for Python, the shell and HTTP."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from typing import Annotated, Any, Self, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
+
+from featurestore.errors import InputError, suggestion
+from featurestore.util import parse_layers
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+LayerList = Annotated[
+    list[int] | None,
+    BeforeValidator(lambda value: None if value is None else parse_layers(value), json_schema_input_type=str),
+]
+
+
+class Options(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
+
+    @classmethod
+    def of(cls, options: Mapping[str, Any]) -> Self:
+        """Validate, with every fault in one plain message."""
+        try:
+            return cls.model_validate(dict(options))
+        except ValidationError as error:
+            raise InputError(explain(error.errors(), cls.model_fields)) from None
+
+
+def explain(errors: Iterable[Mapping[str, Any]], known: Iterable[str]) -> str:
+    """pydantic's errors as sentences that name the option."""
+    reasons: dict[str, list[str]] = {}
+    for error in errors:
+        name = str(error["loc"][0]) if error["loc"] else ""
+        if error["type"] == "extra_forbidden":
+            reason = f"there is no such option.{suggestion(name, known)}"
+        elif error["type"] == "missing":
+            reason = "this is required"
+        elif error["type"] == "value_error":
+            reason = error["msg"].removeprefix("Value error, ")
+        else:
+            reason = f"{error['msg']}, not {error['input']!r:.60}"
+        reasons.setdefault(name, []).append(reason if reason.endswith("?") else reason.rstrip(".") + ".")
+    return " ".join((f"{name}: " if name else "") + " ".join(found) for name, found in reasons.items())
+
+
+def takes(model: type[Options]) -> Callable[[Function], Function]:
+    """Show a function's `**options` as the model's fields, in `help()` and in a notebook's completions."""
+
+    def decorate(function: Function) -> Function:
+        signature = inspect.signature(function)
+        own = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
+        fields = {
+            name: field for name, field in model.model_fields.items() if name not in signature.parameters
+        }
+        added = [
+            inspect.Parameter(
+                name,
+                inspect.Parameter.KEYWORD_ONLY,
+                default=inspect.Parameter.empty if field.is_required() else field.default,
+            )
+            for name, field in fields.items()
+        ]
+        function.__signature__ = signature.replace(parameters=own + added)  # type: ignore[attr-defined]
+        lines = "".join(f"\n{name}: {field.description}" for name, field in fields.items())
+        function.__doc__ = f"{inspect.getdoc(function)}\n{lines}"
+        return function
+
+    return decorate

@@ -1,0 +1,182 @@
+"""Rows of a store, with their states."""
+
+from __future__ import annotations
+
+import html
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from featurestore import slices
+from featurestore.dataset import Dataset
+from featurestore.disk.states import BLOCK_ROWS, Floats, Rows, StatesArray
+from featurestore.disk.storage import Folder
+from featurestore.errors import InputError, NotFoundError, needs_extra
+from featurestore.snapshot import Snapshot
+from featurestore.util import cpu_count, format_layers, parse_layers
+
+Layers = str | Iterable[int] | None
+
+
+class Selection(ABC):
+    """Rows of a store as they were when selected. `meta` and every array have the same order."""
+
+    meta: pa.Table
+    layers: list[int]
+    width: int
+
+    @abstractmethod
+    def _read(self, places: Rows, layers: list[int]) -> Floats:
+        """(len(places), len(layers), width), for places in this selection."""
+
+    def __len__(self) -> int:
+        return len(self.meta)
+
+    def __repr__(self) -> str:
+        names = ", ".join(self.meta["dataset"].unique().to_pylist()) or "no dataset"
+        return f"<Selection: {len(self)} rows of {names}, layers {format_layers(self.layers)}, width {self.width}>"
+
+    def _repr_html_(self) -> str:
+        return f"<p>{html.escape(repr(self))}</p>" + html_table(self.meta.slice(0, 5).to_pylist())
+
+    def _choose(self, layer: int | None, layers: Layers) -> list[int]:
+        if layer is not None and layers is not None:
+            raise InputError("Give layer= for one layer or layers= for several, not both.")
+        if layer is not None and not isinstance(layer, int | np.integer):
+            raise InputError(f"layer= takes one number, not {layer!r}. Use layers= for several.")
+        chosen = (
+            [int(layer)] if layer is not None else self.layers if layers is None else parse_layers(layers)
+        )
+        if absent := [item for item in chosen if item not in self.layers]:
+            raise NotFoundError(
+                f"These rows hold layers {format_layers(self.layers)}, not layer {format_layers(absent)}. "
+                "Choose one of those, or ingest again with other --layers."
+            )
+        return chosen
+
+    def array(self, layer: int | None = None, *, layers: Layers = None) -> Floats:
+        """float32 states: (n, width) for `layer`, else (n, layers, width) for `layers` or all of them."""
+        states = self._read(np.arange(len(self)), self._choose(layer, layers))
+        return states if layer is None else states[:, 0]
+
+    def batches(
+        self, size: int = BLOCK_ROWS, *, layer: int | None = None, layers: Layers = None
+    ) -> Iterator[tuple[Floats, pa.Table]]:
+        """States and their `meta`, `size` rows at a time, in bounded memory."""
+        if size < 1:
+            raise InputError(f"A batch needs at least one row, not {size}.")
+        chosen = self._choose(layer, layers)
+        stride = size * max(1, BLOCK_ROWS // size)  # small batches share one read of their chunk
+        for start in range(0, len(self), stride):
+            states = self._read(np.arange(start, min(start + stride, len(self))), chosen)
+            for offset in range(0, len(states), size):
+                batch = states[offset : offset + size]
+                yield batch if layer is None else batch[:, 0], self.meta.slice(start + offset, len(batch))
+
+    def __getitem__(self, index: int) -> tuple[Floats, int]:
+        """One row's (layers, width) states and its label, -1 if it has none: what a DataLoader asks for."""
+        return self.__getitems__([index])[0]
+
+    def __getitems__(self, indexes: Sequence[int]) -> list[tuple[Floats, int]]:
+        places = np.array([range(len(self))[operator.index(index)] for index in indexes], dtype=np.int64)
+        labels = self.meta["label"].take(places).fill_null(-1).to_pylist()
+        return list(zip(self._read(places, self.layers), labels, strict=True))
+
+    def to_xarray(self) -> Any:
+        """A lazy DataArray (example, layer, width), with `meta`'s columns as coordinates."""
+        with needs_extra("xarray"):
+            from featurestore.labelled import data_array
+        return data_array(self)
+
+
+class LocalSelection(Selection):
+    def __init__(self, snapshot: Snapshot, parts: list[tuple[Dataset, Rows]], layers: Layers = None) -> None:
+        self.datasets = [dataset for dataset, _ in parts]
+        slices.check_comparable(self.datasets)
+        self.layers = slices.shared_layers(self.datasets, None if layers is None else parse_layers(layers))
+        self.width = self.datasets[0].states["width"]
+        self.meta = pa.concat_tables([snapshot.examples(dataset).take(rows) for dataset, rows in parts])
+        self.parts = parts
+        self._arrays: list[StatesArray] = [snapshot.array(dataset) for dataset in self.datasets]
+
+    @cached_property
+    def _index(self) -> tuple[Rows, Rows]:
+        sizes = [len(rows) for _, rows in self.parts]
+        return np.repeat(np.arange(len(sizes)), sizes), np.concatenate([rows for _, rows in self.parts])
+
+    def read_layer(self, places: Rows, layer: int, out: Floats | None = None) -> Floats:
+        """(len(places), width), read in the calling thread."""
+        out = np.empty((len(places), self.width), dtype=np.float32) if out is None else out
+        part, rows = (column[places] for column in self._index)
+        starts = np.flatnonzero(np.diff(part, prepend=-1))
+        if len(starts) <= len(self._arrays):
+            for start, stop in zip(starts, [*starts[1:], len(places)], strict=False):
+                self._arrays[part[start]].read(rows[start:stop], layer, out[start:stop])
+        else:  # datasets interleave, as in a shuffled batch
+            order = np.argsort(part, kind="stable")
+            out[order] = self.read_layer(places[order], layer)
+        return out
+
+    def _read(self, places: Rows, layers: list[int]) -> Floats:
+        out = np.empty((len(places), len(layers), self.width), dtype=np.float32)
+        step = 4 * BLOCK_ROWS
+        pieces = [(slice(at, at + step), i) for at in range(0, len(places), step) for i in range(len(layers))]
+        threads = min(cpu_count(), 8) if isinstance(self._arrays[0].storage, Folder) else 16
+        with ThreadPoolExecutor(threads) as pool:
+            list(pool.map(lambda p: self.read_layer(places[p[0]], layers[p[1]], out[p[0], p[1]]), pieces))
+        return out
+
+
+def select(
+    snapshot: Snapshot,
+    name: str | None = None,
+    *,
+    dataset: str | None = None,
+    model: str | None = None,
+    label: int | None = None,
+    where: str | None = None,
+    layers: Layers = None,
+) -> LocalSelection:
+    if label not in (None, 0, 1):
+        raise InputError(f"label is 0 or 1, not {label!r}. For unlabelled rows use where='label IS NULL'.")
+    masks: dict[Dataset, Any] = {}
+    for term in slices.resolve(slices.narrow(snapshot.datasets, dataset, model), name):
+        examples = snapshot.examples(term.dataset)
+        mask = np.ones(len(examples), dtype=bool)
+        if term.column is not None:
+            mask = _equal(examples[term.column], term.value)
+        if label is not None:
+            mask = mask & _equal(examples["label"], int(label))
+        masks[term.dataset] = mask | masks.get(term.dataset, False)
+    if where is not None:
+        for item, mask in masks.items():
+            masks[item] = mask & _equal(snapshot.evaluate(item, f"({where}\n)::BOOLEAN"), True)
+    return LocalSelection(snapshot, [(item, np.flatnonzero(mask)) for item, mask in masks.items()], layers)
+
+
+def _equal(column: pa.ChunkedArray, value: Any) -> Any:
+    if pa.types.is_boolean(column.type) != isinstance(value, bool):
+        raise InputError("`where` must be a condition, such as step >= 2.")
+    return pc.equal(column, value).fill_null(False).to_numpy()
+
+
+def html_table(rows: list[dict[str, Any]]) -> str:
+    """Rows as an HTML table in which all text is escaped."""
+
+    def cell(value: Any) -> str:
+        return (
+            "" if value is None else f"{value:.3f}" if isinstance(value, float) else html.escape(str(value))
+        )
+
+    head = "".join(f"<th>{cell(name)}</th>" for name in (rows[0] if rows else ()))
+    body = "".join(
+        "<tr>" + "".join(f"<td>{cell(value)}</td>" for value in row.values()) + "</tr>" for row in rows
+    )
+    return f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>"

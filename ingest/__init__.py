@@ -1,0 +1,18 @@
+"""Everything that touches a model: reading its states, the logit lens, scoring new text, and steering."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from featurestore.lazy import lazy_names
+
+if TYPE_CHECKING:
+    from ingest.logit_lens import lens
+    from ingest.pipeline import run
+    from ingest.scoring import Monitor, score
+    from ingest.steering import steer
+
+__all__ = ["Monitor", "lens", "run", "score", "steer"]
+__getattr__, __dir__ = lazy_names(
+    __name__, run="pipeline", lens="logit_lens", score="scoring", Monitor="scoring", steer="steering"
+)
