@@ -32,6 +32,7 @@ _DATASET_COLUMNS = """dataset VARCHAR, model VARCHAR, weights_id VARCHAR, dtype 
     label_means VARCHAR, created VARCHAR, zarr_path VARCHAR"""
 
 Connection = duckdb.DuckDBPyConnection
+Relation = duckdb.DuckDBPyRelation
 T = TypeVar("T")
 
 
@@ -67,7 +68,7 @@ def confine(connection: Connection) -> None:
         connection.execute(f"SET {setting}")
 
 
-def run(connection: Connection, sql: str, fetch: Callable[[Connection], T]) -> T:
+def run(connection: Connection, sql: str, fetch: Callable[[Relation], T]) -> T:
     """Run one statement that cannot write. Its type is only a first check: a SELECT can hold a DELETE."""
     cursor = connection.cursor()
     try:
@@ -75,7 +76,7 @@ def run(connection: Connection, sql: str, fetch: Callable[[Connection], T]) -> T
         if len(statements) != 1 or statements[0].type != duckdb.StatementType.SELECT:
             raise InputError(f"The catalog is read-only: give one SELECT on {', '.join(TABLES)}.")
         cursor.execute("USE catalog; BEGIN TRANSACTION READ ONLY")
-        return fetch(cursor.execute(sql))
+        return fetch(cursor.sql(sql))
     except (duckdb.IOException, duckdb.FatalException, duckdb.OutOfMemoryException):
         raise
     except (duckdb.Error, TypeError, UnicodeError) as error:
@@ -120,7 +121,7 @@ class Catalog:
         self._lock = threading.RLock()
         self._connection: Connection | None = None
 
-    def query(self, sql: str, fetch: Callable[[Connection], T]) -> T:
+    def query(self, sql: str, fetch: Callable[[Relation], T]) -> T:
         try:
             try:
                 return run(self._connect(), sql, fetch)

@@ -15,6 +15,10 @@ class InputError(FeatureStoreError, ValueError):
     """An option, a file or a question that cannot be used as given."""
 
 
+class NotFiniteError(InputError):
+    """States that are NaN or infinite."""
+
+
 class NotFoundError(FeatureStoreError, LookupError):
     """A store, dataset, slice, layer, model or probe that does not exist."""
 

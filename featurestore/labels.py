@@ -3,24 +3,29 @@
 from __future__ import annotations
 
 import math
+import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable
+from decimal import Decimal
 from typing import Any
 
 from featurestore.errors import InputError, listing
 
 SPELLINGS = {"1": 1, "true": 1, "yes": 1, "0": 0, "false": 0, "no": 0}
+_NUMBER = re.compile(r"[-+]?[0-9]{1,30}([.,][0-9]{0,30})?(e[-+]?[0-9]{1,2})?")
 
 
 def spelling(value: Any) -> str | None:
-    """A value with case, stray spaces and a needless `.0` removed. None where it is empty."""
+    """A value without case or stray spaces, and a whole number in its shortest form. None where empty."""
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return None
     text = str(value).strip().casefold()
-    for point in ".,":
-        whole, found, fraction = text.partition(point)
-        if found and whole.removeprefix("-").isdigit() and not fraction.strip("0"):
-            return whole
+    if text in SPELLINGS:
+        return text
+    text = unicodedata.normalize("NFKC", text)
+    if _NUMBER.fullmatch(text) and (number := Decimal(text.replace(",", "."))) == int(number):
+        return str(int(number))
     return text or None
 
 
@@ -30,7 +35,7 @@ def label_map(
     """The label for each spelling among `values`. Raises unless they make at most two classes."""
     counts = Counter(text for text in map(spelling, values) if text is not None)
     classes = {text: SPELLINGS.get(text, text) for text in counts}
-    found = listing(f"{text!r} ({count})" for text, count in counts.most_common())
+    found = listing(f"{text[:40]!r} ({count})" for text, count in counts.most_common())
     if len(set(classes.values())) > 2:
         raise InputError(
             f"{column} has {len(counts)} different values, and a label takes two: {found}. Name another "
@@ -64,4 +69,4 @@ def identifier(value: Any) -> str | None:
     """A group or chain id as text, so that 7, 7.0 and "7" from different files match."""
     if isinstance(value, float):
         value = None if math.isnan(value) else int(value) if value.is_integer() else value
-    return None if value is None else str(value).strip() or None
+    return None if value is None else unicodedata.normalize("NFC", str(value).strip()) or None

@@ -43,7 +43,7 @@ class Snapshot:
     def sql(self, query: str) -> pa.Table:
         if self._runner is not None:
             return self._runner(self, query)
-        return self.catalog.query(query, lambda cursor: cursor.to_arrow_table())
+        return self.catalog.query(query, lambda rows: rows.to_arrow_table())
 
     def find(self, name: str, model: str) -> Dataset | None:
         return next((item for item in self.datasets if (item.name, item.model) == (name, model)), None)

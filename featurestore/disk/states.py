@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from featurestore.disk.entries import damage, entry_key
 from featurestore.disk.storage import Storage
-from featurestore.errors import InputError
+from featurestore.errors import NotFiniteError
 
 BLOCK_ROWS = 256
 GROUP = "hidden.zarr"
@@ -81,7 +81,7 @@ class StatesArray:
             chunk = np.ascontiguousarray(states[:, index], dtype="<f4")
             if not np.isfinite(chunk).all():
                 row = self.rows_of(block)[int(np.argmin(np.isfinite(chunk).all(axis=1)))]
-                raise InputError(
+                raise NotFiniteError(
                     f"Row {row} has NaN or infinite states at layer {layer}, so nothing was stored. float16 "
                     "overflows in many models: use bfloat16 or float32, and check the weights."
                 )

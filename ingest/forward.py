@@ -1,0 +1,214 @@
+"""The forward pass. It takes the fastest layout that is seen to give the plain pass's states."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+
+from featurestore.disk.states import Floats
+from featurestore.errors import FeatureStoreError, InputError
+from ingest import packing
+from ingest.anatomy import Anatomy
+from ingest.devices import is_out_of_memory
+from ingest.loading import evaluating
+from ingest.packing import Batch, Item
+
+# Relative L2 error of a row at a layer, past which a layout is rejected. See docs/reading.md.
+TOLERANCE = {torch.float32: 1e-4, torch.float16: 2e-2, torch.bfloat16: 8e-2}
+LAYOUTS = ("prefix trees", "padded batches", "one chain at a time")
+_TREES, _PADDED, _PLAIN = range(3)
+
+
+class _Finished(Exception):
+    """The deepest layer that is wanted has been read."""
+
+
+class _Rejected(Exception):
+    """The layout does not give this model's states."""
+
+
+class Extractor:
+    def __init__(
+        self,
+        model: Any,
+        layers: Sequence[int],
+        site: str,
+        batch_tokens: int | None,
+        say: Callable[[str], None],
+    ) -> None:
+        self.anatomy = Anatomy(model)
+        self.layers, self.site, self.say = list(layers), site, say
+        self.config = model.config.get_text_config()
+        self.device = model.get_input_embeddings().weight.device
+        self.budget = batch_tokens or (384 if self.device.type == "cpu" else 2048)
+        self.layout = _TREES
+        self._tolerance = TOLERANCE.get(model.dtype, TOLERANCE[torch.float32])
+        self._checked_length = self._checked_size = 0
+
+    def run(
+        self, items: Sequence[Item], out: Floats, advance: Callable[[int], None] = lambda _: None
+    ) -> None:
+        """Write each item's (layers, width) states to its rows of `out`, calling `advance` with row counts."""
+        waiting = {id(item): item for item in items}
+        self._respect_limits(max((len(item.ids) for item in items), default=0))
+        with evaluating(self.anatomy.model):
+            while waiting:
+                try:
+                    self._run_batches(waiting, out, advance)
+                except _Rejected as reason:
+                    self._fall_back(self.layout + 1, str(reason))
+                except (RuntimeError, MemoryError) as error:
+                    if not is_out_of_memory(error):
+                        raise
+                    self._halve_budget(error)
+
+    def check(self, item: Item) -> None:
+        """Make sure of a chain that is longer than any seen so far."""
+        if len(item.ids) > self._checked_length:
+            alone = Item(item.ids, item.starts[-1:], item.ends[-1:], np.zeros(1, dtype=np.int64))
+            self.run([alone], np.empty((1, len(self.layers), self.config.hidden_size), dtype=np.float32))
+
+    def _run_batches(self, waiting: dict[int, Item], out: Floats, advance: Callable[[int], None]) -> None:
+        items = list(waiting.values())
+        if self.layout == _PLAIN:
+            batches = [packing.whole(item) for item in items]
+        else:
+            batches = list((packing.trees if self.layout == _TREES else packing.padded)(items, self.budget))
+        # The longest chain first, then by size, so that the first batches are the only ones to check.
+        longest = max(len(item.ids) for item in items)
+        batches.sort(key=lambda b: (max(len(item.ids) for item in b.items) < longest, -b.ids.size))
+
+        def keep(batch: Batch, states: Any, copied: Any) -> None:
+            if copied is not None:
+                copied.synchronize()
+            out[np.concatenate([item.rows for item in batch.items])] = states.float().numpy()
+            for item in batch.items:
+                del waiting[id(item)]
+            advance(len(states))
+
+        earlier = None
+        for batch in batches:
+            states = self._plain(batch) if self.layout == _PLAIN else self._checked(batch)
+            on_its_way = (batch, *self._to_host(states))
+            if earlier:  # on a GPU, this batch is running meanwhile
+                keep(*earlier)
+            earlier = on_its_way
+        if earlier:
+            keep(*earlier)
+
+    def _to_host(self, states: Any) -> tuple[Any, Any]:
+        """The states in main memory, and for CUDA the event at which their copy is complete."""
+        if states.device.type != "cuda":
+            return states.cpu(), None
+        host = torch.empty(states.shape, dtype=states.dtype, pin_memory=True).copy_(states, non_blocking=True)
+        return host, torch.cuda.current_stream(states.device).record_event()
+
+    def _checked(self, batch: Batch) -> Any:
+        """The batch's states. One that is larger, or has a longer chain, than any before is compared first."""
+        lengths = [len(item.ids) for item in batch.items]
+        if max(lengths) <= self._checked_length and batch.ids.size <= self._checked_size:
+            return self._hooked(batch)
+        try:
+            states = self._hooked(batch)
+        except Exception as error:  # each architecture refuses a tree's mask in its own way
+            if is_out_of_memory(error) or (isinstance(error, FeatureStoreError) and self.site != "residual"):
+                raise
+            raise _Rejected(f"the model does not accept them ({type(error).__name__})") from error
+        stops = np.cumsum([len(item.rows) for item in batch.items])
+        # The last chain lies farthest from its prefix and after the most strangers, so a fault shows there.
+        for index in {int(np.argmax(lengths)), len(lengths) - 1}:
+            item = batch.items[index]
+            plain = self._plain(packing.whole(item)).float()
+            fast = states[stops[index] - len(item.rows) : stops[index]].float()
+            error_size = ((fast - plain).norm(dim=-1) / plain.norm(dim=-1).clamp_min(1e-30)).max().item()
+            if not error_size <= self._tolerance and plain.isfinite().all():
+                raise _Rejected(f"their states differ from a plain pass by {error_size:.1e}")
+        self._checked_length = max(self._checked_length, *lengths)
+        self._checked_size = max(self._checked_size, int(1.1 * batch.ids.size) if len(lengths) > 1 else 0)
+        return states
+
+    def _hooked(self, batch: Batch) -> Any:
+        gather, found = self._gatherer(batch), []
+
+        def listener(layer: int, states: Any) -> None:
+            found.append(gather(states))
+            if layer == self.layers[-1]:
+                raise _Finished
+
+        inputs = {"input_ids": torch.from_numpy(batch.ids).to(self.device)}
+        if batch.positions is not None:
+            ends = torch.from_numpy(batch.subtree_ends).to(self.device)
+            index = torch.arange(len(ends), device=self.device)
+            is_ancestor = (index[None] <= index[:, None]) & (index[:, None] < ends[None])
+            dtype = self.anatomy.model.dtype
+            mask = torch.zeros(is_ancestor.shape, dtype=dtype, device=self.device)
+            inputs["attention_mask"] = mask.masked_fill_(~is_ancestor, torch.finfo(dtype).min)[None, None]
+            inputs["position_ids"] = torch.from_numpy(batch.positions).to(self.device)[None]
+        with self.anatomy.listening(self.layers, self.site, listener), suppress(_Finished):
+            self.anatomy.body(**inputs, use_cache=False)
+        return torch.stack(found, dim=1)
+
+    def _plain(self, batch: Batch) -> Any:
+        """The reference: one whole chain, as transformers runs it by default."""
+        if self.site != "residual":
+            return self._hooked(batch)
+        ids = torch.from_numpy(batch.ids).to(self.device)
+        hidden = self.anatomy.body(input_ids=ids, output_hidden_states=True, use_cache=False).hidden_states
+        gather = self._gatherer(batch)
+        return torch.stack([gather(hidden[layer]) for layer in self.layers], dim=1)
+
+    def _gatherer(self, batch: Batch) -> Callable[[Any], Any]:
+        """From a layer's states to the batch's rows. It copies, so that the rest can be freed."""
+        places, counts = (torch.from_numpy(array).to(self.device) for array in batch.reads())
+        pooled = len(places) > len(counts)
+        owners = torch.repeat_interleave(counts) if pooled else None
+
+        def gather(states: Any) -> Any:
+            if states.numel() != batch.ids.size * self.config.hidden_size:
+                raise InputError(
+                    f"A layer's states have shape {tuple(states.shape)}, not one vector of the model's width "
+                    "for each token. Leave that layer out with --layers."
+                )
+            rows = (
+                states.reshape(batch.ids.size, -1).index_select(0, places.to(states.device)).to(self.device)
+            )
+            if not pooled:
+                return rows
+            sums = torch.zeros(len(counts), rows.shape[1], device=self.device).index_add_(
+                0, owners, rows.float()
+            )
+            return sums / counts[:, None]
+
+        return gather
+
+    def _respect_limits(self, length: int) -> None:
+        """Rule out what is known to be wrong, since 16-bit rounding could hide it from the comparison."""
+        rope = getattr(self.config, "rope_parameters", None) or {}
+        if rope.get("rope_type") == "longrope" and length > rope.get("original_max_position_embeddings", 0):
+            self._fall_back(_PLAIN, "its rotary scale depends on a chain's whole length")
+        for name in ("sliding_window", "window_size", "attention_chunk_size"):
+            if isinstance(window := getattr(self.config, name, None), int) and 0 < window < length:
+                self._fall_back(_PADDED, f"a chain is longer than its attention window of {window} tokens")
+
+    def _fall_back(self, layout: int, reason: str) -> None:
+        if layout > self.layout:
+            self.say(
+                f"Falling back from {LAYOUTS[self.layout]} to {LAYOUTS[layout]} for this model: {reason}."
+            )
+            self.layout = layout
+            self._checked_length = self._checked_size = 0
+
+    def _halve_budget(self, error: BaseException) -> None:
+        if self.budget == 1:
+            raise InputError(
+                "The device runs out of memory on a single chain. Try --dtype bfloat16, --device spread, "
+                "fewer --layers or shorter texts. Finished blocks are kept."
+            ) from error
+        self.budget //= 2
+        self.say(f"Out of memory. Going on with {self.budget} tokens a batch.")
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()
