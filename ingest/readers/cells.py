@@ -8,6 +8,7 @@ import itertools
 import json
 import re
 import tokenize
+import unicodedata
 from collections.abc import Mapping
 from typing import Any
 
@@ -63,6 +64,11 @@ def is_empty(value: Any) -> bool:
     return value is None or (isinstance(value, str) and not value.strip())
 
 
+def keyword(word: str) -> str:
+    """A word from a fixed set, such as a role, however it was typed."""
+    return unicodedata.normalize("NFKC", word).strip().removesuffix(".").lower()
+
+
 def looks_nested(value: Any) -> bool:
     """Whether a cell is a list, or may be one written as text."""
     return isinstance(value, list) or (isinstance(value, str) and value.lstrip().startswith("["))
@@ -86,6 +92,8 @@ def as_integer(value: Any, what: str) -> int:
         raise RowError(
             f"{what} is missing" if is_empty(value) else f"{what} is {brief(value)}, not a whole number"
         )
+    if re.search(r"[.,]000\s*$", str(value)):
+        raise RowError(f"{what} is {brief(value)}, which may be {text} or {text}000; write it without a mark")
     return int(text)
 
 

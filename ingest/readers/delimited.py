@@ -16,6 +16,7 @@ from ingest.readers.names import normal
 from ingest.readers.table import Table
 
 _SEPARATORS = {",": "commas", "\t": "tabs", ";": "semicolons", "|": "bars"}
+_TOTALS = {"total", "totals", "grand total"}
 _HEAD_LINES = 100  # searched for the header
 
 
@@ -103,7 +104,14 @@ def _rows(lines: list[str], header: _Header, table: Table) -> Iterator[tuple[int
                 f"{table.origin(start + 1)} opens a quote that closes on line {end}, so those lines are "
                 "one row. If they are several, put each text in quotes and double the quotes inside it."
             )
-        yield start + 1, _record(cells, keys, header)
+        if cells and width > 1 and cells[0].strip().lower() in _TOTALS and _is_end(lines, end, header):
+            yield start + 1, RowError("it looks like a row of totals; if it is data, move it up")
+        else:
+            yield start + 1, _record(cells, keys, header)
+
+
+def _is_end(lines: list[str], at: int, header: _Header) -> bool:
+    return next(_records(lines, at, header.separator, header.padded), None) is None
 
 
 def _look_like_rows(lines: list[str], separator: str, width: int) -> bool:

@@ -13,7 +13,7 @@ from ingest.options import ReadOptions
 from ingest.readers.cells import RowError, brief
 from ingest.readers.table import Column, Table
 
-MISSING = {"na", "n/a", "nan", "null", "none", "#n/a", "<na>"}  # as R, pandas and spreadsheets write it
+MISSING = {"na", "n/a", "nan", "null", "#n/a", "<na>"}  # as R, pandas and spreadsheets write it
 _MEANINGS = {"wrong": "error", "incorrect": "error", "error": "error", "correct": "true", "true": "true"}
 _ERROR_WORDS = {"error", "errors", "mistake", "mistakes", "wrong", "incorrect"}
 _STRAY_SHARE = 0.2  # beyond it, odd values are a third class, not slips in some rows
@@ -58,7 +58,7 @@ def fit(values: Iterable[Any], what: str, positive: str | None, table: Table) ->
     counts = Counter(text for text in map(spelling, values) if text is not None)
     absent = MISSING.intersection(counts) - {spelling(positive)}
     present = counts.keys() - absent
-    if len(present) < 2 and not present <= SPELLINGS.keys():  # in a pair such as error/none, it is a class
+    if len(present) < 2 and not present <= SPELLINGS.keys():  # in a pair such as EU/NA, it is a class
         absent = set()
     n_absent = sum(counts.pop(text) for text in absent)
     strays = _strays(counts, positive)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ingest.readers.cells import RowError, as_list, brief
+from ingest.readers.cells import RowError, as_list, brief, keyword
 
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant"}
 
@@ -29,7 +29,7 @@ def _message(item: Any, what: str) -> dict[str, Any]:
     role = rest.pop("from" if sharegpt else "role", None)
     if not isinstance(role, str) or not role.strip():
         raise RowError(f"{what} has no role")
-    role = role.strip().lower()
+    role = keyword(role)
     content = rest.pop("content" if "content" in rest else "value", "" if "tool_calls" in rest else None)
     if content is None:
         raise RowError(f"{what} has no content")

@@ -8,10 +8,11 @@ from typing import Any
 
 from featurestore.labels import identifier
 from ingest.chains import Chain, Span
-from ingest.readers.cells import RowError, as_integer, as_list, as_name, brief, is_empty
+from ingest.readers.cells import RowError, as_integer, as_list, as_name, brief, is_empty, keyword
 from ingest.readers.labelling import Labels
 
 _KEYS = {"start", "end", "step", "position", "message"}
+_POSITIONS = {"intermediate", "final", "answer", "last"}
 _MAX_STEP = 2**31 - 1  # the catalog's column is 32 bits wide
 
 
@@ -56,6 +57,8 @@ def _span(item: Any, what: str, chain: Chain, labels: Labels | None) -> Span:
         if not 1 <= span.step <= _MAX_STEP:
             raise RowError(f"the step of {what} is {span.step}; steps count from 1")
     span.position = identifier(as_name(item.get("position"), f"the position of {what}"))
+    if span.position and keyword(span.position) in _POSITIONS:
+        span.position = keyword(span.position)
     if labels:
         span.label = labels(item.get("label"), f"the label of {what}")
     others = item.keys() - _KEYS - ({"label"} if labels else set())

@@ -84,16 +84,7 @@ def _list_column(table: Table, tiers: names.Tiers) -> Column | None:
 
 def _find_content(table: Table, options: ReadOptions) -> _Content:
     if options.text is not None:
-        column = table.named(options.text, "--text")
-        first = table.first(column)
-        if column.key in names.flat(names.MESSAGES, names.INPUT_IDS):
-            with suppress(RowError):
-                first = parse_nested(first)
-        if isinstance(first, list) and first and isinstance(first[0], dict):
-            return _Content(messages=column)
-        if isinstance(first, list) and first and isinstance(first[0], int):
-            return _Content(input_ids=column)
-        return _Content(text=column)
+        return _content_of(table, table.named(options.text, "--text"))
     messages, input_ids = _list_column(table, names.MESSAGES), _list_column(table, names.INPUT_IDS)
     if messages or input_ids:
         text = table.usual(names.TEXT[:1])
@@ -103,9 +94,20 @@ def _find_content(table: Table, options: ReadOptions) -> _Content:
     text = table.usual(names.TEXT, "--text")
     if text is None:
         raise table.lacks("text", "Name it with --text COLUMN. A CSV file needs a header line.")
-    if isinstance(first := table.first(text), list) and first and isinstance(first[0], dict):
-        return _Content(messages=text)
-    return _Content(text=text)
+    return _content_of(table, text)
+
+
+def _content_of(table: Table, column: Column) -> _Content:
+    """What one column holds, going by its first value."""
+    written = first = table.first(column)
+    with suppress(RowError):
+        first = parse_nested(written)
+    item = first[0] if isinstance(first, list) and first else None
+    if isinstance(item, dict) and ("role" in item or "from" in item):
+        return _Content(messages=column)
+    if isinstance(item, int) and (written is first or column.key == "input_ids"):  # "[1, 2]" may be a text
+        return _Content(input_ids=column)
+    return _Content(text=column)
 
 
 def _find_labels(

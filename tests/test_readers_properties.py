@@ -1,0 +1,137 @@
+"""What holds for any text, any way of saving it, and any bytes at all."""
+
+import csv
+import io
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from featurestore.errors import FeatureStoreError
+from ingest.chains import Chain
+from ingest.options import ReadOptions
+from ingest.readers import names, read, sample
+
+seeded = settings(derandomize=True, deadline=None, max_examples=100, database=None)
+characters = st.one_of(st.sampled_from(list('",;\t|\r\n {}[]\\\u2028é😀0')), st.characters(codec="utf-8"))
+texts = st.text(characters, min_size=1, max_size=12).filter(str.strip)
+statements = st.lists(st.tuples(texts, st.sampled_from([0, 1, None]), texts), min_size=1, max_size=6)
+usual = names.flat(names.MESSAGES[:1], names.INPUT_IDS, names.SPANS, names.ID[:1], names.GROUP[:1])
+nested = ["start", "end", "role", "content", "message", "data", "columns"]
+keys = st.sampled_from(["text", "label", "steps", "question", "mistake_index", "", "Text", *usual, *nested])
+values = st.recursive(
+    st.one_of(st.none(), st.booleans(), st.integers(-2, 3), st.floats(), texts, st.just("\ud800")),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(keys, inner, max_size=4),
+    max_leaves=8,
+)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("readers")
+
+
+def read_bytes(folder, name, content, **options):
+    (folder / name).write_bytes(content)
+    return read(folder / name, ReadOptions(**options))
+
+
+def assert_reads_back(source, rows):
+    assert source.bad == []
+    assert [(chain.text, chain.label, chain.extra["note"]) for chain in source.chains] == rows
+
+
+@seeded
+@given(
+    statements,
+    st.sampled_from(",;\t"),
+    st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"]),
+    st.sampled_from(["", "My data\r\n\r\n"]),
+)
+def test_csv_keeps_text_exactly(folder, rows, separator, quoting, encoding, title):
+    out = io.StringIO(newline="")
+    csv.writer(out, delimiter=separator, quoting=quoting).writerows([("Text", "Label", "Note"), *rows])
+    assert_reads_back(read_bytes(folder, "a.csv", (title + out.getvalue()).encode(encoding)), rows)
+
+
+@seeded
+@given(statements, st.booleans(), st.booleans())
+def test_json_keeps_text_exactly_and_knows_its_lines(folder, rows, by_line, escaped):
+    records = [{"text": text, "label": label, "note": note} for text, label, note in rows]
+    if by_line:
+        content = "\n\n".join(json.dumps(record, ensure_ascii=escaped) for record in records)
+        lines = [1 + 2 * index for index in range(len(rows))]
+    else:
+        content = json.dumps(records, indent=2, ensure_ascii=escaped)
+        lines = [2 + 5 * index for index in range(len(rows))]
+    source = read_bytes(folder, "a.json", content.encode())
+    assert_reads_back(source, rows)
+    assert [chain.origin for chain in source.chains] == [f"a.json line {line}" for line in lines]
+
+
+@seeded
+@given(texts, st.lists(texts, min_size=1, max_size=5), st.data())
+def test_spans_cover_their_steps(question, steps, data):
+    index = data.draw(st.integers(-1, len(steps) - 1))
+    (chain,) = read([{"input": question, "steps": steps, "mistake_index": index}], ReadOptions()).chains
+    assert chain.text[: chain.reply_start] == question + "\n"
+    assert chain.text[chain.reply_start :] == "\n".join(steps)
+    assert [chain.text[span.start : span.end] for span in chain.spans] == [step.strip() for step in steps]
+    expected = [0] * len(steps) if index < 0 else [0] * index + [1] + [None] * (len(steps) - index - 1)
+    assert [span.label for span in chain.spans] == expected
+
+
+@settings(seeded, max_examples=200)
+@given(
+    st.lists(st.dictionaries(keys, values, max_size=5), max_size=3) | values, st.sampled_from([None, "none"])
+)
+def test_any_json_is_read_or_refused_with_a_message(folder, document, label):
+    try:
+        source = read_bytes(folder, "a.json", json.dumps(document).encode(), label=label)
+    except FeatureStoreError as error:
+        assert "a.json" in str(error) or "column" in str(error) or "--label" in str(error)
+    else:
+        assert source.chains or source.bad
+        assert len({chain.id for chain in source.chains}) == len(source.chains)
+        for chain in source.chains:
+            stored = json.dumps([chain.text, chain.extra], ensure_ascii=False, allow_nan=False).encode()
+            assert json.loads(stored) == [chain.text, chain.extra]
+
+
+@settings(seeded, max_examples=200)
+@given(
+    st.sampled_from(["a.csv", "a.json", "a.jsonl", "a.parquet"]),
+    st.sampled_from([b"", b"text,label\n", b'{"text": ', b"[", b"\xff\xfe", b"\x1f\x8b"]),
+    st.binary(max_size=30) | texts.map(str.encode),
+)
+def test_any_bytes_are_read_or_refused_with_a_message(folder, name, head, tail):
+    try:
+        source = read_bytes(folder, name, head + tail)
+    except FeatureStoreError as error:
+        assert name in str(error) or "column" in str(error)
+    else:
+        assert source.chains or source.bad
+
+
+@seeded
+@given(st.lists(st.integers(0, 15), min_size=1, max_size=40), st.integers(1, 50), st.integers(0, 9))
+def test_samples_are_whole_groups_whatever_the_order(groups, n, seed):
+    chains = [Chain(str(index), str(group)) for index, group in enumerate(groups)]
+    picked = sample(chains, n, seed)
+    chosen = {chain.group for chain in picked}
+    assert picked == [chain for chain in chains if chain.group in chosen]
+    assert min(n, len(chains)) <= len(picked) < n + max(map(groups.count, groups))
+    assert sample(chains[::-1], n, seed) == picked[::-1]
+    assert chosen <= {chain.group for chain in sample(chains, n + 5, seed)}
+    grown = sample([*chains, Chain("new", "new")], n, seed)
+    assert {chain.group for chain in grown} <= chosen | {"new"}
+    assert len(chosen - {chain.group for chain in grown}) <= 1
+
+
+def test_a_sample_follows_the_seed_and_is_not_the_first_rows():
+    chains = [Chain(str(index), str(index)) for index in range(1000)]
+    first, second = ({int(chain.id) for chain in sample(chains, 100, seed)} for seed in (0, 1))
+    assert len(first & second) < 30
+    assert 30 < sum(index < 500 for index in first) < 70
