@@ -1,0 +1,34 @@
+"""Probe questions, answered from a store or by its server.
+
+>>> analyses.auc(store, layer=27, train="final", test="answer").auc
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from featurestore.lazy import lazy_names
+
+if TYPE_CHECKING:
+    from analyses.api import auc, compare, controls, ensemble, matrix, sweep
+    from analyses.monitors import apply_probe, fit_probe, steering
+    from analyses.studies import study
+
+__all__ = [
+    "apply_probe",
+    "auc",
+    "compare",
+    "controls",
+    "ensemble",
+    "fit_probe",
+    "matrix",
+    "steering",
+    "study",
+    "sweep",
+]
+__getattr__, __dir__ = lazy_names(
+    __name__,
+    **dict.fromkeys(["auc", "compare", "controls", "ensemble", "matrix", "sweep"], "api"),
+    **dict.fromkeys(["apply_probe", "fit_probe", "steering"], "monitors"),
+    study="studies",
+)

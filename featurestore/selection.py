@@ -18,6 +18,7 @@ from featurestore import slices
 from featurestore.dataset import Dataset
 from featurestore.disk.states import BLOCK_ROWS, Floats, Rows, StatesArray
 from featurestore.disk.storage import Folder
+from featurestore.display import html_table
 from featurestore.errors import InputError, NotFoundError, needs_extra
 from featurestore.snapshot import Snapshot
 from featurestore.util import cpu_count, format_layers, parse_layers
@@ -165,18 +166,3 @@ def _equal(column: pa.ChunkedArray, value: Any) -> Any:
     if pa.types.is_boolean(column.type) != isinstance(value, bool):
         raise InputError("`where` must be a condition, such as step >= 2.")
     return pc.equal(column, value).fill_null(False).to_numpy()
-
-
-def html_table(rows: list[dict[str, Any]]) -> str:
-    """Rows as an HTML table in which all text is escaped."""
-
-    def cell(value: Any) -> str:
-        return (
-            "" if value is None else f"{value:.3f}" if isinstance(value, float) else html.escape(str(value))
-        )
-
-    head = "".join(f"<th>{cell(name)}</th>" for name in (rows[0] if rows else ()))
-    body = "".join(
-        "<tr>" + "".join(f"<td>{cell(value)}</td>" for value in row.values()) + "</tr>" for row in rows
-    )
-    return f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>"

@@ -6,7 +6,7 @@ import json
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator
 
 from featurestore.options import LayerList, Options
 
@@ -15,6 +15,18 @@ READS = ("span", "step-end", "last", "every", "mean")
 
 def _split(value: Any) -> Any:
     return [piece.strip() for piece in value.split(",")] if isinstance(value, str) else value
+
+
+def _known_read(read: str | None) -> str | None:
+    if read is None or read in READS:
+        return read
+    if not read.startswith("regex:") or read == "regex:":
+        raise ValueError(f"{read!r} is not one of {', '.join(READS)} or regex:PATTERN")
+    try:
+        re.compile(read.removeprefix("regex:"))
+    except re.error as error:
+        raise ValueError(f"the pattern is not a valid regular expression: {error}") from None
+    return read
 
 
 class ReadOptions(Options):
@@ -55,7 +67,7 @@ class RunOptions(ReadOptions):
     roles: Annotated[list[str] | None, BeforeValidator(_split)] = Field(
         None, description="The chat turns to read, such as user,assistant. Default: assistant."
     )
-    read: str | None = Field(
+    read: Annotated[str | None, AfterValidator(_known_read)] = Field(
         None,
         description="span, step-end, last, every, mean or regex:PATTERN. Default: span; last for statements.",
     )
@@ -83,19 +95,6 @@ class RunOptions(ReadOptions):
     replace: bool = Field(False, description="Replace a stored dataset that differs. Held states are reused.")
     repair: bool = Field(False, description="Check every stored chunk, and recompute the damaged blocks.")
     dry_run: bool = Field(False, description="Show the chosen tokens and the disk needed. Loads no weights.")
-
-    @field_validator("read")
-    @classmethod
-    def _known_read(cls, read: str | None) -> str | None:
-        if read is None or read in READS:
-            return read
-        if not read.startswith("regex:") or read == "regex:":
-            raise ValueError(f"{read!r} is not one of {', '.join(READS)} or regex:PATTERN")
-        try:
-            re.compile(read.removeprefix("regex:"))
-        except re.error as error:
-            raise ValueError(f"the pattern is not a valid regular expression: {error}") from None
-        return read
 
     @field_validator("chat_args", mode="before")
     @classmethod
@@ -125,3 +124,14 @@ class SteerOptions(Options):
     question: str = Field("Is this step right? Answer yes or no.", description="Asked after the read token.")
     seed: int = Field(0, ge=0, description="Seed for the sample and the random directions.")
     device: str | None = Field(None, description="cpu, mps, cuda, cuda:N, or spread for all GPUs.")
+
+
+class ScoreOptions(Options):
+    """How to understand text that is to be scored. Template and chat settings are the probe's own."""
+
+    read: Annotated[str | None, AfterValidator(_known_read)] = Field(
+        None, description="Where to read, such as every for each token. Default: as the probe was trained."
+    )
+    text: str | None = Field(None, description="In a file, the column with the text. Default: by name.")
+    steps: str | None = Field(None, description="In a file, the column with the steps. Default: by name.")
+    encoding: str | None = Field(None, description="The file's encoding. Default: detected.")

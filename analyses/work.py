@@ -1,0 +1,111 @@
+"""Threads, progress, cancellation and limits for one question."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache
+from typing import Any, Self, TypeVar
+
+from featurestore.errors import LimitError
+from featurestore.util import cpu_count
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_lock = threading.Lock()
+_running: list[Work] = []
+_limits: list[Any] = []
+_thread = threading.local()
+
+
+@cache
+def _blas() -> Any:
+    import scipy.linalg  # noqa: F401  (its BLAS must be loaded to be found)
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController()
+
+
+class Work:
+    """Inside `with`, BLAS has one thread, and whole fits run side by side: that is several times faster.
+
+    `report(done, total)` is called from any thread, often, and may raise to cancel the question. `max_rows`
+    refuses larger slices. `client` is a Dask client for a sweep's or matrix's layers.
+    """
+
+    def __init__(
+        self,
+        threads: int | None = None,
+        report: Callable[[int, int], None] | None = None,
+        max_rows: int | None = None,
+        client: Any = None,
+    ) -> None:
+        self.threads = threads or cpu_count()
+        self.client = client
+        self._report, self._max_rows = report, max_rows
+        self._done = self._total = 0
+
+    def __enter__(self) -> Self:
+        with _lock:  # the limit is the whole process's, so the last question to finish lifts it
+            if not _running:
+                _limits.append(_blas().limit(limits=1, user_api="blas"))
+            _running.append(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with _lock:
+            _running.remove(self)
+            if not _running:
+                _limits.pop().restore_original_limits()
+
+    def admit(self, name: str, n_rows: int) -> None:
+        if self._max_rows is not None and n_rows > self._max_rows:
+            raise LimitError(
+                f"Slice {name!r} has {n_rows} rows, and the limit here is {self._max_rows}. "
+                "Narrow it with a where condition, or ask the store's files directly."
+            )
+
+    def expect(self, steps: int) -> None:
+        with _lock:
+            self._total += steps
+        self.advance(0)
+
+    def advance(self, steps: int = 1) -> None:
+        with _lock:
+            self._done += steps
+            done, total = self._done, max(self._done, self._total)
+        if self._report:
+            self._report(done, total)
+
+    def stream(self, function: Callable[[T], R], items: Sequence[T], most: int | None = None) -> Iterator[R]:
+        """Results in order, with only a few waiting. Inside another call's thread it starts no more."""
+        yield from self._run(function, items, most, ahead=0)
+
+    def map(self, function: Callable[[T], R], items: Sequence[T], most: int | None = None) -> list[R]:
+        return list(self._run(function, items, most, ahead=len(items)))
+
+    def _run(
+        self, function: Callable[[T], R], items: Sequence[T], most: int | None, ahead: int
+    ) -> Iterator[R]:
+        def step(item: T) -> R:
+            self.advance(0)
+            return function(item)
+
+        threads = min(self.threads, len(items), self.threads if most is None else most)
+        if threads <= 1 or getattr(_thread, "is_worker", False):
+            yield from map(step, items)
+            return
+        pool = ThreadPoolExecutor(threads, initializer=lambda: setattr(_thread, "is_worker", True))
+        waiting: deque[Future[R]] = deque()
+        try:
+            for item in items:
+                waiting.append(pool.submit(step, item))
+                if len(waiting) > threads + ahead:
+                    yield waiting.popleft().result()
+            while waiting:
+                yield waiting.popleft().result()
+        finally:
+            pool.shutdown(cancel_futures=True)

@@ -1,0 +1,105 @@
+"""`ls`, `show`, `sql` and `export`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import featurestore
+from featurestore import slices
+from featurestore.cli.common import JsonOption, ModelOption, StoreOption, print_json
+from featurestore.display import columns_text, text_table, visible
+from featurestore.opening import open_local
+from featurestore.progress import say
+from featurestore.util import format_layers
+
+
+def ls(store: StoreOption = None, json: JsonOption = False) -> None:
+    """List the datasets."""
+    datasets = featurestore.open(store).datasets()
+    if json:
+        return print_json(datasets)
+    if not datasets:
+        return say("The store has no datasets yet. Add one with `ingest run --dataset capitals`.")
+    rows = [
+        {
+            "dataset": item["dataset"],
+            "model": item["model"],
+            "examples": item["n_examples"],
+            "label 1": item["n_positive"],
+            "1 means": item["label_means"],
+            "layers": format_layers(item["layers"]),
+            "width": item["width"],
+            "positions": ", ".join(part["slice"] for part in item["slices"] if part["kind"] == "position"),
+        }
+        for item in datasets
+    ]
+    print(text_table(rows))
+
+
+def show(name: str, model: ModelOption = None, store: StoreOption = None, json: JsonOption = False) -> None:
+    """Show a dataset's settings, slices, first examples and skipped rows."""
+    snapshot = open_local(store)._snapshot()
+    dataset = slices.one_dataset(snapshot.datasets, name, model)
+    facts = {**dataset.row(), "versions": dataset.states["versions"]}
+    columns = ["row", "chain_id", "step", "position", "label", "token"]
+    lists: dict[str, list[dict[str, Any]]] = {
+        "slices": dataset.slices(),
+        "examples": snapshot.examples(dataset).select(columns).slice(0, 5).to_pylist(),
+        "skipped": dataset.metadata.get("skipped", []),
+    }
+    notes = dataset.metadata.get("notes", [])
+    if json:
+        return print_json({**facts, **lists, "notes": notes})
+    facts["layers"] = format_layers(facts["layers"])
+    facts["versions"] = ", ".join(f"{package} {number}" for package, number in facts["versions"].items())
+    for key, value in facts.items():
+        if value is not None:
+            print(f"{key:12} {visible(str(value))}")
+    for note in notes:
+        print(f"{'note':12} {visible(note)}")
+    for title, rows in lists.items():
+        if rows:
+            print(f"\n{'First examples' if title == 'examples' else title.capitalize()}\n{text_table(rows)}")
+
+
+def sql(query: str, store: StoreOption = None, json: JsonOption = False) -> None:
+    """Run one SELECT on the tables examples, chains and datasets."""
+    opened = featurestore.open(store)
+    if isinstance(opened, featurestore.Store):  # without pyarrow, which is slow to import
+        names, rows = opened._snapshot().catalog.query(query, lambda found: (found.columns, found.fetchall()))
+    else:
+        table = opened.sql(query)
+        names, rows = table.column_names, list(zip(*(c.to_pylist() for c in table.columns), strict=True))
+    if json:
+        keys = [name if name not in names[:i] else f"{name}_{i}" for i, name in enumerate(names)]
+        return print_json([dict(zip(keys, row, strict=True)) for row in rows])
+    print(columns_text(names, rows, digits=6))
+
+
+def export(
+    out: Annotated[
+        Path, typer.Option(help="A .npz, .safetensors or .parquet file; .csv for metadata alone.")
+    ],
+    name: Annotated[str | None, typer.Argument(help="The slice. Default: every dataset.")] = None,
+    layers: Annotated[str | None, typer.Option(help="Layers such as 0-8,27. Default: all.")] = None,
+    dataset: Annotated[str | None, typer.Option(help="Look for the slice only in these datasets.")] = None,
+    model: ModelOption = None,
+    label: Annotated[int | None, typer.Option(help="Only rows with this label.")] = None,
+    where: Annotated[str | None, typer.Option(help="An SQL condition on the rows.")] = None,
+    replace: Annotated[bool, typer.Option("--replace", help="Write over an existing file.")] = False,
+    store: StoreOption = None,
+    json: JsonOption = False,
+) -> None:
+    """Write a slice's states and metadata to a file."""
+    rows = featurestore.open(store).select(
+        name, dataset=dataset, model=model, label=label, where=where, layers=layers
+    )
+    rows.export(out, replace=replace)
+    if json:
+        return print_json(
+            {"path": str(out), "n_examples": len(rows), "layers": rows.layers, "width": rows.width}
+        )
+    print(f"Wrote {len(rows)} rows to {out}.")

@@ -1,0 +1,60 @@
+"""The `featurestore` command. Other packages add subcommands through entry points, imported on use."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Annotated, Any
+
+import typer
+from typer.core import TyperGroup
+
+from featurestore import __version__
+from featurestore.cli import reading, upkeep
+from featurestore.cli.common import new_app, run_app
+from featurestore.errors import suggestion
+
+
+@cache
+def _added() -> dict[str, Any]:
+    from importlib.metadata import entry_points
+
+    return {point.name: point for point in entry_points(group="featurestore.commands")}
+
+
+class _Commands(TyperGroup):
+    def list_commands(self, ctx: Any) -> list[str]:
+        return [*self.commands, *(name for name in _added() if name not in self.commands)]
+
+    def get_command(self, ctx: Any, cmd_name: str) -> Any:
+        if cmd_name not in self.commands:
+            if cmd_name not in _added():
+                if not cmd_name.startswith("-"):
+                    ctx.fail(f"No such command {cmd_name!r}.{suggestion(cmd_name, self.list_commands(ctx))}")
+                return None
+            target = _added()[cmd_name].load()
+            if not isinstance(target, typer.Typer):
+                target, function = new_app(), target
+                target.command(cmd_name)(function)
+            self.commands[cmd_name] = typer.main.get_command(target)
+        return self.commands[cmd_name]
+
+
+app = new_app(cls=_Commands)
+
+
+@app.callback(invoke_without_command=True)
+def _root(version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False) -> None:
+    """Ask probe questions of stored hidden states. `ingest run` fills the store."""
+    if version:
+        print(__version__)
+        raise typer.Exit
+
+
+for _command in (reading.ls, reading.show, reading.sql, reading.export):
+    app.command()(_command)
+for _command in (upkeep.verify, upkeep.rm, upkeep.gc, upkeep.copy):
+    app.command()(_command)
+
+
+def main() -> None:
+    run_app(app, "featurestore")
