@@ -1,0 +1,44 @@
+import os
+
+import pytest
+from support import SMOL, planted_store
+
+# Tests run side by side, and torch's threads stall when they have to share cores.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+for name in ("FEATURESTORE", "FEATURESTORE_TOKEN"):
+    os.environ.pop(name, None)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    os.environ["FEATURESTORE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture(scope="session")
+def planted(tmp_path_factory):
+    """See `planted_store`. Tests must not change it."""
+    return planted_store(tmp_path_factory.mktemp("planted"))
+
+
+@pytest.fixture(scope="session")
+def real(tmp_path_factory):
+    """Real states of the three built-in datasets, at layers 0, 9 and 18. Tests must not change it."""
+    import filelock
+
+    import featurestore
+    import ingest
+
+    base = tmp_path_factory.getbasetemp()
+    path = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "real"
+    with filelock.FileLock(f"{path}.lock"):
+        for name, n in (("cot_chains", 60), ("arithmetic", 200), ("capitals", 360)):
+            ingest.run(name, store=path, model=SMOL, n=n, layers="0,9,18", device="cpu", dtype="float32")
+    return featurestore.open(path)
