@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import html
 import operator
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -95,6 +97,12 @@ class Selection(ABC):
         with needs_extra("xarray"):
             from featurestore.labelled import data_array
         return data_array(self)
+
+    def export(self, path: str | os.PathLike[str], *, replace: bool = False) -> Path:
+        """Write states and `meta` to a `.npz`, `.safetensors` or `.parquet` file, or `meta` alone to a `.csv`."""
+        from featurestore.export import export
+
+        return export(self, path, replace)
 
 
 class LocalSelection(Selection):
