@@ -265,3 +265,17 @@ class ApplyQuery(Options):
     bootstrap: Resamples = Field(2000, description="Resamples for the 95% interval; 0 gives none.")
     resample: Literal["groups", "rows"] = Field("groups", description="What the bootstrap draws.")
     scores: bool = Field(False, description="Put each row's score in the JSON.")
+
+
+class StudyOptions(Options):
+    """The data that a study runs on, and its few choices."""
+
+    model: Name | None = Field(None, description="The model, where the store has several.")
+    dataset: Name | None = Field(None, description="cross-position: the chains. Default: cot_chains.")
+    source: Name | None = Field(
+        None, description="cross-format: the dataset to train on. Default: arithmetic."
+    )
+    destination: Name | None = Field(None, description="cross-format: the other dataset. Default: capitals.")
+    stride: int = Field(1, ge=1, le=MAX_LAYER, description="Take every this many layers in the layer grid.")
+    seed: Seed = Field(0, description="Seed for folds, caps and resamples.")
+    bootstrap: int = Field(2000, ge=100, le=20_000, description="Resamples for the 95% intervals.")

@@ -1,0 +1,155 @@
+"""A training matrix that is visited a block at a time, so that it need not fit in memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import numpy as np
+
+from analyses.lapack import Array
+from analyses.states import States
+from analyses.work import Work
+from featurestore.errors import LimitError
+
+R = TypeVar("R")
+
+_BLOCK_VALUES = 2**23
+_KEPT_BYTES = 2**28
+MAX_SIDE = 20_000  # of the square matrix that a fit factors
+
+
+class ImpreciseError(ArithmeticError):
+    """This precision is not enough for this fit."""
+
+
+def row_blocks(n_rows: int, width: int) -> list[slice]:
+    step = max(256, _BLOCK_VALUES // width)
+    return [slice(start, min(start + step, n_rows)) for start in range(0, n_rows, step)]
+
+
+class Blocks:
+    """(n, width). A wide one is cut into runs of columns, and a tall one into runs of rows."""
+
+    def __init__(self, matrix: Array, work: Work) -> None:
+        self.n, self.width = matrix.shape
+        self.dtype, self.work, self.is_wide = matrix.dtype, work, False
+        self.cuts = row_blocks(self.n, self.width)
+        self._kept: dict[int, Array] = {cut.start: matrix[cut] for cut in self.cuts}
+
+    def _block(self, cut: slice) -> Array:
+        return self._kept[cut.start]
+
+    def map(self, function: Callable[[slice, Array], R]) -> Iterator[R]:
+        return self.work.stream(lambda cut: function(cut, self._block(cut)), self.cuts, most=4)
+
+    def total(self, function: Callable[[slice, Array], Array]) -> Array:
+        """The sum over blocks, always in the same order."""
+        parts = self.map(function)
+        total = next(parts)
+        if len(self.cuts) > 1 and not self.is_wide:
+            total = total.astype(np.float64)
+        for part in parts:
+            total += part
+        return total
+
+    def dot(self, right: Array) -> Array:
+        right = right.astype(self.dtype, copy=False)
+        if self.is_wide:
+            return self.total(lambda cut, block: block @ right[cut])
+        product = np.empty((self.n, *right.shape[1:]), dtype=self.dtype)
+        list(self.map(lambda cut, block: np.matmul(block, right, out=product[cut])))
+        return product
+
+    def transposed_dot(self, right: Array) -> Array:
+        right = right.astype(self.dtype, copy=False)
+        if self.is_wide:
+            return np.concatenate(list(self.map(lambda _, block: block.T @ right)))
+        return self.total(lambda cut, block: block.T @ right[cut])
+
+    def gram(self) -> Array:
+        """Products of rows if it is wide, and of columns if it is tall: the smaller of the two."""
+        gram = self.total(lambda _, block: block @ block.T if self.is_wide else block.T @ block)
+        return gram.astype(self.dtype, copy=False)
+
+    def whole(self) -> Array:
+        if self.n * self.width > 2**27:
+            raise LimitError(
+                f"This probe needs all {self.n} × {self.width} values in memory at once, which is past the "
+                "limit. Use pca or max_train, or the logistic or ridge probe."
+            )
+        return np.concatenate(
+            list(self.map(lambda _, block: block)), axis=int(self.is_wide), dtype=np.float64
+        )
+
+
+class Standardised(Blocks):
+    """Rows of states, scaled as scikit-learn's StandardScaler does: by their own statistics, or by `like`'s."""
+
+    def __init__(
+        self, states: States, rows: Array, dtype: Any, work: Work, like: Standardised | None = None
+    ) -> None:
+        self.n, self.width, self.dtype, self.work = len(rows), states.width, np.dtype(dtype), work
+        if min(self.n, self.width) > MAX_SIDE:
+            raise LimitError(
+                f"A fit on {self.n} rows of width {self.width} is past the limit: one of the two must be at "
+                f"most {MAX_SIDE}. Set max_train, or concatenate fewer layers."
+            )
+        self.is_wide = self.n <= self.width
+        self.cuts = states.parts if self.is_wide else row_blocks(self.n, self.width)
+        self._states, self._rows, self._kept = states, rows, {}
+        self._keep = len(self.cuts) == 1 or self.n * self.width * self.dtype.itemsize <= _KEPT_BYTES
+        self.mean: Array
+        self.scale: Array
+        self.mean, self.scale = (like.mean, like.scale) if like else self._statistics()
+
+    def _raw(self, cut: slice) -> Array:
+        block = self._states.take(self._rows, cut) if self.is_wide else self._states.take(self._rows[cut])
+        return block.astype(self.dtype, copy=False)
+
+    def _moments(self, cut: slice) -> tuple[Array, Array]:
+        """The block's column means, and sums of squared deviations."""
+        block = self._raw(cut)
+        # Differences from one row are exact where a column hardly varies, and zero where it is constant.
+        first = block[0].copy()
+        with np.errstate(over="ignore", invalid="ignore"):
+            block -= first
+            offset = (np.ones(len(block), dtype=self.dtype) @ block) / len(block)
+            block -= offset
+            squares = np.einsum("ij,ij->j", block, block).astype(np.float64)
+        tiny = np.flatnonzero(squares < 1e-30)
+        if self.dtype == np.float32 and (not np.isfinite(squares).all() or block[:, tiny].any()):
+            raise ImpreciseError
+        if self._keep and (self.is_wide or len(self.cuts) == 1):
+            block *= (1 / _deviation(squares, self.n)).astype(self.dtype)
+            self._kept[cut.start] = block
+        return first.astype(np.float64) + offset, squares
+
+    def _statistics(self) -> tuple[Array, Array]:
+        means, squares = zip(*self.work.stream(self._moments, self.cuts, most=4), strict=True)
+        if self.is_wide:
+            return np.concatenate(means), _deviation(np.concatenate(squares), self.n)
+        sizes, offsets = np.array([cut.stop - cut.start for cut in self.cuts]), np.array(means) - means[0]
+        offset = sizes @ offsets / self.n
+        return means[0] + offset, _deviation(sum(squares) + sizes @ (offsets - offset) ** 2, self.n)
+
+    def _block(self, cut: slice) -> Array:
+        if cut.start in self._kept:
+            return self._kept[cut.start]
+        columns = cut if self.is_wide else slice(None)
+        block, mean = self._raw(cut), self.mean[columns]
+        rounded = mean.astype(self.dtype)
+        block -= rounded
+        block -= (mean - rounded).astype(self.dtype)
+        block *= (1 / self.scale[columns]).astype(self.dtype)
+        if self._keep:
+            self._kept[cut.start] = block
+        return block
+
+    def release(self) -> None:
+        """Free the blocks. They are read again if they are needed."""
+        self._kept.clear()
+
+
+def _deviation(squares: Array, n: int) -> Array:
+    return np.where(squares > 0, np.sqrt(squares / n), 1.0)

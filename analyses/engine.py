@@ -1,0 +1,168 @@
+"""Running a design's fits on the states of a layer, and scoring its pairs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TypeVar
+
+import numpy as np
+
+from analyses import statistics
+from analyses.design import Design, Fit, Pair
+from analyses.fitting import PENALISED, Probe, Trainer, score
+from analyses.lapack import Array
+from analyses.reduction import Reduction
+from analyses.states import HELD_BYTES, Layers, States, Tokens
+from analyses.work import Work
+from featurestore.dataset import Dataset
+from featurestore.errors import InputError
+
+R = TypeVar("R")
+
+C_CHOICES = (1e-4, 1e-3, 1e-2, 1e-1, 1.0, 1e1, 1e2)
+_MEMORY_BYTES = 5 * 2**28  # what the fits that run side by side may hold together
+
+Probes = Mapping[Fit, Probe]
+Bases = Mapping[tuple[Dataset, ...], Reduction]
+
+
+def fits_of(pairs: Iterable[Pair]) -> list[Fit]:
+    """Largest first, so that threads finish together."""
+    return sorted(dict.fromkeys(f for pair in pairs for f in pair.fits.values()), key=lambda f: -len(f.rows))
+
+
+def _merit(inner: Pair, scores: Array, labels: Array) -> float:
+    """What a choice inside the folds maximises."""
+    scores, labels = statistics.with_exact_ties(scores), labels[inner.rows]
+    within = statistics.auc_within_folds(scores, labels, inner.folds)
+    return round(statistics.auc(scores, labels) if within is None else within, 12)
+
+
+class Engine:
+    def __init__(self, design: Design, work: Work) -> None:
+        self.design, self.scene, self.options, self.work = design, design.scene, design.options, work
+        if self.options.C != 1 and self.options.probe not in PENALISED:
+            raise InputError(f"C applies only to the {' and '.join(PENALISED)} probes. Leave it out.")
+
+    def _needed(self, pairs: Sequence[Pair]) -> Array:
+        needed = np.zeros(len(self.scene.labels), dtype=bool)
+        for pair in pairs:
+            needed[pair.rows] = needed[pair.train.rows if self.options.C == "cv" else pair.train_rows] = True
+        for basis in {fit.basis for fit in fits_of(pairs)}:
+            needed[self.scene.rows_of(basis)] = True
+        return np.flatnonzero(needed)
+
+    def states(self, layers: Sequence[int], pairs: Sequence[Pair], test_only: bool = False) -> States:
+        if self.options.features == "tokens":
+            return Tokens(self.scene, layers)
+        needed = (
+            np.unique(np.concatenate([pair.rows for pair in pairs])) if test_only else self._needed(pairs)
+        )
+        return Layers(self.scene, layers, needed, self.options.center, self.work)
+
+    def _fit_bytes(self, fits: Sequence[Fit], width: int) -> int:
+        n_rows = max(len(fit.rows) for fit in fits)
+        return min(4 * n_rows * width, 2**28) + 24 * min(n_rows, width) ** 2 + 4 * n_rows * self.options.pca
+
+    def each_layer(
+        self, function: Callable[[int], R], layers: Sequence[int], pairs: Sequence[Pair]
+    ) -> list[R]:
+        """Layers side by side, unless memory or a short list makes it better to spread each one's own work."""
+        fits, width = fits_of(pairs), self.scene.selection.width
+        each = min(4 * len(self._needed(pairs)) * width, HELD_BYTES) + self._fit_bytes(fits, width)
+        most = _MEMORY_BYTES // each if len(layers) >= min(self.work.threads, len(fits)) else 1
+        return self.work.map(function, layers, most)
+
+    def trainer(self, states: States, fit: Fit, bases: Bases) -> Trainer:
+        return Trainer(states, fit.rows, self.options, self.work, bases.get(fit.basis))
+
+    def bases(self, states: States, fits: Sequence[Fit]) -> Bases:
+        """With pca_fit=all, the scaler and components of each set of datasets."""
+
+        def settled(reduction: Reduction) -> Reduction:
+            _ = reduction.axes
+            reduction.scaled.release()
+            return reduction
+
+        wanted = {fit.basis for fit in fits if fit.basis and self.options.probe != "mass-mean"}
+        return {
+            b: Trainer(states, self.scene.rows_of(b), self.options, self.work).reduced(settled)
+            for b in wanted
+        }
+
+    def each_fit(self, function: Callable[[Fit], R], fits: Sequence[Fit], states: States) -> list[R]:
+        width = 1 if isinstance(states, Tokens) else states.width
+        return self.work.map(
+            function, fits, (_MEMORY_BYTES - HELD_BYTES // 2) // self._fit_bytes(fits, width)
+        )
+
+    def fit(self, states: States, pairs: Sequence[Pair]) -> dict[Fit, Probe]:
+        """Each distinct fit once, whatever the number of test slices."""
+        fits = fits_of(pairs)
+        bases = self.bases(states, fits)
+
+        def one(fit: Fit) -> Probe:
+            C = self.strength(states, fit, bases, self.scene.labels)
+            probe = self.trainer(states, fit, bases).fit(
+                self.scene.labels[fit.rows], self.design.weights(fit), C
+            )
+            self.work.advance()
+            return probe
+
+        return dict(zip(fits, self.each_fit(one, fits, states), strict=True))
+
+    def strength(self, states: States, outer: Fit, bases: Bases, labels: Array) -> float:
+        """The question's C, or for cv the smallest with the best mean AUC on the fit's own folds."""
+        if self.options.C != "cv":
+            return float(self.options.C)
+        inner, labels = self.design.inner_pair(outer), labels.astype(np.int64)
+        scores = np.empty((len(inner.rows), len(C_CHOICES)))
+        for fold, fit in inner.fits.items():
+            trainer = self.trainer(states, fit, bases)
+            path = [trainer.fit(labels[fit.rows], self.design.weights(fit), C) for C in C_CHOICES]
+            scores[inner.folds == fold] = score(states, inner.rows[inner.folds == fold], path)
+            self.work.advance(0)
+        return C_CHOICES[int(np.argmax([_merit(inner, column, labels) for column in scores.T]))]
+
+    def scores(self, states: States, pair: Pair, *probes: Probes) -> Array:
+        """(sets of probes, test rows). Each row is scored by the probe that was fitted without its fold."""
+        scores = np.empty((len(probes), len(pair.rows)))
+        for fold, fit in pair.fits.items():
+            own = pair.folds == fold
+            scores[:, own] = score(states, pair.rows[own], [fitted[fit] for fitted in probes]).T
+        return scores
+
+    def ranked_layers(self, pair: Pair, layers: Sequence[int]) -> dict[Fit, list[int]]:
+        """For each of the pair's fits, the layers from best to worst on that fit's own rows."""
+        inner = [self.design.inner_pair(fit) for fit in pair.fits.values()]
+        self.work.expect(len(layers) * len(fits_of(inner)))
+
+        def merits(layer: int) -> list[float]:
+            states = self.states([layer], inner)
+            probes = self.fit(states, inner)
+            return [_merit(part, self.scores(states, part, probes)[0], self.scene.labels) for part in inner]
+
+        table = np.array(self.each_layer(merits, layers, inner))
+        return {
+            fit: [layers[index] for index in np.argsort(-column, kind="stable")]
+            for fit, column in zip(pair.fits.values(), table.T, strict=True)
+        }
+
+    def run(
+        self, pairs: Sequence[Pair], layers: Mapping[Fit, Sequence[int]], test_layer: int | None = None
+    ) -> tuple[list[Array], dict[Fit, Probe]]:
+        """Each pair's scores, where each fit has its own layers, side by side."""
+        scores, probes = [np.empty(len(pair.rows)) for pair in pairs], {}
+        self.work.expect(len(fits_of(pairs)))
+        for chosen in dict.fromkeys(tuple(layers[fit]) for fit in fits_of(pairs)):
+            parts = [
+                pair.only([f for f in pair.fits.values() if tuple(layers[f]) == chosen]) for pair in pairs
+            ]
+            used = [part for part in parts if part.fits]
+            states = self.states(chosen, used)
+            probes.update(self.fit(states, used))
+            if test_layer is not None and (test_layer,) != chosen:
+                states = self.states([test_layer], used, test_only=True)
+            for pair, part, own in zip(pairs, parts, scores, strict=True):
+                own[np.isin(pair.folds, list(part.fits))] = self.scores(states, part, probes)[0]
+        return scores, probes

@@ -1,0 +1,175 @@
+"""L2-penalised logistic and least-squares fits with a free intercept, by Newton's method.
+
+The objective is `sum(costs * loss(score, label)) + |w|² / 2`. A step is not taken as it comes: the objective is
+minimised over the span of that step, the one before and the current solution. That keeps the iteration count
+low on separable data, and makes an old factorisation nearly as good as a new one.
+"""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import NamedTuple
+
+import numpy as np
+from numpy.linalg import LinAlgError
+from scipy.special import expit
+
+from analyses.blocks import Blocks, ImpreciseError
+from analyses.lapack import Array, Cholesky
+
+# The fit ends with a Newton step that moves no training score by more than this.
+_TOLERANCE = {"float32": 1e-3, "float64": 1e-6}
+_REFACTOR_AFTER = 0.7  # root mean square change of the scores, weighted by curvature
+_SAMPLED_HESSIAN_FLOPS = 2e11
+
+
+def _factored(matrix: Array, diagonal: Array | float) -> Cholesky:
+    """Of matrix + diagonal. It only proposes steps, so more on the diagonal is a harmless cure for rounding."""
+    for extra in (0.0, 1e-6, 1e-3):
+        attempt = matrix.copy()
+        attempt.flat[:: len(matrix) + 1] += diagonal + extra * matrix.diagonal().max()
+        with suppress(LinAlgError):
+            return Cholesky(attempt)
+    raise ImpreciseError
+
+
+class Dual:
+    """For rows ≤ width. The coefficients weigh the rows, and only their Gram matrix is needed."""
+
+    def __init__(self, gram: Array) -> None:
+        self.gram, self.size, self.dtype = gram, len(gram), gram.dtype
+
+    def scores(self, coefficients: Array) -> Array:
+        return (self.gram @ coefficients.astype(self.dtype)).astype(np.float64)
+
+    def paired(self, coefficients: Array, scores: Array) -> Array:
+        """What other coefficients are multiplied by, for the inner product of the two weight vectors."""
+        return scores
+
+    def factor(self, curvature: Array) -> None:
+        self._inverse = 1 / np.maximum(curvature, 1e-10 * curvature.max())
+        self._cholesky = _factored(self.gram, self._inverse)
+        self._of_ones = self._cholesky.solve(np.ones(self.size))
+
+    def step(self, slope: Array, coefficients: Array) -> tuple[Array, float]:
+        step = self._cholesky.solve(-(slope + coefficients) * self._inverse)
+        shift = (step.sum() + coefficients.sum()) / self._of_ones.sum()
+        return step - shift * self._of_ones, shift
+
+
+class Primal:
+    """For rows > width. The coefficients are the weights."""
+
+    def __init__(self, features: Blocks) -> None:
+        self.features, self.size, self.dtype = features, features.width, features.dtype
+
+    def scores(self, coefficients: Array) -> Array:
+        return self.features.dot(coefficients).astype(np.float64)
+
+    def paired(self, coefficients: Array, scores: Array) -> Array:
+        return coefficients
+
+    def factor(self, curvature: Array) -> None:
+        features = self.features
+        curvature = np.maximum(curvature, 1e-10 * curvature.max())
+        sampled = features.n * self.size**2 > _SAMPLED_HESSIAN_FLOPS
+        if sampled:  # a sample of rows, drawn by their curvature, proposes steps nearly as good
+            chance = np.minimum(1, 8 * self.size * curvature / curvature.sum())
+            curvature = np.where(np.random.default_rng(0).random(features.n) < chance, curvature / chance, 0)
+        roots = np.sqrt(curvature).astype(self.dtype)
+
+        def part(cut: slice, block: Array) -> Array:
+            chosen = np.flatnonzero(roots[cut]) if sampled else slice(None)
+            weighted = block[chosen] * roots[cut][chosen, None]
+            return np.vstack([weighted.T @ weighted, roots[cut][chosen] @ weighted])
+
+        sums = features.total(part)
+        self._total = curvature.sum()
+        self._centre = sums[-1] / self._total
+        sums[:-1] -= np.outer(sums[-1], self._centre.astype(sums.dtype))
+        self._cholesky = _factored(sums[:-1].astype(self.dtype, copy=False), 1.0)
+
+    def step(self, slope: Array, coefficients: Array) -> tuple[Array, float]:
+        gradient = self.features.transposed_dot(slope) + coefficients
+        step = self._cholesky.solve(self._centre * slope.sum() - gradient)
+        return step, -slope.sum() / self._total - self._centre @ step
+
+
+class _Loss:
+    def __init__(self, labels: Array, costs: Array, squared: bool) -> None:
+        self.signs, self.costs, self.squared = 2.0 * labels - 1, costs, squared
+
+    def value(self, scores: Array) -> float:
+        margins = self.signs * scores
+        return float(self.costs @ ((1 - margins) ** 2 / 2 if self.squared else np.logaddexp(0, -margins)))
+
+    def derivatives(self, scores: Array) -> tuple[Array, Array]:
+        if self.squared:
+            return self.costs * (scores - self.signs), self.costs
+        margins = self.signs * scores
+        miss = self.costs * expit(-margins)
+        return -self.signs * miss, miss * expit(margins) + 1e-30
+
+
+class Solution(NamedTuple):
+    coefficients: Array
+    intercept: float
+    scores: Array  # of the training rows, without the intercept
+
+
+def minimise(space: Dual | Primal, labels: Array, costs: Array, squared: bool = False) -> Solution:
+    loss = _Loss(labels, costs, squared)
+    share = costs @ labels / costs.sum()
+    intercept = 2 * share - 1 if squared else float(np.log(share / (1 - share)))
+    # Rows: the solution, the new step, the step before. The scores have a fourth, for the intercept.
+    directions, moves = np.zeros((3, space.size)), np.zeros((4, len(labels)))
+    moves[3] = 1
+    factored_at = None
+    for iteration in range(200):
+        scores = moves[0] + intercept
+        slope, curvature = loss.derivatives(scores)
+        drift = np.inf if factored_at is None else curvature @ (scores - factored_at) ** 2 / curvature.sum()
+        if factored_at is None or (not squared and (drift > _REFACTOR_AFTER**2 or iteration % 12 == 0)):
+            space.factor(curvature)
+            factored_at = scores
+        directions[1], shift = space.step(slope, directions[0])
+        moves[1] = space.scores(directions[1])
+        size = np.abs(moves[1] + shift).max()
+        if not np.isfinite(size):
+            break
+        if size <= _TOLERANCE[space.dtype.name] * min(1, np.abs(moves[0]).max()) + 1e-13:
+            return Solution(directions[0] + directions[1], intercept + shift, moves[0] + moves[1])
+        penalty = np.zeros((4, 4))
+        penalty[:3, :3] = directions @ space.paired(directions, moves[:3]).T
+        amounts = _best_mix(loss, scores, moves, (penalty + penalty.T) / 2)
+        directions[2], moves[2] = amounts[:3] @ directions, amounts[:3] @ moves[:3]
+        directions[0] += directions[2]
+        moves[0] += moves[2]
+        intercept += amounts[3]
+    raise ImpreciseError
+
+
+def _best_mix(loss: _Loss, scores: Array, moves: Array, penalty: Array) -> Array:
+    """How much of each move to add. `penalty` holds the inner products of their weight vectors."""
+    amounts, value, first_gain = np.zeros(4), loss.value(scores), 0.0
+    for _ in range(10):
+        slope, curvature = loss.derivatives(scores)
+        gradient = moves @ slope + penalty[0] + penalty @ amounts
+        hessian = (moves * curvature) @ moves.T + penalty
+        # The moves may be nearly parallel, or zero, so the system is scaled and slightly damped.
+        scale = 1 / np.sqrt(np.abs(hessian.diagonal()) + 1e-300)
+        step = -scale * np.linalg.solve(hessian * scale * scale[:, None] + 1e-6 * np.eye(4), gradient * scale)
+        gain = -gradient @ step
+        first_gain = first_gain or gain
+        if gain <= 1e-3 * first_gain:
+            break
+        change = step @ moves
+        for length in 0.5 ** np.arange(30):
+            tried = amounts + length * step
+            reached = loss.value(scores + length * change) + penalty[0] @ tried + tried @ penalty @ tried / 2
+            if reached <= value + 1e-13 * abs(value):
+                amounts, scores, value = tried, scores + length * change, reached
+                break
+        else:
+            break
+    return amounts
