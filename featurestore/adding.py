@@ -6,6 +6,7 @@ import hashlib
 import json
 import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -18,10 +19,11 @@ from featurestore.disk.states import BLOCK_ROWS, Floats
 from featurestore.disk.storage import Storage
 from featurestore.disk.writing import DatasetWriter, NewDataset, states_record
 from featurestore.errors import FeatureStoreWarning, InputError
-from featurestore.util import text_hash, versions
+from featurestore.util import parse_layers, text_hash, versions
 
-_COPIED = ("step", "position", "format", "token", "token_index", "char_start", "char_end")
-_DERIVED = ("dataset", "model", "row", "token_start", "text_hash")
+_WHOLE = ("step", "token_index", "char_start", "char_end")
+_COPIED = (*_WHOLE, "position", "format", "token", "text_hash")
+_DERIVED = ("dataset", "model", "row", "token_start")
 
 
 def add(
@@ -38,14 +40,17 @@ def add(
     replace: bool,
 ) -> None:
     check_name(name)
+    for option, value in (("model", model), ("label_means", label_means), ("site", site)):
+        if not isinstance(value, str) or not value.strip():
+            raise InputError(f"{option}= takes some text, not {value!r}.")
     if not hasattr(hidden, "shape"):
         hidden = _floats(hidden)
     shape = tuple(hidden.shape)
     if len(shape) not in (2, 3) or 0 in shape:
         raise InputError(f"hidden has shape {shape}. Give (examples, layers, width) or (examples, width).")
     n_rows, n_layers, width = shape[0], shape[1] if len(shape) == 3 else 1, shape[-1]
-    numbers = list(range(n_layers)) if layers is None else [int(layer) for layer in layers]
-    if len(numbers) != n_layers or numbers != sorted(set(numbers)) or numbers[0] < 0:
+    numbers = list(range(n_layers)) if layers is None else parse_layers(layers)
+    if len(numbers) != n_layers or numbers != sorted(numbers):
         raise InputError(f"layers must be {n_layers} rising numbers from 0 up, one for each layer of hidden.")
     columns = _columns(meta, n_rows)
 
@@ -84,10 +89,12 @@ def _floats(values: Any) -> Floats:
     if hasattr(values, "detach"):  # a torch tensor, perhaps bfloat16 or on a GPU
         values = values.detach().cpu().float()
     try:
+        if np.iscomplexobj(values):
+            raise TypeError("it is complex")
         with np.errstate(over="ignore"):  # refused as infinite when written
             return np.ascontiguousarray(np.asarray(values), dtype=np.float32)
     except (TypeError, ValueError) as error:
-        raise InputError(f"hidden must be an array of numbers: {error}") from error
+        raise InputError(f"hidden must be an array of real numbers: {error}.") from error
 
 
 def _columns(meta: Any, n_rows: int) -> dict[str, list[Any]]:
@@ -116,7 +123,6 @@ def _ids(columns: dict[str, list[Any]], name: str) -> list[str] | None:
 def _tables(
     name: str, model: str, columns: dict[str, list[Any]], vectors: list[str]
 ) -> tuple[pa.Table, pa.Table]:
-
     n_rows = len(vectors)
     chain_ids, groups = _ids(columns, "chain_id"), _ids(columns, "group_id")
     if not (groups or chain_ids):
@@ -129,6 +135,9 @@ def _tables(
     groups = groups or chain_ids or vectors
     chain_ids = chain_ids or [str(row) for row in range(n_rows)]
     texts = [None if text is None else str(text) for text in columns.pop("text", [None] * n_rows)]
+    for key in _WHOLE:  # Arrow would round these down without a word
+        if odd := [value for value in columns.get(key, ()) if isinstance(value, float) and value % 1]:
+            raise InputError(f"meta[{key!r}] takes whole numbers, not {odd[0]}. Round or rename the column.")
     examples = {
         "dataset": name,
         "model": model,
@@ -145,12 +154,20 @@ def _tables(
         fields = {key: values[row] for key, values in rest.items()}
         nested = fields.get("extra")  # as in another selection's meta
         if isinstance(nested, str) and nested.startswith("{"):
-            nested = json.loads(nested)
+            with suppress(ValueError):
+                nested = json.loads(nested)
         if isinstance(nested, dict):
             fields = {**nested, **{key: value for key, value in fields.items() if key != "extra"}}
         return tables.extra_json(fields)
 
     chain_texts = dict(zip(chain_ids, texts, strict=True))
+    if any(chain_texts[chain] != text for chain, text in zip(chain_ids, texts, strict=True)):
+        warnings.warn(
+            "Rows of one chain_id have different texts, and the `chains` table keeps only the last. "
+            "Give each row's own text another column name.",
+            FeatureStoreWarning,
+            stacklevel=4,
+        )
     given = list(chain_texts.values())
     chains = {"dataset": name, "model": model, "chain_id": list(chain_texts), "text": given, "prompt": given}
     try:
@@ -159,7 +176,7 @@ def _tables(
             tables.conform(examples, tables.EXAMPLES, n_rows),
             tables.conform(chains, tables.CHAINS, len(given)),
         )
-    except (pa.ArrowException, ValueError) as error:
+    except (pa.ArrowException, ValueError, OverflowError) as error:
         raise InputError(
             f"meta has a value of the wrong type: {error}. step, token_index, char_start and char_end are "
             "whole numbers; position, format and token are text."

@@ -148,8 +148,12 @@ class Catalog:
                 if not rebuild and self._matches(path):
                     return path
                 if self._snapshot.is_latest():
-                    with suppress(OSError, duckdb.IOException):  # read-only or full: use the cache
-                        return self._build(storage.scratch(), path)
+                    with suppress(OSError, duckdb.Error):  # read-only or full: use the cache
+                        self._build(storage.scratch(), path)
+                        if self._snapshot.is_latest():
+                            return path
+                        # This may have overwritten the catalog of a commit made meanwhile.
+                        self._snapshot.newest().catalog.path()
             folder = cache_dir(f"catalogs/{digest(storage.url)}")
             path = folder / f"{self._snapshot.commit.number:08d}-{self._snapshot.checksum}.duckdb"
             if not rebuild and self._matches(path):
@@ -158,7 +162,7 @@ class Catalog:
                 old.unlink(missing_ok=True)
             try:
                 return self._build(folder / f"{uuid.uuid4().hex}.tmp", path)
-            except duckdb.IOException as error:
+            except duckdb.Error as error:  # a full disk is an IO, a transaction or a fatal error
                 raise OSError("The catalog cannot be written to the store or the cache folder") from error
 
     def _matches(self, path: Path) -> bool:

@@ -56,6 +56,10 @@ def _copy_entries(
     def change(commit: Commit) -> None:
         place(commit)
         for entry in entries:
+            if entry not in commit.entries and not _is_present(source, target, entry):
+                raise ConflictError(
+                    f"Files of {name} were deleted by `gc` while it was copied. Copy it again."
+                )
             record = source.commit.entries[entry]
             for other, old in list(commit.entries.items()):
                 if record["type"] == "derived" and all(old.get(k) == record[k] for k in ("kind", "of")):
@@ -66,6 +70,14 @@ def _copy_entries(
     for claim in claims:
         claim.release()
     return bool(claims)
+
+
+def _is_present(source: Snapshot, target: Storage, entry: str) -> bool:
+    record = source.commit.entries[entry]
+    keys = [entry_key(entry, name) for name in record["files"]]
+    if record["type"] == "states":
+        keys += states_array(target, entry, record, "").chunk_keys()
+    return set(keys) <= set(target.sizes(entry_key(entry)))
 
 
 def _copy_files(source: Snapshot, target: Storage, entry: str) -> None:

@@ -10,12 +10,10 @@ from dataclasses import dataclass
 from featurestore.dataset import datasets_of
 from featurestore.disk import commits
 from featurestore.disk.commits import Commit
-from featurestore.disk.entries import entry_key, file_fault, read_claim
+from featurestore.disk.entries import ABANDONED_SECONDS, entry_key, file_fault, read_claim
 from featurestore.disk.storage import STAGING, Folder, Storage
 from featurestore.disk.writing import states_array
-
-# A scratch file lives for seconds, so one this old has lost its writer.
-_ABANDONED_SECONDS = 3600
+from featurestore.errors import DamageError
 
 
 @dataclass(frozen=True)
@@ -93,16 +91,23 @@ def find_garbage(storage: Storage, unfinished: bool) -> list[Garbage]:
     present = storage.children("entries")
     staged = storage.sizes(STAGING)
     claims = {key: read_claim(storage, key) for key in staged if key.endswith(".json")}
-    live = commits.latest(storage).entries
+    commit = commits.latest(storage)
+    live = commit.entries
 
     garbage = []
     about = {claim["entry"]: claim["about"] for claim in claims.values() if claim}
+    if not commit.number and not unfinished and set(present) - set(about):
+        raise DamageError(
+            f"{storage.url} has entries but no commits, so `commits/` was lost. Restore it, or pass "
+            "--unfinished to delete the entries."
+        )
+    spared = {c["entry"] for c in claims.values() if c and c["expires"] > time.time() and not unfinished}
     for key, size in staged.items():
         claim = claims.get(key)
-        if unfinished or (claim["entry"] in live if claim else _abandoned(storage, key)):
+        if unfinished or (claim["entry"] not in spared - set(live) if claim else _abandoned(storage, key)):
             garbage.append(Garbage(key, size, "left by a writer"))
     for entry in present:
-        if entry not in live and (unfinished or entry not in about):
+        if entry not in live and entry not in spared:
             path = f"entries/{entry}"
             reason = f"unfinished {about[entry]}" if entry in about else "removed or replaced"
             garbage.append(Garbage(path, sum(storage.sizes(path).values()), reason))
@@ -112,7 +117,7 @@ def find_garbage(storage: Storage, unfinished: bool) -> list[Garbage]:
 def _abandoned(storage: Storage, key: str) -> bool:
     with suppress(FileNotFoundError):
         if isinstance(storage, Folder):
-            return time.time() - (storage.root / key).lstat().st_mtime > _ABANDONED_SECONDS
+            return time.time() - (storage.root / key).lstat().st_mtime > ABANDONED_SECONDS
     return False
 
 

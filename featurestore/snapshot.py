@@ -34,6 +34,9 @@ class Snapshot:
     def is_latest(self) -> bool:
         return commits.newest_number(self.storage) == self.commit.number
 
+    def newest(self) -> Snapshot:
+        return Snapshot(self.storage, commits.latest(self.storage), self._runner)
+
     @cached_property
     def catalog(self) -> Catalog:
         from featurestore.catalog import Catalog

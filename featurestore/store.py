@@ -5,12 +5,13 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from featurestore import slices
 from featurestore.disk import commits
 from featurestore.disk.storage import Folder, connect
-from featurestore.errors import DamageError, FeatureStoreWarning
+from featurestore.errors import FeatureStoreWarning
 from featurestore.snapshot import Snapshot, SqlRunner
 
 if TYPE_CHECKING:
@@ -43,11 +44,13 @@ class Store:
         return last
 
     def _committed(self) -> None:
-        """Bring `catalog.duckdb` up to date for readers that do not use this package."""
-        if isinstance(self._storage, Folder):
+        """Bring what is derived from the newest commit up to date, also after a writer that died."""
+        with suppress(OSError):  # a read-only store
+            commits.update_head(self._storage)
+        if isinstance(self._storage, Folder):  # for readers that do not use this package
             try:
                 self._snapshot().catalog.path()
-            except (DamageError, OSError) as error:
+            except OSError as error:
                 warnings.warn(
                     f"Committed, but the catalog is stale. {error}", FeatureStoreWarning, stacklevel=3
                 )
@@ -135,7 +138,10 @@ class Store:
         """Check every file against its checksum. `repair` first restores damaged commits."""
         from featurestore.maintenance import verify
 
-        return verify(self._storage, repair)
+        found = verify(self._storage, repair)
+        if repair and not found:
+            self._committed()
+        return found
 
     def gc(self, *, dry_run: bool = False, unfinished: bool = False) -> list[Garbage]:
         """Delete files that no live dataset uses; with `unfinished`, running and resumable ingests too."""

@@ -7,6 +7,7 @@ import json
 import re
 import uuid
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -134,8 +135,18 @@ def append(storage: Storage, action: str, change: Callable[[Commit], None]) -> C
         draft.number += 1
         data = encode(draft, action)
         if storage.create(commit_key(draft.number), data):
-            storage.put(HEAD, data)
+            with suppress(OSError):  # the commit has landed, however full the disk now is
+                update_head(storage)
             return latest(storage)
+
+
+def update_head(storage: Storage) -> None:
+    """Copy the newest commit to the head, again if a slower copy could have overwritten a later writer's."""
+    while True:
+        data = storage.get(commit_key(newest_number(storage)))
+        if data is None or decode(data) is None or data == storage.get(HEAD):
+            return
+        storage.put(HEAD, data)
 
 
 def _prune(commit: Commit) -> None:

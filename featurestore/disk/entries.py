@@ -9,6 +9,7 @@ from __future__ import annotations
 import hashlib
 import json
 import re
+import time
 import uuid
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -20,6 +21,9 @@ from featurestore.errors import DamageError, NotFoundError
 
 if TYPE_CHECKING:
     import pyarrow as pa
+
+# Scratch files and small entries take seconds to write, so one this old has lost its writer.
+ABANDONED_SECONDS = 3600
 
 
 def entry_key(entry: str, name: str = "") -> str:
@@ -39,9 +43,11 @@ class Claim:
     @classmethod
     def make(cls, storage: Storage, about: str, fingerprint: str | None = None, entry: str = "") -> Claim:
         """Claim a new entry, or join the unfinished one that has this fingerprint."""
+        # No later run can find a claim that has neither, so it is worth keeping only while its writer lives.
+        expires = None if fingerprint or entry else time.time() + ABANDONED_SECONDS
         entry = entry or uuid.uuid4().hex[:20]
         key = f"{STAGING}/{fingerprint or entry}.json"
-        data = json.dumps({"entry": entry, "about": about}).encode()
+        data = json.dumps({"entry": entry, "about": about, "expires": expires}).encode()
         while not storage.create(key, data):
             if held := read_claim(storage, key):
                 return cls(storage, key, held["entry"])
@@ -66,8 +72,13 @@ class Claim:
 def read_claim(storage: Storage, key: str) -> Record | None:
     try:
         claim = json.loads(storage.get(key) or b"")
-        return {"entry": claim["entry"], "about": claim["about"]}
-    except (ValueError, KeyError, TypeError):
+        entry_key(claim["entry"])
+        return {
+            "entry": claim["entry"],
+            "about": claim["about"],
+            "expires": float(claim.get("expires") or "inf"),
+        }
+    except (ValueError, KeyError, TypeError, DamageError):
         return None
 
 

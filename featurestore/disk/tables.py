@@ -58,9 +58,11 @@ def plain(value: Any) -> Any:
     """A value as JSON can hold it: NaN becomes null, and what JSON has no type for becomes text."""
     if hasattr(value, "tolist"):
         value = value.tolist()
+    elif isinstance(value, pa.ChunkedArray):
+        value = value.to_pylist()
     if isinstance(value, Mapping):
         return {str(key): plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple | range):
         return [plain(item) for item in value]
     if isinstance(value, float) and not math.isfinite(value):
         return None

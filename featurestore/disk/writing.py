@@ -146,7 +146,8 @@ class DatasetWriter:
                     {self.array.entry: states} if self.array.entry in commit.entries else {}
                 )
                 return
-            if self.array.unwritten_blocks():
+            written = self.storage.sizes(entry_key(claim.entry))
+            if self.array.unwritten_blocks() or len(written) < len(files):
                 raise ConflictError(
                     f"Blocks of {new.name!r} were deleted while it was written, probably by "
                     "`gc --unfinished`. Run the same command again."
