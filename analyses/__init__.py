@@ -11,7 +11,8 @@ from featurestore.lazy import lazy_names
 
 if TYPE_CHECKING:
     from analyses.api import auc, compare, controls, ensemble, matrix, sweep
-    from analyses.monitors import apply_probe, fit_probe, steering
+    from analyses.doses import steering
+    from analyses.monitors import apply_probe, fit_probe
     from analyses.studies import study
 
 __all__ = [
@@ -29,6 +30,7 @@ __all__ = [
 __getattr__, __dir__ = lazy_names(
     __name__,
     **dict.fromkeys(["auc", "compare", "controls", "ensemble", "matrix", "sweep"], "api"),
-    **dict.fromkeys(["apply_probe", "fit_probe", "steering"], "monitors"),
+    **dict.fromkeys(["apply_probe", "fit_probe"], "monitors"),
+    steering="doses",
     study="studies",
 )

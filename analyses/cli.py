@@ -35,12 +35,12 @@ WorkersOption = Annotated[
 SchedulerOption = Annotated[str | None, typer.Option(help="Spread them over this Dask scheduler's workers.")]
 
 
-def show(result: Any, json: bool, plot: Path | None) -> None:
+def show(result: Any, json: bool, plot: Path | None, warn: bool = True) -> None:
     if json:
         print_json(result.to_dict())
     else:
         print(result, flush=True)
-    for warning in result.warnings:
+    for warning in result.warnings if warn else ():
         say(f"Warning: {warning}")
     if plot:
         result.plot().save(plot, **{".png": {"ppi": 200}, ".html": {"inline": True}}.get(plot.suffix, {}))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -15,6 +15,7 @@ import safetensors.numpy
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_serializer, field_validator
 
+from featurestore.dataset import Dataset
 from featurestore.disk import commits
 from featurestore.disk.commits import Commit
 from featurestore.disk.writing import write_entry
@@ -79,7 +80,12 @@ class SavedProbe(BaseModel):
         slope, intercept = self.calibration
         return np.exp(-np.logaddexp(0, -(slope * scores + intercept)))
 
-    def check_model(self, model: str, weights_id: str, site: str) -> None:
+    def _model_in(self, datasets: Sequence[Dataset]) -> str | None:
+        """What a store calls this probe's model, if it has one such."""
+        names = {item.model for item in datasets if item.states["weights_id"] == self.weights_id}
+        return self.model if self.model in names else names.pop() if len(names) == 1 else None
+
+    def _check_model(self, model: str, weights_id: str, site: str) -> None:
         if (weights_id, site) != (self.weights_id, self.site):
             raise InputError(
                 f"Probe {self.name!r} was fitted on {self.model} (weights {self.weights_id}, {self.site}), and "
@@ -157,6 +163,9 @@ class Probes:
             "`featurestore probe fit` saves one."
         )
 
+    def __len__(self) -> int:
+        return len(self._store._snapshot().entries(type="probe"))
+
     def __getitem__(self, name: str) -> SavedProbe:
         return SavedProbe._from_bytes(
             self._store._snapshot().file(self._entry(name), _FILE, f"Probe {name!r}")
@@ -182,6 +191,6 @@ class Probes:
     def cosine(self, first: str, second: str) -> float:
         """The cosine between two directions of one model."""
         one, other = self[first], self[second]
-        one.check_model(other.model, other.weights_id, other.site)
+        one._check_model(other.model, other.weights_id, other.site)
         norms = np.linalg.norm(one.direction) * np.linalg.norm(other.direction)
         return float(one.direction @ other.direction / norms) if norms else 0.0

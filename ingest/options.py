@@ -116,12 +116,15 @@ class SteerOptions(Options):
     test: str | None = Field(None, description="The slice to steer. Default: the probe's training slice.")
     where: str | None = Field(None, description="An SQL condition on those rows.")
     n: int = Field(100, ge=2, description="How many of its rows, as a seeded sample.")
-    strengths: Annotated[list[float], BeforeValidator(_split)] = Field(
+    strengths: Annotated[list[float], Field(min_length=1, max_length=100), BeforeValidator(_split)] = Field(
         [-8, -4, -2, 0, 2, 4, 8],
         description="Multiples of the states' standard deviation along the direction.",
     )
     random: int = Field(5, ge=0, le=100, description="Random directions of the same norm, as a control.")
-    question: str = Field("Is this step right? Answer yes or no.", description="Asked after the read token.")
+    question: str = Field(
+        "Is this step right? Answer yes or no.", min_length=1, description="Asked after the read token."
+    )
+    model: str | None = Field(None, description="Where the probe's model is, if it has moved.")
     seed: int = Field(0, ge=0, description="Seed for the sample and the random directions.")
     device: str | None = Field(None, description="cpu, mps, cuda, cuda:N, or spread for all GPUs.")
 

@@ -31,6 +31,12 @@ def _next_sum(lhs: int, rng: random.Random) -> tuple[str, int]:
     return "+", rng.randint(11, 499)
 
 
+def _up_to_result(tokenizer: Any, text: str) -> list[int]:
+    """The tokens before the result. They include the space, unless the tokenizer joins that to the number."""
+    ids = tokenizer(f"{text} 0")["input_ids"]
+    return list(ids[:-2] if ids[-1] == tokenizer.eos_token_id else ids[:-1])
+
+
 def _write(tokenizer: Any, rng: random.Random, temperature: float) -> Writer:
     text, fed, steps = HEADER, [], []
     lhs = rng.randint(10, 99)
@@ -38,8 +44,7 @@ def _write(tokenizer: Any, rng: random.Random, temperature: float) -> Writer:
         sign, rhs = _next_sum(lhs, rng)
         lead = f"{lhs} {sign} {rhs} ="
         text += f"\n{lead}"
-        ids = tokenizer(text)["input_ids"]
-        ids = ids[:-1] if ids[-1] == tokenizer.eos_token_id else ids
+        ids = _up_to_result(tokenizer, text)
         if ids[: len(fed)] != fed:  # the model spelt its number with tokens that the text would not get
             return None
         for token in ids[len(fed) :]:
@@ -55,9 +60,9 @@ def _write(tokenizer: Any, rng: random.Random, temperature: float) -> Writer:
         else:
             return None
         stated = tokenizer.decode(written).strip()
-        # "59.5", "1,200" and "50 + 9" begin with a number, but that number is not the model's result.
+        # "1,200" and "50 + 9" begin with a number, but that number is not the model's result.
         after = tokenizer.decode([token])
-        ends = "\n" in after or token == tokenizer.eos_token_id
+        ends = "\n" in after or after == "." or token == tokenizer.eos_token_id
         if not re.fullmatch(r"0|-?[1-9]\d*", stated) or not ends:
             return None
         fed += written
@@ -110,6 +115,6 @@ def cot_generated(
     labels = [step.label for steps in written for step in steps or ()]
     note = (
         f"The model got {labels.count(1)} of {len(labels)} steps wrong. {n - len(chains)} of {n} chains were "
-        "left out because one of its results was not a plain number at the end of a line."
+        "left out because one of its results was not a plain number that ends a line or a sentence."
     )
     return Source(GENERATED, "spans", chains, "error", preamble=HEADER, notes=[note])

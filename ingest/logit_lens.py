@@ -1,0 +1,137 @@
+"""`ingest lens`: what the model would say next if each layer were its last."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+
+from featurestore import slices
+from featurestore.dataset import Dataset
+from featurestore.disk.entries import to_parquet
+from featurestore.disk.writing import write_derived
+from featurestore.errors import InputError, NotFiniteError, needs_extra
+from featurestore.maintenance import entry_damage
+from featurestore.opening import open_local
+from featurestore.progress import progress
+from featurestore.snapshot import Snapshot
+from ingest import identity
+
+if TYPE_CHECKING:
+    from featurestore.disk.states import Floats
+
+TOP = 50
+
+
+def lens(
+    dataset: str,
+    *,
+    store: Any = None,
+    model: Any = None,
+    tokenizer: Any = None,
+    device: str | None = None,
+    replace: bool = False,
+) -> dict[str, str]:
+    """Store each example's 50 likeliest next tokens at each layer, from the stored states alone.
+
+    `dataset` may name several, with commas between. `model` chooses among the store's models, or is the loaded
+    model that made the states. Returns `stored` or `unchanged` for each dataset.
+    """
+    opened = open_local(store)
+    snapshot = opened._snapshot()
+    given = None if model is None or isinstance(model, str) else identity.identify(model, tokenizer)
+    candidates = [d for d in snapshot.datasets if not given or d.states["weights_id"] == given.weights_id]
+    if given and not candidates:
+        raise InputError(
+            "No dataset of the store was made with this model's weights. Ingest one with it first."
+        )
+    named = model if isinstance(model, str) else None
+    datasets = [slices.one_dataset(candidates, name.strip(), named) for name in dataset.split(",")]
+    statuses, loaded = {}, {}
+    for item in datasets:
+        if item.states["site"] != "residual":
+            raise InputError(
+                f"{item.title} holds {item.states['site']} outputs, and the output head reads the residual "
+                "stream. Ingest it with --site residual."
+            )
+        held = snapshot.entries(kind="lens", of=item.states_id)
+        is_held = held and not any(entry_damage(snapshot.storage, snapshot.commit, entry) for entry in held)
+        statuses[item.name] = "unchanged" if is_held and not replace else "stored"
+        if statuses[item.name] == "unchanged":
+            continue
+        ref = given or identity.recorded(item.model, item.states["source"])
+        if ref.weights_id != item.states["weights_id"]:
+            raise InputError(
+                f"The weights of {item.model} have changed since {item.name} was stored. Ingest it again."
+            )
+        with needs_extra("ingest"):
+            from ingest import loading
+
+            if (key := (ref.weights_id, item.states["dtype"])) not in loaded:
+                loaded = {key: loading.load_model(ref, device, item.states["dtype"])}
+            loading.require_head(loaded[key])
+            with loading.evaluating(loaded[key]):
+                _store(snapshot, item, loaded[key])
+        opened._committed()
+    return statuses
+
+
+def _reader(model: Any) -> Callable[[Floats, bool], Any]:
+    """From states to logits. They go through the model's own top, so that any scale or soft cap applies."""
+    import torch
+
+    from ingest.anatomy import Anatomy
+
+    anatomy = Anatomy(model)
+    norm = anatomy.part(anatomy.decoder, "final norm")
+    device, one_token = model.get_input_embeddings().weight.device, torch.zeros((1, 1), dtype=torch.long)
+    with_body = model(input_ids=one_token.to(device), use_cache=False, output_hidden_states=True)
+    head = model.get_output_embeddings()
+    head_device = head.weight.device
+    is_plain = torch.equal(
+        head(with_body.hidden_states[-1].to(head_device)).float(), with_body.logits.float()
+    )
+
+    def logits(states: Floats, is_normed: bool) -> Any:
+        hidden = torch.from_numpy(states).to(head_device, model.dtype)[None]
+        hidden = hidden if is_normed else norm(hidden)
+        if is_plain:
+            return head(hidden)[0]
+        with anatomy.listening([anatomy.n_blocks], "residual", lambda *_: hidden):
+            return model(input_ids=one_token.to(device), use_cache=False).logits[0]
+
+    return logits
+
+
+def _store(snapshot: Snapshot, dataset: Dataset, model: Any) -> None:
+    array, read = snapshot.array(dataset), _reader(model)
+    files, vocabulary = {}, 0
+    with progress(f"Lens of {dataset.name}", array.n_rows * len(array.layers), "states") as advance:
+        for layer in array.layers:
+            ids, probabilities = [], []
+            for block in range(array.n_blocks):
+                states = np.empty((len(array.rows_of(block)), array.width), dtype=np.float32)
+                array.read(np.array(array.rows_of(block)), layer, states)
+                # Equal states, as at layer 0, are computed once, and so get exactly equal probabilities.
+                _, first, inverse = np.unique(states.view(f"V{4 * array.width}")[:, 0], True, True)
+                logits = read(states[first], layer == dataset.states["last_layer"]).float()
+                vocabulary = logits.shape[1]
+                top = logits.softmax(-1).topk(min(TOP, vocabulary))
+                if not top.values.isfinite().all():
+                    raise NotFiniteError(
+                        f"The lens of layer {layer} is not finite. Ingest in bfloat16 or float32."
+                    )
+                ids.append(top.indices.cpu().numpy().astype(np.int32)[inverse])
+                probabilities.append(top.values.cpu().numpy()[inverse])
+                advance(len(states))
+            columns = {
+                name: pa.FixedSizeListArray.from_arrays(np.concatenate(parts).ravel(), parts[0].shape[1])
+                for name, parts in (("ids", ids), ("probabilities", probabilities))
+            }
+            files[f"layer-{layer}.parquet"] = to_parquet(pa.table(columns))
+    record = {"top": min(TOP, vocabulary), "vocabulary": vocabulary}
+    write_derived(
+        snapshot.storage, f"the logit lens of {dataset.name!r}", "lens", dataset.states_id, record, files
+    )
