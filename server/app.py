@@ -1,0 +1,88 @@
+"""The application: the routes behind the guards."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import asdict
+from typing import Any
+
+from fastapi import FastAPI, Request, Response, Security
+from fastapi.exceptions import RequestValidationError
+from fastapi.security import HTTPBearer
+from starlette.exceptions import HTTPException
+
+from featurestore import __version__
+from featurestore.options import explain
+from server.guards import Guards
+from server.limits import Limits
+from server.parameters import NoOptions, documented, parse
+from server.problems import respond
+from server.routes import catalog, page, questions, rows, scoring
+from server.schemas import Health, Problem
+from server.service import Service
+
+_DESCRIPTION = """Probe questions, SQL and hidden states from one store. Options have the same names, and give the same
+numbers, as in Python and the shell. An unknown parameter is refused. [The explorer](./) uses only these routes."""
+
+
+async def _invalid_body(_: Request, error: Any) -> Response:
+    faults = [{**fault, "loc": fault["loc"][1:] or fault["loc"]} for fault in error.errors()]
+    detail = explain(faults, ("operation", "query", "probe", "text", "read"))
+    if any(fault["type"] == "json_invalid" or fault["loc"] == ("body",) for fault in faults):
+        detail = "The body must be a JSON object, sent with Content-Type: application/json."
+    return respond(Problem(status=422, error="InputError", detail=detail.encode(errors="replace").decode()))
+
+
+async def _no_route(_: Request, error: Any) -> Response:
+    kind = "NotFoundError" if error.status_code == 404 else "InputError"
+    response = respond(
+        Problem(status=error.status_code, error=kind, detail=f"{error.detail}. /docs lists the routes.")
+    )
+    response.headers.update(error.headers or {})
+    return response
+
+
+def create_app(
+    location: str,
+    *,
+    token: str | None = None,
+    loopback: bool = True,
+    with_model: bool = False,
+    limits: Limits | None = None,
+) -> FastAPI:
+    """`loopback` refuses any Host header but this machine's own."""
+    service = Service(location, limits or Limits())
+
+    @asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        try:
+            yield
+        finally:
+            service.close()
+
+    app = FastAPI(
+        title="Activation feature store",
+        version=__version__,
+        description=_DESCRIPTION,
+        docs_url=None,  # the usual page loads its scripts from the internet
+        redoc_url=None,
+        lifespan=lifespan,
+        generate_unique_id_function=lambda route: route.name,
+        exception_handlers={RequestValidationError: _invalid_body, HTTPException: _no_route},
+    )
+    app.add_middleware(
+        Guards, token=token, loopback=loopback, limits=service.limits, problems=service.problems
+    )
+    described = [Security(HTTPBearer(auto_error=False))] if token else []  # Guards checks it
+    for routes in (questions, catalog, rows, *([scoring] if with_model else [])):
+        app.include_router(routes.router(service), dependencies=described)
+
+    @app.get("/health", tags=["server"], **documented(NoOptions))
+    async def health(request: Request) -> Health:
+        """Whether the server is up, and its limits. It needs no token."""
+        parse(NoOptions, request)
+        return Health(version=__version__, with_model=with_model, limits=asdict(service.limits))
+
+    page.add_to(app, service)
+    return app

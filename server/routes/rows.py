@@ -1,0 +1,164 @@
+"""`/examples` and `/activations`."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import threading
+from collections.abc import Iterable, Sequence
+from typing import Literal
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from fastapi import APIRouter, Request, Response
+from pydantic import Field
+
+from featurestore.dataset import Dataset
+from featurestore.disk.states import Rows
+from featurestore.errors import ConflictError, InputError, LimitError
+from featurestore.options import LayerList, Options
+from featurestore.query import Layer, Name, Sql
+from featurestore.remote_protocol import ARROW, parse_places
+from featurestore.selection import LocalSelection, select
+from featurestore.snapshot import Snapshot
+from featurestore.util import digest, format_layers, human_bytes
+from server import streams
+from server.parameters import documented, parse
+from server.schemas import ExamplesPage, Problem
+from server.service import Service
+
+_NPY = "application/octet-stream"
+_PAGE_ROWS, _MOST_PAGE_ROWS, _ARROW_ROWS = 100, 10_000, 8192
+_CHANGED = {409: {"model": Problem, "description": "The rows are no longer those of `version`."}}
+
+
+class RowsQuery(Options):
+    slice: Name | None = Field(None, description="The slice. Default: every dataset.", examples=["final"])
+    dataset: Name | None = Field(None, description="Look for the slice only in these datasets.")
+    model: Name | None = Field(None, description="The model, where the store has several.")
+    label: int | None = Field(None, description="Only rows with this label, 0 or 1.")
+    where: Sql | None = Field(None, description="An SQL condition on the rows.")
+    layers: LayerList = Field(None, description="Layers such as 0-8,27. Default: all.")
+    rows: str | None = Field(None, description="Only these places in the selection, such as 0-255,300.")
+    version: Name | None = Field(None, description="From an earlier answer: refuse if the rows have changed.")
+
+
+class ExamplesQuery(RowsQuery):
+    offset: int = Field(0, ge=0, lt=2**62, description="Rows to skip.")
+    limit: int | None = Field(
+        None, ge=1, le=_MOST_PAGE_ROWS, description=f"Rows to give. Default: {_PAGE_ROWS}; in Arrow, all."
+    )
+    text: bool = Field(False, description="Add the text and prompt of each row's chain.")
+    format: Literal["json", "arrow"] = Field("json", description="A page of JSON, or an Arrow stream.")
+
+
+class ActivationsQuery(RowsQuery):
+    layer: Layer | None = Field(None, description="One layer, for the shape (n, width).", examples=[27])
+    format: Literal["npy", "arrow"] = Field(
+        "npy", description="A NumPy file, or an Arrow stream of the examples with a tensor column `hidden`."
+    )
+
+
+def _version(datasets: Sequence[Dataset], rows: Iterable[Rows] = ()) -> str:
+    entries = [(item.states_id, item.metadata_id) for item in datasets]
+    return digest(entries, [hashlib.sha256(part.tobytes()).hexdigest() for part in rows])
+
+
+def _select(snapshot: Snapshot, asked: RowsQuery) -> tuple[LocalSelection, Rows, str]:
+    """The selection, the places in it that were asked for, and its version."""
+    options = asked.model_dump(include={"dataset", "model", "label", "where", "layers"})
+    selection = select(snapshot, asked.slice, **options)
+    narrowed = any(value is not None for value in (asked.slice, asked.label, asked.where))
+    version = _version(selection.datasets, (rows for _, rows in selection.parts if narrowed))
+    if asked.version not in (None, version):
+        raise ConflictError("These rows have been replaced since they were selected. Select them again.")
+    places = np.arange(len(selection)) if asked.rows is None else parse_places(asked.rows, len(selection))
+    return selection, places, version
+
+
+def _with_text(snapshot: Snapshot, datasets: Sequence[Dataset], rows: pa.Table, most_bytes: int) -> pa.Table:
+    def keys(table: pa.Table) -> pa.ChunkedArray:
+        return pc.binary_join_element_wise(table["dataset"], table["model"], table["chain_id"], "\0")
+
+    chains = pa.concat_tables(snapshot.chains(item) for item in datasets)
+    found = pc.index_in(keys(rows), keys(chains))
+    size = sum(pc.sum(pc.binary_length(chains[name]).take(found)).as_py() or 0 for name in ("text", "prompt"))
+    if size > most_bytes:
+        raise LimitError(f"The text of these rows is more than {human_bytes(most_bytes)}. Lower the limit.")
+    for name in ("text", "prompt"):
+        rows = rows.append_column(name, chains[name].take(found))
+    return rows
+
+
+def _examples(service: Service, asked: ExamplesQuery, slots: threading.Semaphore) -> Response:
+    snapshot = service.store._snapshot()
+    selection, places, version = _select(snapshot, asked)
+    limit = asked.limit or (_PAGE_ROWS if asked.format == "json" else len(places))
+    rows = selection.meta.take(places[asked.offset : asked.offset + limit])
+    if asked.text:
+        rows = _with_text(snapshot, selection.datasets, rows, service.limits.sql_arrow_bytes)
+    about = {"version": version, "layers": selection.layers, "width": selection.width}
+    if asked.format == "arrow":
+        wholes = [[item.name, item.model, _version([item])] for item in selection.datasets]
+        schema = rows.schema.with_metadata({"selection": json.dumps({**about, "datasets": wholes})})
+        parts = (rows.slice(start, _ARROW_ROWS) for start in range(0, len(rows), _ARROW_ROWS))
+        return streams.Download(streams.arrow(schema, parts), slots, {}, ARROW)
+    end = asked.offset + len(rows)
+    page = {
+        **about,
+        "total": len(places),
+        "offset": asked.offset,
+        "next_offset": end if end < len(places) else None,
+        "fingerprints": {item.name: item.metadata["fingerprint"] for item in selection.datasets},
+        "rows": rows.to_pylist(),
+    }
+    return Response(json.dumps(page), media_type="application/json")
+
+
+def _activations(service: Service, asked: ActivationsQuery, slots: threading.Semaphore) -> Response:
+    if asked.layer is not None and asked.layers is not None:
+        raise InputError("Give layer= for one layer or layers= for several, not both.")
+    selection, places, version = _select(service.store._snapshot(), asked)
+    layers = selection._choose(asked.layer, None)
+    shape = (len(layers), selection.width) if asked.layer is None else (selection.width,)
+    headers = {
+        "X-Version": version,
+        "X-Layers": format_layers(layers),
+        "Content-Disposition": f'attachment; filename="activations.{asked.format}"',
+    }
+    if asked.format == "arrow":
+        about = {"selection": json.dumps({"version": version, "layers": layers, "width": selection.width})}
+        content = streams.arrow_states(selection, places, layers, shape, about)
+        return streams.Download(content, slots, headers, ARROW)
+    size, content = streams.npy(selection, places, layers, shape)
+    return streams.Download(content, slots, {**headers, "Content-Length": str(size)}, _NPY)
+
+
+def router(service: Service) -> APIRouter:
+    routes = APIRouter(tags=["rows"])
+    slots = threading.Semaphore(service.limits.downloads)
+
+    @routes.get(
+        "/examples",
+        response_model=ExamplesPage,
+        **documented(ExamplesQuery, {200: {"content": {ARROW: {}}}, **_CHANGED}),
+    )
+    async def examples(request: Request) -> Response:
+        """The metadata of a slice, a page at a time."""
+        asked = parse(ExamplesQuery, request)
+        pool = service.sql if asked.where else service.reads
+        return await pool.run(lambda: _examples(service, asked, slots))
+
+    @routes.get(
+        "/activations",
+        response_class=Response,
+        **documented(ActivationsQuery, {200: {"content": {_NPY: {}, ARROW: {}}}, **_CHANGED}),
+    )
+    async def activations(request: Request) -> Response:
+        """A slice's float32 states, streamed: (n, width) for `layer`, else (n, layers, width)."""
+        asked = parse(ActivationsQuery, request)
+        pool = service.sql if asked.where else service.reads
+        return await pool.run(lambda: _activations(service, asked, slots))
+
+    return routes

@@ -1,0 +1,49 @@
+"""The parts that the routes share."""
+
+from __future__ import annotations
+
+import tempfile
+from pathlib import Path
+
+from featurestore.errors import InputError
+from featurestore.progress import say
+from featurestore.store import Store
+from featurestore.util import cache_dir
+from server.cache import Cache
+from server.jobs import Jobs
+from server.keys import code_version
+from server.limits import Limits
+from server.pool import Pool
+from server.problems import Problems
+from server.sandbox import Sandbox
+
+
+class Service:
+    def __init__(self, location: str, limits: Limits) -> None:
+        self.limits = limits
+        self.store = Store(location)
+        self.sandbox = Sandbox(limits)
+        self.store._sql_runner = self.sandbox.table
+        self._temporary: tempfile.TemporaryDirectory[str] | None = None
+        folder = self._cache_folder()
+        self.cache = Cache(folder, limits.cache_bytes)
+        self.problems = Problems([self.store.location, str(folder.parent)])
+        self.jobs = Jobs(self.store, self.cache, limits, self.problems)
+        self.sql = Pool("SQL", limits.workers, limits.waiting)
+        self.reads = Pool("reads", 2 * limits.workers, 4 * limits.waiting)
+        self.model = Pool("texts to score", 1, limits.waiting)  # a monitor is not thread-safe
+        code_version()  # of the code that is loaded, whatever happens to the files later
+
+    def _cache_folder(self) -> Path:
+        try:
+            return cache_dir("answers")
+        except InputError as error:
+            say(f"Warning: answers will not outlast this server. {error}")
+            self._temporary = tempfile.TemporaryDirectory(prefix="featurestore-")
+            return Path(self._temporary.name) / "answers"
+
+    def close(self) -> None:
+        for part in (self.jobs, self.sql, self.reads, self.model, self.sandbox):
+            part.close()
+        if self._temporary is not None:
+            self._temporary.cleanup()
