@@ -37,7 +37,7 @@ def _strength(value: Any) -> float | str:
     try:
         if 1e-8 <= float(value) <= 1e8:
             return float(value)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         pass
     raise ValueError(f"give a number from 1e-8 to 1e8, or cv, not {value!r:.60}")
 
