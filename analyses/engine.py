@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
@@ -16,6 +17,7 @@ from analyses.states import HELD_BYTES, Layers, States, Tokens
 from analyses.work import Work
 from featurestore.dataset import Dataset
 from featurestore.errors import InputError
+from featurestore.util import digest
 
 R = TypeVar("R")
 
@@ -98,8 +100,12 @@ class Engine:
 
     def fit(self, states: States, pairs: Sequence[Pair]) -> dict[Fit, Probe]:
         """Each distinct fit once, whatever the number of test slices."""
-        fits = fits_of(pairs)
-        bases = self.bases(states, fits)
+        fits, known = fits_of(pairs), self.work.fitted
+        keys = {} if known is None else {fit: self._key(states, fit) for fit in fits}
+        found = {fit: known[key] for fit, key in keys.items() if known and key in known}
+        self.work.advance(len(found))
+        missing = [fit for fit in fits if fit not in found]
+        bases = self.bases(states, missing)
 
         def one(fit: Fit) -> Probe:
             C = self.strength(states, fit, bases, self.scene.labels)
@@ -109,7 +115,27 @@ class Engine:
             self.work.advance()
             return probe
 
-        return dict(zip(fits, self.each_fit(one, fits, states), strict=True))
+        if missing:
+            found.update(zip(missing, self.each_fit(one, missing, states), strict=True))
+        if known is not None:
+            known.update({key: found[fit] for fit, key in keys.items()})
+        return {fit: found[fit] for fit in fits}
+
+    def _key(self, states: States, fit: Fit) -> str:
+        """All that decides a probe."""
+        options, scene = self.options, self.scene
+        settings = [
+            getattr(options, name) for name in ("probe", "C", "balanced", "pca", "center", "features")
+        ]
+        own = scene.rows_of(fit.train.datasets)
+        columns = [np.searchsorted(own, fit.rows), scene.labels[fit.rows]]
+        columns += [self.design.folds(fit.train)[fit.rows]] if options.C == "cv" else []
+        entries = [
+            [(d.states_id, d.metadata_id) for d in datasets] for datasets in (fit.train.datasets, fit.basis)
+        ]
+        return digest(
+            settings, list(states.layers), entries, hashlib.sha256(np.concatenate(columns)).hexdigest()
+        )
 
     def strength(self, states: States, outer: Fit, bases: Bases, labels: Array) -> float:
         """The question's C, or for cv the smallest with the best mean AUC on the fit's own folds."""

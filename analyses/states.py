@@ -22,6 +22,8 @@ _READ_ROWS = 1024
 class States:
     """Rows by their number in the scene. `parts` are the runs of columns that can be taken alone."""
 
+    layers: Sequence[int] = ()
+
     def __init__(self, matrix: Array) -> None:
         self.width = matrix.shape[1]
         self.parts = [slice(0, self.width)]
@@ -36,12 +38,12 @@ class Layers(States):
     """Layers side by side. Only `needed` rows, which rise, can be taken."""
 
     def __init__(self, scene: Scene, layers: Sequence[int], needed: Array, center: str, work: Work) -> None:
-        self._scene, self._layers, self._needed = scene, list(layers), needed
+        self._scene, self.layers, self._needed = scene, list(layers), needed
         self._each = scene.selection.width
         self.width = self._each * len(layers)
         self.parts = [slice(i * self._each, (i + 1) * self._each) for i in range(len(layers))]
         self._kinds = None if center == "none" else scene.kinds(center)
-        self._means = [] if self._kinds is None else work.map(self._mean_of_kinds, self._layers)
+        self._means = [] if self._kinds is None else work.map(self._mean_of_kinds, self.layers)
         self._held: Array | None = None
         if len(needed) * self.width * 4 <= HELD_BYTES:
             held = np.empty((len(layers), len(needed), self._each), dtype=np.float32)
@@ -62,7 +64,7 @@ class Layers(States):
         return (sums / np.bincount(kinds)[:, None]).astype(np.float32)
 
     def _read(self, index: int, rows: Array, out: Array | None = None) -> Array:
-        block = self._scene.selection.read_layer(rows, self._layers[index], out)
+        block = self._scene.selection.read_layer(rows, self.layers[index], out)
         if self._kinds is not None:
             block -= self._means[index][self._kinds[rows]]
         return block
@@ -89,7 +91,7 @@ class Tokens(States):
             ],
             format="csr",
         )
-        self.width = self.matrix.shape[1]
+        self.width, self.layers = self.matrix.shape[1], list(layers)
 
     @staticmethod
     def _stored(scene: Scene, dataset: Any, layer: int) -> Any:

@@ -45,6 +45,7 @@ class Work:
     ) -> None:
         self.threads = threads or cpu_count()
         self.client = client
+        self.fitted: dict[str, Any] | None = None  # a study keeps its probes here, for its later questions
         self._report, self._max_rows = report, max_rows
         self._done = self._total = 0
 

@@ -1,0 +1,192 @@
+"""A study's findings, tables and figures, and the files that they are written to."""
+
+from __future__ import annotations
+
+import base64
+import csv
+import json
+from dataclasses import dataclass, field
+from html import escape
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from featurestore.display import html_table, visible
+from featurestore.errors import NotFoundError, listing
+from featurestore.export import _inert
+from featurestore.util import now
+
+PUBLISHED = "published (Qwen2.5-7B-Instruct)"
+_FOLDED_ROWS = 16  # a longer table is shown on request
+_FILE_ONLY_ROWS = 200
+
+Rows = list[dict[str, Any]]
+
+
+@dataclass
+class Section:
+    title: str
+    method: str
+    findings: list[str] = field(default_factory=list)
+    tables: dict[str, Rows] = field(default_factory=dict)
+    figures: dict[str, Any] = field(default_factory=dict)
+    cautions: list[str] = field(default_factory=list)
+    questions: Rows = field(default_factory=list)
+
+    def find(self, sentence: str) -> None:
+        self.findings.append(sentence)
+
+    def table(self, name: str, rows: Rows) -> None:
+        self.tables[name] = rows
+
+    def figure(self, name: str, chart: Any) -> None:
+        self.figures[name] = chart
+
+
+@dataclass(repr=False)
+class Report:
+    """`table` is the headline table and `plot()` the main figure. `tables` and `plot(name)` give the others."""
+
+    study: str
+    options: dict[str, Any]
+    versions: dict[str, str]
+    title: str = ""
+    method: str = ""
+    model: str = ""
+    headline: str = ""  # the name of a table
+    datasets: Rows = field(default_factory=list)
+    sections: list[Section] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    created: str = field(default_factory=now)
+    _drawn: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def tables(self) -> dict[str, pa.Table]:
+        return {
+            name: pa.Table.from_pylist(rows) for part in self.sections for name, rows in part.tables.items()
+        }
+
+    @property
+    def table(self) -> pa.Table:
+        return self.tables[self.headline]
+
+    def plot(self, name: str | None = None) -> Any:
+        figures = {key: chart for part in self.sections for key, chart in part.figures.items()}
+        if name is not None and name not in figures:
+            raise NotFoundError(f"The study has no figure {name!r}. It has: {listing(figures)}.")
+        return figures[name or next(iter(figures))]
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `results.json` holds."""
+        keys = ("study", "model", "created", "datasets", "options", "versions", "warnings")
+        parts = ("title", "method", "findings", "cautions", "questions")
+        return {
+            **{key: getattr(self, key) for key in keys},
+            "sections": [
+                {**{k: getattr(s, k) for k in parts}, "tables": list(s.tables)} for s in self.sections
+            ],
+            "tables": {name: rows for part in self.sections for name, rows in part.tables.items()},
+        }
+
+    def __repr__(self) -> str:
+        lines = [f"{self.title} {self.model}"]
+        for part in self.sections:
+            lines += ["", part.title, *(f"  {sentence}" for sentence in part.findings)]
+        return "\n".join(map(visible, lines))
+
+    def _svg(self, name: str) -> str:
+        import vl_convert
+
+        if name not in self._drawn:
+            self._drawn[name] = vl_convert.vegalite_to_svg(self.plot(name).to_dict(validate=False))
+        return self._drawn[name]
+
+    def _repr_html_(self) -> str:
+        parts = [
+            f"<h1>{escape(self.title)}</h1><p class=lead>{escape(self.model)}</p><p>{escape(self.method)}</p>",
+            "<p>Columns marked <i>published</i> quote the paper, which used its own data. Every other number was "
+            "computed in this run from stored states.</p>",
+            *(f"<p class=warning>{escape(warning)}</p>" for warning in self.warnings),
+            *(self._section(number, part) for number, part in enumerate(self.sections, start=1)),
+            "<h2>Provenance</h2>",
+        ]
+        keys = ("dataset", "weights_id", "dtype", "site", "read", "n_examples", "fingerprint")
+        parts.append(
+            f"<div class=table>{html_table([{key: d[key] for key in keys} for d in self.datasets])}</div>"
+        )
+        for title, facts in (("Options", self.options), ("Versions", self.versions)):
+            given = ", ".join(f"{key} {value}" for key, value in facts.items() if value is not None)
+            parts.append(f"<p class=method>{title}: {escape(given)}.</p>")
+        parts.append(
+            f"<p class=method>Made {self.created}. results.json has every question with its options.</p>"
+        )
+        return "\n".join(parts)
+
+    def _section(self, number: int, section: Section) -> str:
+        parts = [f"<h2>{number}. {escape(section.title)}</h2><p class=method>{escape(section.method)}</p>"]
+        parts.append(_list(section.findings))
+        for name in section.figures:
+            data = base64.b64encode(self._svg(name).encode()).decode()
+            parts.append(f'<figure><img alt="{name}" src="data:image/svg+xml;base64,{data}"></figure>')
+        for name, rows in section.tables.items():
+            if len(rows) > _FILE_ONLY_ROWS:
+                parts.append(f"<p class=method>Its {len(rows)} rows are in tables/{name}.csv.</p>")
+                continue
+            shown = [
+                {
+                    key.replace("_", " "): _shown(key, row[key])
+                    for key in row
+                    if any(r[key] is not None for r in rows)
+                }
+                for row in rows
+            ]
+            table = f"<div class=table>{html_table(shown)}</div>"
+            is_long = len(rows) > _FOLDED_ROWS
+            parts.append(f"<details><summary>Table: {name}</summary>{table}</details>" if is_long else table)
+        if section.cautions:
+            parts.append(
+                f"<details><summary>Cautions ({len(section.cautions)})</summary>{_list(section.cautions)}</details>"
+            )
+        return "\n".join(parts)
+
+    def save(self, folder: str | Path) -> None:
+        """Write report.html, results.json, tables/*.csv, and figures/*.png and *.pdf."""
+        import vl_convert
+
+        folder = Path(folder)
+        for name in ("tables", "figures"):
+            (folder / name).mkdir(parents=True, exist_ok=True)
+        (folder / "results.json").write_text(json.dumps(self.to_dict(), indent=1, allow_nan=False), "utf-8")
+        for section in self.sections:
+            for name, rows in section.tables.items():
+                with (folder / "tables" / f"{name}.csv").open("w", newline="", encoding="utf-8") as file:
+                    lines = [list(rows[0]), *(list(row.values()) for row in rows)]
+                    csv.writer(file, quoting=csv.QUOTE_NONNUMERIC).writerows(
+                        [[_inert(value) for value in line] for line in lines]
+                    )
+            for name in section.figures:
+                (folder / "figures" / f"{name}.png").write_bytes(
+                    vl_convert.svg_to_png(self._svg(name), ppi=216)
+                )
+                (folder / "figures" / f"{name}.pdf").write_bytes(vl_convert.svg_to_pdf(self._svg(name)))
+        style = files(__package__).joinpath("report.css").read_text("utf-8")
+        (folder / "report.html").write_text(
+            '<!doctype html><html lang=en><meta charset=utf-8><meta name=viewport content="width=device-width">'
+            f"<title>{escape(self.title)}</title><style>{style}</style><main>{self._repr_html_()}</main></html>",
+            "utf-8",
+        )
+
+
+def _shown(key: str, value: Any) -> Any:
+    """Published figures keep the digits that the paper gives."""
+    return (
+        f"{value:.4f}".removesuffix("0")
+        if key.startswith("published") and isinstance(value, float)
+        else value
+    )
+
+
+def _list(sentences: list[str]) -> str:
+    return "<ul>" + "".join(f"<li>{escape(sentence)}</li>" for sentence in sentences) + "</ul>"
