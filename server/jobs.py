@@ -8,6 +8,7 @@ from __future__ import annotations
 import asyncio
 import json
 import uuid
+from collections import deque
 from concurrent.futures import CancelledError, Future
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -28,6 +29,7 @@ from server.pool import Pool
 from server.problems import Problems, busy
 
 _REMEMBERED = 5000
+_UNCACHED = 64  # answers kept in memory while the cache cannot be written
 _SHORT = ("auc", "compare")  # these have their own pool, so that a click never waits behind a matrix
 
 
@@ -84,6 +86,7 @@ class Jobs:
         self._computing: dict[str, Computation] = {}
         self._unfinished: dict[str, Job] = {}
         self._remembered: dict[str, Job] = {}
+        self._uncached: deque[Computation] = deque()
 
     async def start(self, operation: str, question: Any) -> tuple[Job, bytes | None]:
         """A job, with its answer if that is cached."""
@@ -130,6 +133,10 @@ class Jobs:
 
     def _finish(self, computation: Computation) -> None:
         computation.future = None
+        if computation.uncached is not None:
+            self._uncached.append(computation)
+            if len(self._uncached) > _UNCACHED:
+                self._uncached.popleft().uncached = None
         if self._computing.get(computation.key) is computation:
             del self._computing[computation.key]
         for job in [job for job in self._unfinished.values() if job.computation is computation]:

@@ -92,13 +92,13 @@ def _as_json(relation: catalog.Relation, rows: int, size: int) -> tuple[bytes, s
         while name in names:
             name = f"{name}_{place}"
         names.append(name)
-    cells = relation.project(", ".join(f"to_json(#{place + 1})::VARCHAR" for place in range(len(names))))
+    places = ", ".join(f"#{place + 1}" for place in range(len(names)))
+    batches = relation.project(f"json_array({places})::VARCHAR").to_arrow_reader(_BATCH_ROWS)
     decode = json.JSONDecoder(parse_constant=lambda _: None, parse_float=_finite).decode
     lines: list[str] = []
     used, cut = 0, None
-    batches = (batch.to_pydict().values() for batch in cells.to_arrow_reader(_BATCH_ROWS))
-    for row in (row for columns in batches for row in zip(*columns, strict=True)):
-        line = json.dumps({name: cell and decode(cell) for name, cell in zip(names, row, strict=True)})
+    for row in (row.as_py() for batch in batches for row in batch.column(0)):
+        line = json.dumps(dict(zip(names, decode(row), strict=True)))
         used += len(line) + 1
         if len(lines) == rows or used > size:
             cut = _cut(len(lines), rows, size)

@@ -82,7 +82,9 @@ class Job(BaseModel):
     done: int = Field(description="Steps finished.", examples=[12])
     total: int = Field(description="Steps known so far.", examples=[29])
     problem: Problem | None = Field(None, description="Why it failed.")
-    result: dict[str, Any] | None = Field(None, description="When done, what the operation's GET gives.")
+    result: dict[str, Any] | None = Field(
+        default=None, description="When done, what the operation's GET gives."
+    )
 
 
 class ScoredRead(BaseModel):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 from featurestore.errors import InputError
@@ -35,12 +37,12 @@ class Service:
         code_version()  # of the code that is loaded, whatever happens to the files later
 
     def _cache_folder(self) -> Path:
-        try:
-            return cache_dir("answers")
-        except InputError as error:
-            say(f"Warning: answers will not outlast this server. {error}")
-            self._temporary = tempfile.TemporaryDirectory(prefix="featurestore-")
-            return Path(self._temporary.name) / "answers"
+        with suppress(InputError):
+            if os.access(folder := cache_dir("answers"), os.W_OK):
+                return folder
+        say("Warning: answers will not outlast this server. Set FEATURESTORE_CACHE to a writable folder.")
+        self._temporary = tempfile.TemporaryDirectory(prefix="featurestore-")
+        return Path(self._temporary.name) / "answers"
 
     def close(self) -> None:
         for part in (self.jobs, self.sql, self.reads, self.model, self.sandbox):

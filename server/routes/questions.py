@@ -42,7 +42,8 @@ async def _status(jobs: Jobs, job: Job, answer: bytes | None = None, pending: in
     result = (answer or await jobs.answer(job)) if described.state == "done" else b"null"
     body = described.model_dump_json(exclude={"result"}).encode()[:-1] + b',"result":' + result + b"}"
     status = pending if described.state in ("queued", "running") else 200
-    return Response(body, status, {"Location": f"jobs/{job.id}", "X-Cache": job.source}, _JSON)
+    location = {"Location": f"jobs/{job.id}"} if status == 202 else {}
+    return Response(body, status, {**location, "X-Cache": job.source}, _JSON)
 
 
 async def _wait_while_connected(jobs: Jobs, job: Job, request: Request, seconds: float) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from fastapi import APIRouter, Request
 from pydantic import ConfigDict, Field
 
-from featurestore.errors import needs_extra
+from featurestore.errors import InputError, needs_extra
 from featurestore.options import Options
 from featurestore.query import Name
 from server.parameters import NoOptions, documented, parse
@@ -52,6 +52,10 @@ def router(service: Service) -> APIRouter:
     async def score(body: ScoreRequest, request: Request) -> Any:
         """Run a text through a saved probe's model, and score each step. The first call loads the model."""
         parse(NoOptions, request)
+        if body.read and body.read.startswith(
+            "regex:"
+        ):  # a pattern that backtracks would hold the GIL for good
+            raise InputError("read: a server runs no caller's regex. Use `featurestore score` for that.")
         return await service.model.run(lambda: run(body))
 
     return routes

@@ -4,6 +4,8 @@ import { choice, count, field, h } from "./dom.js";
 import { distinctSlices } from "./slices.js";
 
 const ROLES = ["train", "test"];
+const FIRST = ["layers", "stride"];
+const SQL = /where|group_by/;
 
 function slicePicker(datasets, options, single, change) {
   const chosen = { train: options.train ?? [], test: options.test ?? [] };
@@ -64,13 +66,22 @@ function option({ name, description, schema }, given, change) {
     ? choice(values, given ?? usual, set)
     : h("input", { value: given, placeholder: usual, spellcheck: "false", autocapitalize: "off", onchange });
   const label = field(name, control, description);
-  label.classList.toggle("wide", /where|group_by/.test(name));
+  label.classList.toggle("wide", SQL.test(name));
   return label;
 }
 
 export function controls({ datasets, models, options, parameters, single, layers, change, changeModel }) {
-  const inputs = parameters.map((parameter) => option(parameter, options[parameter.name], change));
-  const open = parameters.some(({ name }) => options[name] != null);
+  const rank = ({ name }) => (FIRST.includes(name) ? -1 : SQL.test(name) ? 1 : 0);
+  const [values, changed] = [{ ...options }, h("small")];
+  function summarise(changes) {
+    Object.assign(values, changes);
+    const set = parameters.filter(({ name }) => values[name] != null);
+    changed.textContent = set.map(({ name }) => `${name}=${values[name]}`).join(", ");
+  }
+  summarise({});
+  const inputs = parameters
+    .toSorted((a, b) => rank(a) - rank(b))
+    .map((parameter) => option(parameter, options[parameter.name], (changes) => (summarise(changes), change(changes))));
   return h(
     "aside.card",
     {},
@@ -80,6 +91,6 @@ export function controls({ datasets, models, options, parameters, single, layers
     layers && field("Layer", choice(layers, options.layer, (layer) => change({ layer }))),
     slicePicker(datasets, options, single, change),
     h("p.hint", {}, "With no test slice, the train slices are tested, out of fold."),
-    h("details.options", { open }, h("summary", {}, "Options"), h("div.fields", {}, inputs)),
+    h("details.options", {}, h("summary", {}, "Options ", changed), h("div.fields", {}, inputs)),
   );
 }

@@ -28,7 +28,8 @@ function balance({ n_examples, n_positive, n_negative }) {
 function datasetCard(dataset, datasets) {
   const severalModels = new Set(datasets.map((item) => item.model)).size > 1;
   const probe = ({ name }) => link("sweep", { model: severalModels ? dataset.model : null, train: name });
-  const slices = slicesOf(dataset, datasets);
+  const isNamesake = (slice) => slice.label === dataset.dataset && slice.n_examples === dataset.n_examples;
+  const slices = slicesOf(dataset, datasets).filter((slice, i) => i === 0 || !isNamesake(slice));
   const facts = {
     Model: dataset.model,
     Layers: `${ranges(dataset.layers)}, ${count(dataset.width)} wide`,

@@ -41,15 +41,16 @@ function chain({ prompt, char_start: start, char_end: end, token }) {
 }
 
 function example(row) {
-  const place = [`${row.dataset} row ${row.row}`, row.step && `step ${row.step}`];
+  const place = `${row.dataset} row ${row.row}`;
   const token = row.token != null && `token ${JSON.stringify(row.token)}`;
-  const about = h("span.muted", {}, [...place, token].filter(Boolean).join(" · "));
-  return h("li", {}, h("p", {}, h("strong", {}, `score ${row.score.toFixed(2)}`), about), chain(row));
+  const about = h("span.muted", {}, [place, token].filter(Boolean).join(" · "));
+  const long = /.{45}/.test(row.prompt ?? "");
+  return h(long ? "li.long" : "li", {}, h("p", {}, h("strong", {}, `score ${row.score.toFixed(2)}`), about), chain(row));
 }
 
 function figures(result) {
   const tile = (name, value, small) => h("div", {}, h("span", {}, name), h("strong", {}, value), h("small", {}, small));
-  const { accuracy, average_precision: precision } = result.metrics;
+  const { accuracy, average_precision: precision, tpr_at_1pct_fpr: tpr } = result.metrics;
   const estimate = (name, found) => found && tile(name, fixed(found.value), interval(found.ci_low, found.ci_high));
   return h(
     "div.figures",
@@ -58,6 +59,7 @@ function figures(result) {
     tile("Within folds", fixed(result.auc_within_folds) || "–", result.protocol),
     estimate("Accuracy", accuracy),
     estimate("Average precision", precision),
+    estimate("TPR at 1% FPR", tpr),
     tile("Tested", count(result.n_test), `${count(result.n_test_positive)} of label 1`),
   );
 }

@@ -26,7 +26,7 @@ export function field(label, control, hint) {
 }
 
 export function choice(values, chosen, onchange) {
-  const options = values.map((value) => h("option", { value, selected: `${value}` === `${chosen}` }, value));
+  const options = values.map(String).map((value) => h("option", { value, selected: value === `${chosen}` }, value));
   return h("select", { onchange: (event) => onchange(event.target.value) }, options);
 }
 

@@ -29,6 +29,12 @@ export function carried(options, view) {
   return kept;
 }
 
+// The options that put a point in the URL.
+function address(cell) {
+  const at = Object.fromEntries(POINT.map((name) => [`at_${name}`, `${cell[name]}`]));
+  return { ...at, at_test_layer: cell.test_layer === cell.layer ? null : at.at_test_layer };
+}
+
 function cellTable(cells, inspect) {
   const layer = (cell) => (cell.layer === cell.test_layer ? `${cell.layer}` : `${cell.layer} → ${cell.test_layer}`);
   const columns = [
@@ -53,6 +59,7 @@ export function probeView({ datasets: all, schema, view, options, leaving, onopt
   const datasets = all.filter((dataset) => dataset.model === model);
   const layers = [...new Set(datasets.flatMap((dataset) => dataset.layers))].sort((a, b) => a - b);
   const [main, below] = [new Task(leaving), new Task(leaving)];
+  let highlight;
 
   if (models.length > 1) options.model ??= model;
   if (view === "slices") options.layer ??= `${layers[Math.floor((layers.length * 2) / 3)]}`;
@@ -83,8 +90,8 @@ export function probeView({ datasets: all, schema, view, options, leaving, onopt
   }
 
   function inspect(cell) {
-    const at = Object.fromEntries(POINT.map((name) => [`at_${name}`, `${cell[name]}`]));
-    update({ ...at, at_test_layer: cell.test_layer === cell.layer ? null : at.at_test_layer });
+    update(address(cell));
+    highlight();
     showPoint(true);
   }
 
@@ -95,8 +102,12 @@ export function probeView({ datasets: all, schema, view, options, leaving, onopt
     const query = given({ ...always, ...without(options, ...AT) });
     main.run("Fitting probes…", async (signal, onprogress) => {
       const { result, spec } = await ask(operation, query, signal, onprogress);
-      const isCell = (datum) => POINT.every((name) => datum[name] != null);
-      const drawn = await figure(spec, view, main.element, signal, (datum) => isCell(datum) && inspect(datum));
+      const drawn = await figure(spec, view, main.element, signal, {
+        isPoint: (datum) => POINT.every((name) => datum[name] != null),
+        isPicked: (datum) => Object.entries(address(datum)).every(([name, value]) => options[name] == value),
+        onpick: inspect,
+      });
+      highlight = drawn.highlight;
       return card(
         title,
         [downloads(csvButton(view, result.cells), drawn.buttons), copyButtons(questionCode(operation, query))],

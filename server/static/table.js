@@ -21,7 +21,11 @@ export function downloads(...buttons) {
   return h("span.group", { role: "group", "aria-label": "Download" }, h("span", {}, "Download"), buttons);
 }
 
-export const plainCell = (value) => (value == null ? h("span.muted", {}, "NULL") : text(value));
+export function plainCell(value) {
+  if (value == null) return h("span.muted", {}, "NULL");
+  if (typeof value !== "number" || Number.isInteger(value)) return text(value);
+  return h("span", { title: value }, Math.abs(value) < 1 ? +value.toPrecision(6) : +value.toFixed(6));
+}
 
 // `columns` is a list of [heading, row => content, isNumber].
 export function table(columns, rows) {
