@@ -127,7 +127,7 @@ def test_from_the_datasets_to_the_worst_examples(page, client, store):
     )
     expect(point.locator("svg")).to_contain_text(re.compile("True-positive rate.*Score"))
     scores = auc.scores.sort_by("score").to_pylist()
-    worst = [s for s in scores if s["label"]][:5] + [s for s in scores[::-1] if not s["label"]][:5]
+    worst = [s for s in scores if s["label"]][:6] + [s for s in scores[::-1] if not s["label"]][:6]
     expect(page.locator(".chain")).to_have_text([f"fact {score['row']}" for score in worst])
     assert python_result(copied(page, point, "Python")).auc == auc.auc
 

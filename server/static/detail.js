@@ -6,7 +6,7 @@ import { figure } from "./figure.js";
 import { copyButtons, questionCode } from "./share.js";
 import { csvButton, downloads } from "./table.js";
 
-const WORST = 5;
+const WORST = 6;
 
 // The scores with their rows of `examples` and their chains' prompts.
 async function withText(scores, result, signal) {
