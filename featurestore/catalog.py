@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 import threading
 import uuid
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
@@ -44,6 +45,17 @@ def quoted(name: str) -> str:
     return '"' + name.replace('"', '""') + '"'
 
 
+@contextmanager
+def _interruptible() -> Iterator[None]:
+    """DuckDB turns Ctrl-C into a RuntimeError. This turns it back."""
+    try:
+        yield
+    except RuntimeError as error:
+        if "interrupted" in str(error):
+            raise KeyboardInterrupt from None
+        raise
+
+
 def attach(path: Path, checksum: str) -> Connection | None:
     """A connection to the catalog of this commit, or None if the file is anything else.
 
@@ -68,7 +80,19 @@ def confine(connection: Connection) -> None:
         connection.execute(f"SET {setting}")
 
 
-def run(connection: Connection, sql: str, fetch: Callable[[Relation], T]) -> T:
+def _watched(cursor: Connection, work: Callable[[], T]) -> T:
+    """Do the work in another thread, because DuckDB does not notice Ctrl-C during a long query."""
+    with ThreadPoolExecutor(1) as pool:
+        result = pool.submit(work)
+        try:
+            return result.result()
+        finally:
+            while not result.done():
+                cursor.interrupt()
+                wait([result], timeout=0.05)
+
+
+def run(connection: Connection, sql: str, fetch: Callable[[Relation], T], watch: bool = False) -> T:
     """Run one statement that cannot write. Its type is only a first check: a SELECT can hold a DELETE."""
     cursor = connection.cursor()
     try:
@@ -76,7 +100,7 @@ def run(connection: Connection, sql: str, fetch: Callable[[Relation], T]) -> T:
         if len(statements) != 1 or statements[0].type != duckdb.StatementType.SELECT:
             raise InputError(f"The catalog is read-only: give one SELECT on {', '.join(TABLES)}.")
         cursor.execute("USE catalog; BEGIN TRANSACTION READ ONLY")
-        return fetch(cursor.sql(sql))
+        return _watched(cursor, lambda: fetch(cursor.sql(sql))) if watch else fetch(cursor.sql(sql))
     except (duckdb.IOException, duckdb.FatalException, duckdb.OutOfMemoryException):
         raise
     except (duckdb.Error, TypeError, UnicodeError) as error:
@@ -121,12 +145,14 @@ class Catalog:
         self._lock = threading.RLock()
         self._connection: Connection | None = None
 
+    @_interruptible()
     def query(self, sql: str, fetch: Callable[[Relation], T]) -> T:
+        watch = threading.current_thread() is threading.main_thread()  # the only one that gets signals
         try:
             try:
-                return run(self._connect(), sql, fetch)
+                return run(self._connect(), sql, fetch, watch)
             except (duckdb.IOException, duckdb.FatalException):  # a damaged block, found only when read
-                return run(self._connect(rebuild=True), sql, fetch)
+                return run(self._connect(rebuild=True), sql, fetch, watch)
         except duckdb.Error as error:
             raise InputError(f"The SQL failed. {error}") from None
 
@@ -139,6 +165,7 @@ class Catalog:
                     confine(self._connection)
             return self._connection
 
+    @_interruptible()
     def path(self, rebuild: bool = False) -> Path:
         """A file that held this snapshot's catalog just now. A writer may replace it at any time."""
         with self._lock:

@@ -96,7 +96,8 @@ def find_garbage(storage: Storage, unfinished: bool) -> list[Garbage]:
 
     garbage = []
     about = {claim["entry"]: claim["about"] for claim in claims.values() if claim}
-    if not commit.number and not unfinished and set(present) - set(about):
+    unclaimed = () if commit.number or unfinished else set(present) - set(about)
+    if any("examples.parquet" in storage.children(f"entries/{entry}") for entry in unclaimed):
         raise DamageError(
             f"{storage.url} has entries but no commits, so `commits/` was lost. Restore it, or pass "
             "--unfinished to delete the entries."

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from typing import Any
 
 import torch
@@ -37,6 +39,11 @@ class Anatomy:
     def part(self, parent: Any, kind: str) -> Any:
         for name in _NAMES[kind]:
             if isinstance(found := getattr(parent, name, None), torch.nn.Module):
+                if kind != "final norm" and _takes_residual(type(found)):
+                    raise InputError(
+                        f"The {kind} of a {type(self.model).__name__} adds the residual stream to its own "
+                        "output, so it cannot be read alone. Read --site residual."
+                    )
                 return found
         raise InputError(f"The {kind} of a {type(self.model).__name__} was not found, so it cannot be used.")
 
@@ -61,6 +68,11 @@ class Anatomy:
                     module = self.decoder  # only the last layer has the final norm
                 hooks.enter_context(module.register_forward_hook(_after(layer, listener)))
             yield
+
+
+@cache
+def _takes_residual(sublayer: Any) -> bool:
+    return "residual" in inspect.signature(sublayer.forward).parameters
 
 
 def _before(listener: Listener) -> Callable[..., Any]:

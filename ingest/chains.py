@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -47,6 +48,11 @@ class Chain:
 class BadRow:
     origin: str
     reason: str
+
+    def place(self) -> int:
+        """The number of its line or record, by which rows are listed."""
+        numbers = re.findall(r"[0-9]+", self.origin)
+        return int(numbers[-1]) if numbers else 0
 
 
 @dataclass

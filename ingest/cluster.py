@@ -9,6 +9,7 @@ from itertools import islice
 from typing import Any
 
 from featurestore.errors import FeatureStoreError
+from featurestore.util import digest
 from ingest.blocks import Job, Task, Worker
 
 _lock = threading.Lock()  # a worker may have several threads, but it has one model
@@ -18,11 +19,13 @@ _current: dict[str, tuple[Worker, list[str]]] = {}
 def _fill(job: Job, task: Task) -> tuple[int, list[int], list[str]]:
     """Runs on a worker. A second run of a task, after a worker died, keeps the chunks of the first."""
     with _lock:
-        if job.entry not in _current:
+        # A copy of a store has the same entries, and a cluster outlives an ingest.
+        key = digest(job.location, job.entry, job.device, job.batch_tokens)
+        if key not in _current:
             _current.clear()
             heard: list[str] = []
-            _current[job.entry] = Worker(job, heard.append), heard
-        worker, heard = _current[job.entry]
+            _current[key] = Worker(job, heard.append), heard
+        worker, heard = _current[key]
         if worker.array.storage.get("store.json") is None:
             raise FeatureStoreError(f"A worker cannot see {job.location}. Use a shared folder or s3://.")
         states, computed = worker.compute(task, lambda _: None)

@@ -56,4 +56,7 @@ def fill(
         if isinstance(error, NotFiniteError) or len(array.unwritten_blocks()) == array.n_blocks:
             writer.discard()
         raise
+    except KeyboardInterrupt:
+        say("Interrupted. Finished blocks are kept, and the same command goes on from them.")
+        raise
     return len(set(plan.chain_of[rows].tolist()))

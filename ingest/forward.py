@@ -17,10 +17,13 @@ from ingest.devices import is_out_of_memory
 from ingest.loading import evaluating
 from ingest.packing import Batch, Item
 
-# Relative L2 error of a row at a layer, past which a layout is rejected. See docs/reading.md.
-TOLERANCE = {torch.float32: 1e-4, torch.float16: 2e-2, torch.bfloat16: 8e-2}
+# Relative L2 error of a row at a layer, past which a layout is rejected. The 16-bit bounds are twice the
+# most that rounding gave a correct pass on real models, and under the 0.1 that wrong positions usually give.
+# A needless rejection only costs time. docs/reading.md has the measurements.
+TOLERANCE = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 6e-2}
 LAYOUTS = ("prefix trees", "padded batches", "one chain at a time")
 _TREES, _PADDED, _PLAIN = range(3)
+_MASKED_BLOCKS = {"full_attention", "sliding_attention", "chunked_attention"}
 
 
 class _Finished(Exception):
@@ -47,7 +50,8 @@ class Extractor:
         self.budget = batch_tokens or (384 if self.device.type == "cpu" else 2048)
         self.layout = _TREES
         self._tolerance = TOLERANCE.get(model.dtype, TOLERANCE[torch.float32])
-        self._checked_length = self._checked_size = 0
+        # The longest chain and largest batch found right, apart for batches that are one path and that are not.
+        self._found_right: dict[bool, tuple[int, int]] = {}
 
     def run(
         self, items: Sequence[Item], out: Floats, advance: Callable[[int], None] = lambda _: None
@@ -68,7 +72,7 @@ class Extractor:
 
     def check(self, item: Item) -> None:
         """Make sure of a chain that is longer than any seen so far."""
-        if len(item.ids) > self._checked_length:
+        if all(len(item.ids) > length for length, _ in self._found_right.values()):
             alone = Item(item.ids, item.starts[-1:], item.ends[-1:], np.zeros(1, dtype=np.int64))
             self.run([alone], np.empty((1, len(self.layers), self.config.hidden_size), dtype=np.float32))
 
@@ -110,7 +114,10 @@ class Extractor:
     def _checked(self, batch: Batch) -> Any:
         """The batch's states. One that is larger, or has a longer chain, than any before is compared first."""
         lengths = [len(item.ids) for item in batch.items]
-        if max(lengths) <= self._checked_length and batch.ids.size <= self._checked_size:
+        # One path uses no mask, so it says nothing about batches that do.
+        is_path = batch.positions is None and len(batch.ids) == 1
+        length, size = self._found_right.get(is_path, (0, 0))
+        if max(lengths) <= length and (is_path or batch.ids.size <= size):
             return self._hooked(batch)
         try:
             states = self._hooked(batch)
@@ -127,8 +134,7 @@ class Extractor:
             error_size = ((fast - plain).norm(dim=-1) / plain.norm(dim=-1).clamp_min(1e-30)).max().item()
             if not error_size <= self._tolerance and plain.isfinite().all():
                 raise _Rejected(f"their states differ from a plain pass by {error_size:.1e}")
-        self._checked_length = max(self._checked_length, *lengths)
-        self._checked_size = max(self._checked_size, int(1.1 * batch.ids.size) if len(lengths) > 1 else 0)
+        self._found_right[is_path] = max(length, *lengths), max(size, int(1.1 * batch.ids.size))
         return states
 
     def _hooked(self, batch: Batch) -> Any:
@@ -190,6 +196,12 @@ class Extractor:
         rope = getattr(self.config, "rope_parameters", None) or {}
         if rope.get("rope_type") == "longrope" and length > rope.get("original_max_position_embeddings", 0):
             self._fall_back(_PLAIN, "its rotary scale depends on a chain's whole length")
+        if any(
+            getattr(part, "alibi", False) for part in (self.config, getattr(self.config, "attn_config", None))
+        ):
+            self._fall_back(_PADDED, "its attention is biased by distance (ALiBi)")
+        if set(getattr(self.config, "layer_types", None) or ()) - _MASKED_BLOCKS:
+            self._fall_back(_PADDED, "some of its blocks are not attention, and ignore a mask")
         for name in ("sliding_window", "window_size", "attention_chunk_size"):
             if isinstance(window := getattr(self.config, name, None), int) and 0 < window < length:
                 self._fall_back(_PADDED, f"a chain is longer than its attention window of {window} tokens")
@@ -200,7 +212,7 @@ class Extractor:
                 f"Falling back from {LAYOUTS[self.layout]} to {LAYOUTS[layout]} for this model: {reason}."
             )
             self.layout = layout
-            self._checked_length = self._checked_size = 0
+            self._found_right.clear()
 
     def _halve_budget(self, error: BaseException) -> None:
         if self.budget == 1:

@@ -13,7 +13,7 @@ import transformers
 
 from featurestore.errors import FeatureStoreError, InputError, listing
 from ingest.devices import SPREAD, choose_device, gpu_gigabytes, is_out_of_memory
-from ingest.identity import ModelRef, unavailable
+from ingest.identity import ModelRef, recorded, unavailable
 
 
 @dataclass(frozen=True)
@@ -131,6 +131,12 @@ def load_model(ref: ModelRef, device: str | None, dtype: str) -> Any:
             model = _unwrap(
                 peft.PeftModel.from_pretrained(model, source["adapter"], revision=source["adapter_revision"])
             )
+    # A trainer may have saved over the folder since it was hashed, and a worker's folder may be another.
+    if recorded(ref.name, ref.source).weights_id != ref.weights_id:
+        raise InputError(
+            f"The weights of {ref.name} are not those that this run began with. Wait until nothing writes to "
+            "the folder, give every machine the same files, and run the command again."
+        )
     return model.eval()
 
 

@@ -22,7 +22,7 @@ from featurestore.snapshot import Snapshot
 from featurestore.store import Store
 from featurestore.util import digest, format_layers, versions
 from ingest import identity, preview, sources
-from ingest.chains import Source, refuse
+from ingest.chains import BadRow, Source, refuse
 from ingest.identity import ModelRef
 from ingest.options import RunOptions
 from ingest.prompts import PromptSettings
@@ -95,6 +95,7 @@ class _Ingest:
         ):
             if self.source.bad and not options.skip_bad:
                 raise refuse(self.source.bad)
+            Store(self.storage.url)._committed()  # its writer may have died just after the commit
             say(f"{old.title} is already stored, with the same content and settings. Nothing to do.")
             return self._result(ref, old.states, old.metadata["n_chains"], "unchanged")
 
@@ -204,7 +205,8 @@ class _Ingest:
 
         source = self.source
         plan = make_plan(source.chains, self.settings, tokenizer, shape, self.name, ref.name)
-        source.chains, source.bad = [], source.bad + plan.bad  # the plan has all that is still needed
+        source.chains = []  # the plan has all that is still needed
+        source.bad = sorted(source.bad + plan.bad, key=BadRow.place)
         if source.bad and not (self.options.skip_bad and len(plan.examples)):
             raise refuse(source.bad)
         for note in source.notes:

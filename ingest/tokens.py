@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -22,8 +23,12 @@ class Tokens:
     ends: NDArray[np.int64]
 
     def over(self, start: int, end: int) -> NDArray[np.intp]:
-        """The tokens that hold any of these characters."""
-        return np.flatnonzero((self.starts < end) & (self.ends > start) & (self.ends > self.starts))
+        """The tokens from the first to the last that holds any of these characters.
+
+        Some tokenizers give a token of spaces an empty range, and between the others it still counts.
+        """
+        held = np.flatnonzero((self.starts < end) & (self.ends > start) & (self.ends > self.starts))
+        return np.arange(held[0], held[-1] + 1) if len(held) else held
 
 
 class Read(NamedTuple):
@@ -84,10 +89,18 @@ def locate(prompt: Prompt, tokens: Tokens, read: str) -> list[Read]:
     return reads
 
 
+def _last_character(text: str, end: int) -> int:
+    """Where it begins. A tokenizer that composes a letter and its accents gives all of them the letter's place."""
+    start = end - 1
+    while start and (unicodedata.category(text[start])[0] == "M" or "\u1160" <= text[start] <= "\u11ff"):
+        start -= 1
+    return start
+
+
 def _reads(prompt: Prompt, tokens: Tokens, read: str) -> Iterator[Read]:
     def at_end(start: int, end: int, span: Span | None) -> Read:
         # A character that is split over tokens is only complete at the last of them.
-        holders = tokens.over(end - 1, end)
+        holders = tokens.over(_last_character(prompt.text, end), end)
         if not len(holders):
             raise Unreadable(
                 f"the last character of the span {prompt.text[start:end][-20:]!r} is on no token. "

@@ -135,3 +135,13 @@ def test_a_sample_follows_the_seed_and_is_not_the_first_rows():
     first, second = ({int(chain.id) for chain in sample(chains, 100, seed)} for seed in (0, 1))
     assert len(first & second) < 30
     assert 30 < sum(index < 500 for index in first) < 70
+
+
+def test_copies_of_a_text_that_only_look_the_same_share_a_group():
+    texts = ["Zürich?", " Zu\u0308rich?\n", "Zurich?"]
+    for rows in (
+        [{"text": text, "label": 1} for text in texts],
+        [{"question": text, "steps": ["Yes."], "mistake_index": 0} for text in texts],
+    ):
+        first, second, third = (chain.group for chain in read(rows, ReadOptions()).chains)
+        assert first == second != third

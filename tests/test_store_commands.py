@@ -101,6 +101,24 @@ def test_a_mistake_gets_a_message_and_changes_nothing(hidden, arguments, message
     assert (done.stdout, files(".")) == ("", before)
 
 
+_CTRL_C = """
+import os, signal, threading, featurestore
+store = featurestore.open()
+store.sql("SELECT 1")
+signal.signal(signal.SIGINT, signal.default_int_handler)
+try:
+    threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+    store.sql("SELECT sum(hash(range)) FROM range(1000000000000)")
+except KeyboardInterrupt:
+    print(store.sql("SELECT count(*) FROM examples")[0][0])
+"""
+
+
+def test_ctrl_c_in_a_query_is_a_keyboard_interrupt(hidden):
+    done = subprocess.run([sys.executable, "-c", _CTRL_C], capture_output=True, text=True, timeout=120)
+    assert done.stdout == "600\n", done.stderr
+
+
 _LIGHT = """
 import sys, typer
 from featurestore.cli.root import app

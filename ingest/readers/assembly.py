@@ -76,7 +76,7 @@ class Assembly:
             unit = "token ids" if chain.input_ids else "characters"
             raise RowError(f"it has {length:,} {unit}, and the limit is {limits.MAX_TEXT:,}")
         chain.id = self._id(row)
-        chain.group = self._group(row) or chain.group or text_hash(chain.text or str(chain.input_ids))
+        chain.group = self._group(row) or chain.group or group_of(chain.text or str(chain.input_ids))
         if self.format:
             chain.format = identifier(as_name(self.format.of(row), "the format"))
         if self.fields:
@@ -128,6 +128,11 @@ class Assembly:
             notes=table.notes,
             warnings=table.warnings,
         )
+
+
+def group_of(text: str) -> str:
+    """The default group. Copies that differ only in outer spaces or in how accents are encoded share it."""
+    return text_hash(identifier(text) or "")
 
 
 def _conflicts(chains: list[Chain]) -> list[str]:

@@ -8,11 +8,10 @@ from typing import Any
 
 from featurestore.errors import InputError, listing
 from featurestore.labels import spelling
-from featurestore.util import text_hash
 from ingest.chains import Chain, Source, Span
 from ingest.options import ReadOptions
 from ingest.readers import labelling, names
-from ingest.readers.assembly import Assembly
+from ingest.readers.assembly import Assembly, group_of
 from ingest.readers.cells import RowError, as_integer, as_list, as_text, looks_nested
 from ingest.readers.table import Column, Row, Table
 from ingest.templates import field_names
@@ -63,7 +62,7 @@ def _chain(question: str, steps: list[str], labels: list[int | None] | None) -> 
         spans.append(Span(start, end, None if mistaken else label, number, position))
         mistaken = mistaken or label == 1
         at += len(step) + 1
-    return Chain("", text_hash(question), "\n".join([question, *steps]), spans, reply_start=len(question) + 1)
+    return Chain("", group_of(question), "\n".join([question, *steps]), spans, reply_start=len(question) + 1)
 
 
 def _find_labels(
