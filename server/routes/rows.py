@@ -6,7 +6,8 @@ import hashlib
 import json
 import threading
 from collections.abc import Iterable, Sequence
-from typing import Literal
+from functools import lru_cache
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
@@ -65,12 +66,21 @@ def _version(datasets: Sequence[Dataset], rows: Iterable[Rows] = ()) -> str:
     return digest(entries, [hashlib.sha256(part.tobytes()).hexdigest() for part in rows])
 
 
+def _versioned(snapshot: Snapshot, name: str | None, **options: Any) -> tuple[LocalSelection, str]:
+    selection = select(snapshot, name, **options)
+    narrowed = any(value is not None for value in (name, options["label"], options["where"]))
+    return selection, _version(selection.datasets, (rows for _, rows in selection.parts if narrowed))
+
+
+# Pages and batches ask for one selection many times, and making it takes time in proportion to its datasets.
+_recent = lru_cache(maxsize=4)(_versioned)
+
+
 def _select(snapshot: Snapshot, asked: RowsQuery) -> tuple[LocalSelection, Rows, str]:
     """The selection, the places in it that were asked for, and its version."""
-    options = asked.model_dump(include={"dataset", "model", "label", "where", "layers"})
-    selection = select(snapshot, asked.slice, **options)
-    narrowed = any(value is not None for value in (asked.slice, asked.label, asked.where))
-    version = _version(selection.datasets, (rows for _, rows in selection.parts if narrowed))
+    options = asked.model_dump(include={"dataset", "model", "label", "where"})
+    make = _recent if asked.where is None else _versioned
+    selection, version = make(snapshot, asked.slice, layers=asked.layers and tuple(asked.layers), **options)
     if asked.version not in (None, version):
         raise ConflictError("These rows have been replaced since they were selected. Select them again.")
     places = np.arange(len(selection)) if asked.rows is None else parse_places(asked.rows, len(selection))
