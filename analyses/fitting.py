@@ -42,26 +42,26 @@ class Trainer:
         self, states: States, rows: Array, options: Fitting, work: Work, basis: Reduction | None = None
     ) -> None:
         self._states, self._rows, self._options, self._work, self._basis = states, rows, options, work, basis
-        self._dtype = first_precision(len(rows), states.width)
+        # Each is tried when the one before proves too coarse: (dtype, components, rotate). The last finds the rank
+        # first, for rows that repeat.
+        rotate, rank = options.probe not in PENALISED, options.pca or min(len(rows), states.width)
+        dtypes = dict.fromkeys([first_precision(len(rows), states.width), np.float64])
+        self._ways = [*((dtype, options.pca, rotate) for dtype in dtypes), (np.float64, rank, True)]
         self._reduction: Reduction | None = None
 
     def reduced(self, use: Callable[[Reduction], R]) -> R:
-        """`use(reduction)`, in float32 where that proves precise enough."""
-        options = self._options
-        while True:
+        """`use(reduction)`, in the cheapest way that proves precise enough."""
+        while self._ways:
+            dtype, pca, rotate = self._ways[0]
             try:
                 if self._reduction is None:
-                    rotate = options.probe not in PENALISED
                     self._reduction = Reduction(
-                        self._states, self._rows, options.pca, self._dtype, self._work, self._basis, rotate
+                        self._states, self._rows, pca, dtype, self._work, self._basis, rotate
                     )
                 return use(self._reduction)
             except ImpreciseError:
-                if self._dtype == np.float64:
-                    raise InputError(
-                        "The fit does not converge. Choose a smaller C, or fewer components."
-                    ) from None
-                self._dtype, self._reduction = np.float64, None
+                self._ways, self._reduction = self._ways[1:], None
+        raise InputError("The fit does not converge. Choose a smaller C, or fewer components.")
 
     def fit(self, labels: Array, weights: Array | None, C: float) -> Probe:
         """`weights` are the rows' own, before the classes are balanced."""

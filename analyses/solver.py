@@ -7,7 +7,6 @@ low on separable data, and makes an old factorisation nearly as good as a new on
 
 from __future__ import annotations
 
-from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -18,19 +17,18 @@ from analyses.blocks import Blocks, ImpreciseError
 from analyses.lapack import Array, Cholesky
 
 # The fit ends with a Newton step that moves no training score by more than this.
-_TOLERANCE = {"float32": 1e-3, "float64": 1e-6}
-_REFACTOR_AFTER = 0.7  # root mean square change of the scores, weighted by curvature
+_TOLERANCE = {"float32": 5e-4, "float64": 1e-6}
+_REFACTOR_AFTER = 0.7  # root mean square change of the rows' log curvature
 _SAMPLED_HESSIAN_FLOPS = 2e11
 
 
 def _factored(matrix: Array, diagonal: Array | float) -> Cholesky:
-    """Of matrix + diagonal. It only proposes steps, so more on the diagonal is a harmless cure for rounding."""
-    for extra in (0.0, 1e-6, 1e-3):
-        attempt = matrix.copy()
-        attempt.flat[:: len(matrix) + 1] += diagonal + extra * matrix.diagonal().max()
-        with suppress(LinAlgError):
-            return Cholesky(attempt)
-    raise ImpreciseError
+    attempt = matrix.copy()
+    attempt.flat[:: len(matrix) + 1] += diagonal
+    try:
+        return Cholesky(attempt)
+    except LinAlgError:
+        raise ImpreciseError from None
 
 
 class Dual:
@@ -46,8 +44,12 @@ class Dual:
         """What other coefficients are multiplied by, for the inner product of the two weight vectors."""
         return scores
 
+    def rounding(self, coefficients: Array) -> float:
+        """What float64 cannot resolve in a score. Equal rows with both labels have large, cancelling terms."""
+        return float(1e-15 * self.gram.diagonal().max() * np.abs(coefficients).sum())
+
     def factor(self, curvature: Array) -> None:
-        self._inverse = 1 / np.maximum(curvature, 1e-10 * curvature.max())
+        self._inverse = 1 / curvature
         self._cholesky = _factored(self.gram, self._inverse)
         self._of_ones = self._cholesky.solve(np.ones(self.size))
 
@@ -69,9 +71,11 @@ class Primal:
     def paired(self, coefficients: Array, scores: Array) -> Array:
         return coefficients
 
+    def rounding(self, coefficients: Array) -> float:
+        return 0.0
+
     def factor(self, curvature: Array) -> None:
         features = self.features
-        curvature = np.maximum(curvature, 1e-10 * curvature.max())
         sampled = features.n * self.size**2 > _SAMPLED_HESSIAN_FLOPS
         if sampled:  # a sample of rows, drawn by their curvature, proposes steps nearly as good
             chance = np.minimum(1, 8 * self.size * curvature / curvature.sum())
@@ -124,21 +128,26 @@ def minimise(space: Dual | Primal, labels: Array, costs: Array, squared: bool = 
     # Rows: the solution, the new step, the step before. The scores have a fourth, for the intercept.
     directions, moves = np.zeros((3, space.size)), np.zeros((4, len(labels)))
     moves[3] = 1
-    factored_at = None
-    for iteration in range(200):
+    factored: Array | None = None  # the curvature that the factorisation was made for
+    for _ in range(100):
         scores = moves[0] + intercept
         slope, curvature = loss.derivatives(scores)
-        drift = np.inf if factored_at is None else curvature @ (scores - factored_at) ** 2 / curvature.sum()
-        if factored_at is None or (not squared and (drift > _REFACTOR_AFTER**2 or iteration % 12 == 0)):
-            space.factor(curvature)
-            factored_at = scores
+        curvature = np.maximum(curvature, 1e-10 * curvature.max())
+        if factored is None or _drift(factored, curvature) > _REFACTOR_AFTER:
+            space.factor(factored := curvature)
         directions[1], shift = space.step(slope, directions[0])
         moves[1] = space.scores(directions[1])
-        size = np.abs(moves[1] + shift).max()
-        if not np.isfinite(size):
+        size, reached = np.abs(moves[1] + shift).max(), moves[0] + moves[1]
+        noise = space.rounding(directions[0] + directions[1]) + 1e-13
+        if not (np.isfinite(size) and noise < 1e-6):
             break
-        if size <= _TOLERANCE[space.dtype.name] * min(1, np.abs(moves[0]).max()) + 1e-13:
-            return Solution(directions[0] + directions[1], intercept + shift, moves[0] + moves[1])
+        if size <= _TOLERANCE[space.dtype.name] * min(1, np.abs(moves[0]).max()) + noise:
+            # An old factorisation can understate the step, by at most the factor that any curvature has fallen.
+            if (factored / curvature).max() > 10:
+                factored = None
+                continue
+            keep = np.abs(reached).max() > noise  # or else the rows say nothing of the labels
+            return Solution(keep * (directions[0] + directions[1]), intercept + shift, keep * reached)
         penalty = np.zeros((4, 4))
         penalty[:3, :3] = directions @ space.paired(directions, moves[:3]).T
         amounts = _best_mix(loss, scores, moves, (penalty + penalty.T) / 2)
@@ -147,6 +156,10 @@ def minimise(space: Dual | Primal, labels: Array, costs: Array, squared: bool = 
         moves[0] += moves[2]
         intercept += amounts[3]
     raise ImpreciseError
+
+
+def _drift(old: Array, new: Array) -> float:
+    return float(np.sqrt((old + new) @ np.log(new / old) ** 2 / (old + new).sum()))
 
 
 def _best_mix(loss: _Loss, scores: Array, moves: Array, penalty: Array) -> Array:

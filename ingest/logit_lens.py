@@ -86,21 +86,20 @@ def _reader(model: Any) -> Callable[[Floats, bool], Any]:
 
     anatomy = Anatomy(model)
     norm = anatomy.part(anatomy.decoder, "final norm")
-    device, one_token = model.get_input_embeddings().weight.device, torch.zeros((1, 1), dtype=torch.long)
-    with_body = model(input_ids=one_token.to(device), use_cache=False, output_hidden_states=True)
+    one_token = torch.zeros((1, 1), dtype=torch.long, device=model.get_input_embeddings().weight.device)
     head = model.get_output_embeddings()
-    head_device = head.weight.device
-    is_plain = torch.equal(
-        head(with_body.hidden_states[-1].to(head_device)).float(), with_body.logits.float()
-    )
+
+    def whole_top(hidden: Any) -> Any:
+        with anatomy.listening([anatomy.n_blocks], "residual", lambda *_: hidden):
+            return model(input_ids=one_token, use_cache=False).logits
+
+    # Where the top is no more than the head, the pass through the blocks is saved.
+    trial = torch.linspace(-50, 50, head.weight.shape[1]).to(head.weight.device, model.dtype)[None, None]
+    top = head if torch.equal(head(trial).float().cpu(), whole_top(trial).float().cpu()) else whole_top
 
     def logits(states: Floats, is_normed: bool) -> Any:
-        hidden = torch.from_numpy(states).to(head_device, model.dtype)[None]
-        hidden = hidden if is_normed else norm(hidden)
-        if is_plain:
-            return head(hidden)[0]
-        with anatomy.listening([anatomy.n_blocks], "residual", lambda *_: hidden):
-            return model(input_ids=one_token.to(device), use_cache=False).logits[0]
+        hidden = torch.from_numpy(states).to(head.weight.device, model.dtype)[None]
+        return top(hidden if is_normed else norm(hidden))[0]
 
     return logits
 

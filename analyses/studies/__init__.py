@@ -13,10 +13,19 @@ from analyses.studies.cross_position import cross_position
 from analyses.studies.report import Report
 from analyses.studies.runner import Runner
 from featurestore.errors import NotFoundError, suggestion
+from featurestore.opening import default_location
 from featurestore.options import takes
 from featurestore.query import StudyOptions
 
 _STUDIES = {"cross-position": cross_position, "cross-format": cross_format}
+_NEEDS = {
+    "cross-position": ["run --dataset cot_chains"],
+    "cross-format": [
+        "run --dataset arithmetic",
+        "run --dataset capitals",
+        "lens --dataset arithmetic,capitals",
+    ],
+}
 
 
 @takes(StudyOptions)
@@ -26,9 +35,17 @@ def study(store: Any, name: str, *, out: str | os.PathLike[str] | None = None, *
         raise NotFoundError(
             f"There is no study {name!r}.{suggestion(name, _STUDIES)} Choose {' or '.join(_STUDIES)}."
         )
-    runner = Runner(
-        store if hasattr(store, "select") else featurestore.open(store), name, StudyOptions.of(options), out
-    )
+    asked = StudyOptions.of(options)
+    try:
+        store = store if hasattr(store, "select") else featurestore.open(store)
+    except NotFoundError as error:
+        if default_location(store).startswith(("http://", "https://")):
+            raise
+        commands = "".join(f"\n  ingest {words}" for words in _NEEDS[name])
+        raise NotFoundError(
+            f"There is no store at {default_location(store)}. Fill one by:{commands}"
+        ) from error
+    runner = Runner(store, name, asked, out)
     _STUDIES[name](runner)
     if out is not None:
         runner.report.save(Path(out))
