@@ -22,6 +22,7 @@ R = TypeVar("R")
 
 KEPT_TOKENS = 50
 PENALISED = ("logistic", "ridge")
+_FLOAT32_C = 100  # under a weaker penalty, directions as small as float32's rounding get weight
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,6 +69,8 @@ class Trainer:
         kind = self._options.probe
         if isinstance(self._states, Tokens):
             return self._on_tokens(self._states, labels, weights, C)
+        if C > _FLOAT32_C and self._ways[0][0] == np.float32:
+            self._ways, self._reduction = self._ways[1:], None
         if not isinstance(kind, str):
             return self.reduced(lambda reduction: _classifier(kind, reduction, labels, weights))
         weights = np.ones(len(labels)) if weights is None else weights

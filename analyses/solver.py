@@ -129,6 +129,7 @@ def minimise(space: Dual | Primal, labels: Array, costs: Array, squared: bool = 
     directions, moves = np.zeros((3, space.size)), np.zeros((4, len(labels)))
     moves[3] = 1
     factored: Array | None = None  # the curvature that the factorisation was made for
+    noise = 1e-13
     for _ in range(100):
         scores = moves[0] + intercept
         slope, curvature = loss.derivatives(scores)
@@ -138,7 +139,7 @@ def minimise(space: Dual | Primal, labels: Array, costs: Array, squared: bool = 
         directions[1], shift = space.step(slope, directions[0])
         moves[1] = space.scores(directions[1])
         size, reached = np.abs(moves[1] + shift).max(), moves[0] + moves[1]
-        noise = space.rounding(directions[0] + directions[1]) + 1e-13
+        noise = max(noise, space.rounding(np.abs(directions[:2]).sum(axis=0)))
         if not (np.isfinite(size) and noise < 1e-6):
             break
         if size <= _TOLERANCE[space.dtype.name] * min(1, np.abs(moves[0]).max()) + noise:

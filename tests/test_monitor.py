@@ -129,7 +129,7 @@ def test_scores_equal_those_of_the_same_text_ingested(live, tmp_path, dataset, s
 
 
 def test_scoring_chains_runs_only_the_blocks_needed_and_marks_steps(live, tmp_path):
-    store, model = live
+    store, _ = live
     expected = analyses.apply_probe(store, "steps", test="cot_chains").scores.slice(0, 5)
     text = store.sql("SELECT text FROM chains")["text"][0].as_py()
     monitor, calls = ingest.Monitor("steps", store=store), []
