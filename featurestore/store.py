@@ -139,7 +139,7 @@ class Store:
         from featurestore.maintenance import verify
 
         found = verify(self._storage, repair)
-        if repair and not found:
+        if not found:
             self._committed()
         return found
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import cache
 from typing import Any
 
 import torch
@@ -34,12 +33,13 @@ class Anatomy:
             for child in parent.children()
             if isinstance(child, torch.nn.ModuleList) and len(child) == self.n_blocks
         )
+        self.blocks: Any
         self.decoder, self.blocks = next(stacks, (text, []))
 
     def part(self, parent: Any, kind: str) -> Any:
         for name in _NAMES[kind]:
             if isinstance(found := getattr(parent, name, None), torch.nn.Module):
-                if kind != "final norm" and _takes_residual(type(found)):
+                if kind != "final norm" and "residual" in inspect.signature(found.forward).parameters:
                     raise InputError(
                         f"The {kind} of a {type(self.model).__name__} adds the residual stream to its own "
                         "output, so it cannot be read alone. Read --site residual."
@@ -68,11 +68,6 @@ class Anatomy:
                     module = self.decoder  # only the last layer has the final norm
                 hooks.enter_context(module.register_forward_hook(_after(layer, listener)))
             yield
-
-
-@cache
-def _takes_residual(sublayer: Any) -> bool:
-    return "residual" in inspect.signature(sublayer.forward).parameters
 
 
 def _before(listener: Listener) -> Callable[..., Any]:

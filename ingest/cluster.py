@@ -60,6 +60,8 @@ def run_on_cluster(
         room = 2 * max(2, len(client.nthreads())) - running.count()
         running.update([client.submit(_fill, job, task, pure=False) for task in islice(work, max(room, 0))])
 
+    if not client.nthreads():
+        say("Waiting for a worker to join the scheduler.")
     top_up()
     for future in running:
         try:

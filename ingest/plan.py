@@ -142,7 +142,7 @@ def _describe(
     for read in reads:
         span = read.span
         own_extra = span and span.extra and tables.extra_json({**(chain.extra or {}), **span.extra})
-        row = {
+        row: dict[str, Any] = {
             "chain_id": chain.id,
             "group_id": chain.group,
             "step": span and span.step,

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from serving import served
 from store_tools import command, files, put, write_lines
 from tiny_models import load, make_tokenizer, plain_states, relative_error, save_lora, save_model
 
@@ -90,9 +91,13 @@ def test_the_command_fills_the_catalog(tiny):
 def test_a_model_of_the_papers_shape_gives_29_by_3584(tmp_path):
     settings = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 8, "intermediate_size": 8}
     model = save_model(tmp_path / "qwen", "qwen2", blocks=28, width=3584, **settings)
-    run("capitals", model, n=6)
-    assert featurestore.open().select().array().shape == (6, 29, 3584)
+    run("capitals", model, n=20)
+    store = featurestore.open()
+    assert store.select().array().shape == (20, 29, 3584)
     assert error_of("capitals", model) < 1e-4
+    with served(store) as client:
+        assert client.ok("/auc", layer=27, train="capitals").json()["n_test"] == 20
+        assert featurestore.open(client.url).select().array(layer=28).shape == (20, 3584)
 
 
 def test_chats_and_token_ids_from_files(tiny, tmp_path):
@@ -302,7 +307,7 @@ def broken(tiny, tmp_path_factory):
         ("--device cuda:99", "not available"),
         ("--template {{colour}}{{text}}", "no field"),
         ("--revision main", "no revisions"),
-        ("--workers 2 --scheduler tcp://127.0.0.1:1", "not both"),
+        ("--workers 2 --scheduler inproc://unused", "not both"),
         ("--model ./absent", "not a folder"),
         ("--model not/a/name", "cannot be downloaded"),
         ("--model {}", "no config.json"),

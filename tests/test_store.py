@@ -43,7 +43,7 @@ def test_only_a_store_or_an_empty_place_opens(tmp_path):
     with pytest.raises(InputError, match="is a file"):
         featurestore.open(tmp_path / "thesis.tex", create=True)
     with pytest.raises(InputError, match="not a kind of store"):
-        featurestore.open("ftp://127.0.0.1/store")
+        featurestore.open("unknown:///store")
     assert [path.name for path in tmp_path.iterdir()] == ["thesis.tex"]
 
 

@@ -144,6 +144,12 @@ def test_the_catalog_is_rebuilt_on_its_own(store, root, harm):
     assert in_plain_catalog(root) == ["a", "b"]
 
 
+def test_verify_also_rebuilds_a_lost_catalog(store, root):
+    put(store)
+    (root / "catalog.duckdb").unlink()
+    assert (store.verify(), in_plain_catalog(root)) == ([], ["d"])
+
+
 def test_a_slow_writer_leaves_no_stale_catalog_or_head(store, root, monkeypatch):
     def overtaken(owner, method, when, name):
         original = getattr(owner, method)

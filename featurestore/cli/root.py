@@ -50,9 +50,10 @@ def _root(version: Annotated[bool, typer.Option("--version", help="Print the ver
         raise typer.Exit
 
 
-for _command in (reading.ls, reading.show, reading.sql, reading.export):
-    app.command()(_command)
-for _command in (upkeep.verify, upkeep.rm, upkeep.gc, upkeep.copy):
+for _command in (
+    *(reading.ls, reading.show, reading.sql, reading.export),
+    *(upkeep.verify, upkeep.rm, upkeep.gc, upkeep.copy),
+):
     app.command()(_command)
 
 
