@@ -79,8 +79,9 @@ _recent = lru_cache(maxsize=4)(_versioned)
 def _select(snapshot: Snapshot, asked: RowsQuery) -> tuple[LocalSelection, Rows, str]:
     """The selection, the places in it that were asked for, and its version."""
     options = asked.model_dump(include={"dataset", "model", "label", "where"})
+    layers = None if asked.layers is None else tuple(asked.layers)
     make = _recent if asked.where is None else _versioned
-    selection, version = make(snapshot, asked.slice, layers=asked.layers and tuple(asked.layers), **options)
+    selection, version = make(snapshot, asked.slice, layers=layers, **options)
     if asked.version not in (None, version):
         raise ConflictError("These rows have been replaced since they were selected. Select them again.")
     places = np.arange(len(selection)) if asked.rows is None else parse_places(asked.rows, len(selection))
