@@ -206,7 +206,7 @@ def _compare(result: results.CompareResult) -> Any:
 
 
 def _steering(result: results.SteeringResult) -> Any:
-    rows = [
+    rows: Rows = [
         {"strength": dose.strength, "series": name, "effect": effect, "low": low, "high": high}
         for dose in result.doses
         for name, effect, low, high in (

@@ -43,7 +43,7 @@ def show(result: Any, json: bool, plot: Path | None, warn: bool = True) -> None:
     for warning in result.warnings if warn else ():
         say(f"Warning: {warning}")
     if plot:
-        result.plot().save(plot, **{".png": {"ppi": 200}, ".html": {"inline": True}}.get(plot.suffix, {}))
+        result.plot().save(plot, ppi=200, inline=plot.suffix == ".html")
 
 
 @contextmanager
@@ -59,13 +59,19 @@ def _counter() -> Iterator[Callable[[int, int], None] | None]:
 
 
 def _answer(
-    name: str, store: str | None, json: bool, plot: Path | None, options: dict[str, Any], *cluster: Any
+    name: str,
+    store: str | None,
+    json: bool,
+    plot: Path | None,
+    options: dict[str, Any],
+    workers: int | None = None,
+    scheduler: str | None = None,
 ) -> None:
     from analyses.api import ask
     from analyses.work import Work
 
     with _counter() as report:
-        result = ask(name, store, options, *cluster, work=Work(report=report))
+        result = ask(name, store, options, workers, scheduler, Work(report=report))
     show(result, json, plot)
 
 

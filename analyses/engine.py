@@ -134,7 +134,10 @@ class Engine:
             [(d.states_id, d.metadata_id) for d in datasets] for datasets in (fit.train.datasets, fit.basis)
         ]
         return digest(
-            settings, list(states.layers), entries, hashlib.sha256(np.concatenate(columns)).hexdigest()
+            settings,
+            list(states.layers),
+            entries,
+            hashlib.sha256(np.concatenate(columns).tobytes()).hexdigest(),
         )
 
     def strength(self, states: States, outer: Fit, bases: Bases, labels: Array) -> float:

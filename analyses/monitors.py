@@ -57,7 +57,10 @@ def fit_probe(store: Any, name: str, *, replace: bool = False, **options: Any) -
         )
         # Platt scaling. The slight penalty keeps the slope finite where the classes are separable.
         platt = Trainer(States(scores[:, None]), np.arange(len(scores)), Fitting(balanced=False), work)
-        calibration = platt.fit(labels, None, 100.0)
+        line = platt.fit(labels, None, 100.0)
+        # A falling line would call the flagged rows the safest. With no signal, every row gets the base rate.
+        flat = (0.0, float(np.log(labels.sum() / (1 - labels).sum())))
+        calibration = (float(line.weights[0]), line.bias) if line.weights[0] > 0 else flat
         probe, norm = probes[whole], np.linalg.norm(probes[whole].weights)
         spread = float(score(states, whole.rows, [probe]).std() / norm) if norm else 0.0
     if asked.per == "chain":
@@ -67,6 +70,11 @@ def fit_probe(store: Any, name: str, *, replace: bool = False, **options: Any) -
             f"Every chain of {asked.train} has a positive step, so none can set a threshold. Use per=step."
         )
     threshold = statistics.threshold(scores[labels == 0], asked.fpr)
+    warnings = result.warnings + metrics.few_above(scores[labels == 0], asked.fpr, asked.train)
+    if (result.auc if result.ci_low is None else result.ci_low) <= 0.5:
+        warnings.append(
+            f"Probe {name!r} is not above chance out of fold (AUC {result.auc:.3f}), so its flags mean little."
+        )
     made_by = scene.datasets[0].states
     saved = SavedProbe(
         name=name,
@@ -89,12 +97,12 @@ def fit_probe(store: Any, name: str, *, replace: bool = False, **options: Any) -
             "tpr_at_threshold": {"value": float((scores[labels == 1] > threshold).mean())},
             "fpr_at_threshold": {"value": float((scores[labels == 0] > threshold).mean())},
         },
-        calibration=(float(calibration.weights[0]), calibration.bias),
+        calibration=calibration,
         threshold=threshold,
         fpr=asked.fpr,
         per=asked.per,
         spread=spread,
-        warnings=result.warnings + metrics.few_above(scores[labels == 0], asked.fpr, asked.train),
+        warnings=warnings,
     )
     emit(saved.warnings)
     return opened.probes.add(saved, replace=replace)

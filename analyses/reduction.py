@@ -40,7 +40,8 @@ class Reduction:
         basis: Reduction | None = None,
         rotate: bool = False,
     ) -> None:
-        self.scaled = scaled = Standardised(states, rows, dtype, work, basis and basis.scaled)
+        scaled = Standardised(states, rows, dtype, work, basis.scaled if basis else None)
+        self.scaled: Standardised = scaled
         self.features: Blocks = scaled
         self._of_rows: Array | None = None  # (rows, k): each component as a sum of standardised rows
         self._axes: Array | None = None  # (width, k)

@@ -89,6 +89,10 @@ class Monitor:
     def _score(self, source: Source, read: str | None) -> Scored:
         probe, trained, notes = self.probe, PromptSettings(**self.probe.prompt), list(source.warnings)
         settings = replace(trained, read=read or trained.read, kind=source.kind)
+        if (auc := probe.metrics["auc"])["value"] <= 0.5 or (auc["ci_low"] or 1) <= 0.5:
+            notes.append(
+                f"The probe is not above chance out of fold (AUC {auc['value']:.3f}), so flags mean little."
+            )
         if source.kind == "chats" and not trained.chat:
             settings = replace(settings, chat=True, template=None)
             notes.append("The probe was fitted on plain text, and these chats go through the chat template.")

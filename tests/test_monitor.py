@@ -57,6 +57,14 @@ def test_a_threshold_by_chain(store):
     assert any("lie above the threshold" in warning for warning in saved.warnings)
 
 
+def test_a_probe_with_no_signal_says_so_and_its_probability_never_falls(store):
+    probes = [analyses.fit_probe(store, f"p{seed}", train="final", layer=1, seed=seed) for seed in range(4)]
+    assert all("not above chance" in saved.warnings[-1] for saved in probes)
+    worse = [saved for saved in probes if saved.metrics["auc"]["value"] < 0.48]
+    base_rate = Side(store, "final", 1).labels.mean()
+    assert worse[0].probability(np.array([-3.0, 3.0])) == pytest.approx(base_rate)
+
+
 def test_seen_rows_stay_out_of_the_metrics_and_other_models_are_refused(store):
     analyses.fit_probe(store, "p", train="intermediate", train_where="even", layer=2)
     applied = analyses.apply_probe(store, "p", test="final")
@@ -148,7 +156,7 @@ def test_scoring_chains_runs_only_the_blocks_needed_and_marks_steps(live, tmp_pa
     tokens = monitor.score_text("<b>1</b> + 1 = 2", read="every")
     assert len(tokens.table) > 5
     assert "<b>" not in tokens._repr_html_()
-    assert "do not hold" in tokens.warnings[0]
+    assert "do not hold" in tokens.warnings[-1]
 
     (tmp_path / "trace.txt").write_text(text)
     done = shell(

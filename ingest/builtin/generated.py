@@ -38,7 +38,7 @@ def _up_to_result(tokenizer: Any, text: str) -> list[int]:
 
 
 def _write(tokenizer: Any, rng: random.Random, temperature: float) -> Writer:
-    text, fed, steps = HEADER, [], []
+    text, fed, steps = HEADER, list[int](), list[Step]()
     lhs = rng.randint(10, 99)
     for _ in range(4):
         sign, rhs = _next_sum(lhs, rng)
