@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from analyses.lapack import Array
+from analyses.lapack import Array, gram
 from analyses.states import States
 from analyses.work import Work
 from featurestore.errors import LimitError
@@ -68,9 +68,8 @@ class Blocks:
         return self.total(lambda cut, block: block.T @ right[cut])
 
     def gram(self) -> Array:
-        """Products of rows if it is wide, and of columns if it is tall: the smaller of the two."""
-        gram = self.total(lambda _, block: block @ block.T if self.is_wide else block.T @ block)
-        return gram.astype(self.dtype, copy=False)
+        """Products of rows if it is wide, and of columns if it is tall: the smaller of the two. Upper triangle."""
+        return self.total(lambda _, block: gram(block, self.is_wide)).astype(self.dtype, copy=False)
 
     def whole(self) -> Array:
         if self.n * self.width > 2**27:

@@ -77,17 +77,12 @@ class Reduction:
         return self.scaled.gram()
 
     def space(self) -> Dual | Primal:
-        return Dual(self._gram) if self.features.is_wide else Primal(self.features)
+        return Dual(self.scaled, self._gram) if self.features.is_wide else Primal(self.features)
 
     def from_solution(self, solution: Solution) -> tuple[Array, float]:
-        is_dual = self.features.is_wide
-        on_scaled = (
-            self.scaled.transposed_dot(solution.coefficients)
-            if is_dual
-            else self._back(solution.coefficients)
-        )
-        # Where the solver saw only a float32 Gram matrix, its scores are checked against the rows themselves.
-        if self.scaled.dtype == np.float32 and (is_dual or self._of_rows is not None):
+        on_scaled = self._back(solution.weights)
+        # Components from a float32 Gram matrix are checked against the rows themselves.
+        if self.scaled.dtype == np.float32 and self._of_rows is not None:
             error = np.abs(self.scaled.dot(on_scaled) - solution.scores).max()
             if not error <= 2e-3 * solution.scores.std() + 1e-12:
                 raise ImpreciseError

@@ -14,10 +14,10 @@ from numpy.linalg import LinAlgError
 from scipy.special import expit
 
 from analyses.blocks import Blocks, ImpreciseError
-from analyses.lapack import Array, Cholesky
+from analyses.lapack import Array, Cholesky, gram, symmetric_dot
 
-# The fit ends with a Newton step that moves no training score by more than this.
-_TOLERANCE = {"float32": 5e-4, "float64": 1e-6}
+# The fit ends with a Newton step that moves no training score by more than this share of their mean size.
+_TOLERANCE = {"float32": 5e-4, "float64": 1e-7}
 _REFACTOR_AFTER = 0.7  # root mean square change of the rows' log curvature
 _SAMPLED_HESSIAN_FLOPS = 2e11
 
@@ -34,11 +34,18 @@ def _factored(matrix: Array, diagonal: Array | float) -> Cholesky:
 class Dual:
     """For rows ≤ width. The coefficients weigh the rows, and only their Gram matrix is needed."""
 
-    def __init__(self, gram: Array) -> None:
-        self.gram, self.size, self.dtype = gram, len(gram), gram.dtype
+    def __init__(self, rows: Blocks, products: Array) -> None:
+        self.rows = rows
+        self.gram, self.size, self.dtype = products, len(products), products.dtype
+        self.is_cheap = True
 
     def scores(self, coefficients: Array) -> Array:
-        return (self.gram @ coefficients.astype(self.dtype)).astype(np.float64)
+        return symmetric_dot(self.gram, coefficients)
+
+    def weights(self, coefficients: Array, scores: Array) -> tuple[Array, Array]:
+        """The weights, and their scores from the rows themselves, which a float32 Gram matrix only comes near."""
+        weights = self.rows.transposed_dot(coefficients)
+        return weights, self.rows.dot(weights).astype(np.float64) if self.dtype == np.float32 else scores
 
     def paired(self, coefficients: Array, scores: Array) -> Array:
         """What other coefficients are multiplied by, for the inner product of the two weight vectors."""
@@ -64,9 +71,13 @@ class Primal:
 
     def __init__(self, features: Blocks) -> None:
         self.features, self.size, self.dtype = features, features.width, features.dtype
+        self.is_cheap = features.n * self.size**2 <= _SAMPLED_HESSIAN_FLOPS  # to factor from all rows
 
     def scores(self, coefficients: Array) -> Array:
         return self.features.dot(coefficients).astype(np.float64)
+
+    def weights(self, coefficients: Array, scores: Array) -> tuple[Array, Array]:
+        return coefficients, scores
 
     def paired(self, coefficients: Array, scores: Array) -> Array:
         return coefficients
@@ -76,7 +87,7 @@ class Primal:
 
     def factor(self, curvature: Array) -> None:
         features = self.features
-        sampled = features.n * self.size**2 > _SAMPLED_HESSIAN_FLOPS
+        sampled = not self.is_cheap
         if sampled:  # a sample of rows, drawn by their curvature, proposes steps nearly as good
             chance = np.minimum(1, 8 * self.size * curvature / curvature.sum())
             curvature = np.where(np.random.default_rng(0).random(features.n) < chance, curvature / chance, 0)
@@ -85,7 +96,7 @@ class Primal:
         def part(cut: slice, block: Array) -> Array:
             chosen = np.flatnonzero(roots[cut]) if sampled else slice(None)
             weighted = block[chosen] * roots[cut][chosen, None]
-            return np.vstack([weighted.T @ weighted, roots[cut][chosen] @ weighted])
+            return np.vstack([gram(weighted, of_rows=False), roots[cut][chosen] @ weighted])
 
         sums = features.total(part)
         self._total = curvature.sum()
@@ -116,7 +127,7 @@ class _Loss:
 
 
 class Solution(NamedTuple):
-    coefficients: Array
+    weights: Array
     intercept: float
     scores: Array  # of the training rows, without the intercept
 
@@ -129,29 +140,42 @@ def minimise(space: Dual | Primal, labels: Array, costs: Array, squared: bool = 
     directions, moves = np.zeros((3, space.size)), np.zeros((4, len(labels)))
     moves[3] = 1
     factored: Array | None = None  # the curvature that the factorisation was made for
-    noise = 1e-13
+    noise, corrections = 1e-13, 0
+    sizes: list[float] = []  # of the steps made with it
     for _ in range(100):
         scores = moves[0] + intercept
         slope, curvature = loss.derivatives(scores)
         curvature = np.maximum(curvature, 1e-10 * curvature.max())
-        if factored is None or _drift(factored, curvature) > _REFACTOR_AFTER:
+        is_slow = space.is_cheap and len(sizes) > 3 and sizes[-1] > sizes[-3] / 10
+        if factored is None or is_slow or _drift(factored, curvature) > _REFACTOR_AFTER:
             space.factor(factored := curvature)
+            sizes = []
         directions[1], shift = space.step(slope, directions[0])
         moves[1] = space.scores(directions[1])
         size, reached = np.abs(moves[1] + shift).max(), moves[0] + moves[1]
         noise = max(noise, space.rounding(np.abs(directions[:2]).sum(axis=0)))
         if not (np.isfinite(size) and noise < 1e-6):
             break
-        if size <= _TOLERANCE[space.dtype.name] * min(1, np.abs(moves[0]).max()) + noise:
+        sizes.append(size)
+        tolerance = _TOLERANCE[space.dtype.name] * min(10, np.abs(moves[0]).mean()) + noise
+        if size <= tolerance:
             # An old factorisation can understate the step, by at most the factor that any curvature has fallen.
-            if (factored / curvature).max() > 10:
+            if size * (factored / curvature).max() > 10 * tolerance:
                 factored = None
                 continue
             keep = np.abs(reached).max() > noise  # or else the rows say nothing of the labels
-            return Solution(keep * (directions[0] + directions[1]), intercept + shift, keep * reached)
+            directions[0], intercept = keep * (directions[0] + directions[1]), intercept + shift
+            weights, moves[0] = space.weights(directions[0], keep * reached)
+            if np.abs(moves[0] - keep * reached).max() <= 2 * tolerance:
+                return Solution(weights, intercept, moves[0])
+            if (corrections := corrections + 1) > 3:
+                break
+            sizes = []
+            continue
+        # Mirrored, not averaged: the first row must give the same gradient as the Newton step was made from.
         penalty = np.zeros((4, 4))
-        penalty[:3, :3] = directions @ space.paired(directions, moves[:3]).T
-        amounts = _best_mix(loss, scores, moves, (penalty + penalty.T) / 2)
+        penalty[:3, :3] = np.triu(directions @ space.paired(directions, moves[:3]).T)
+        amounts = _best_mix(loss, scores, moves, penalty + np.triu(penalty, 1).T)
         directions[2], moves[2] = amounts[:3] @ directions, amounts[:3] @ moves[:3]
         directions[0] += directions[2]
         moves[0] += moves[2]

@@ -49,6 +49,19 @@ def test_float32_path_on_real_states(real, pca, monkeypatch):
     assert result.auc > 0.8
 
 
+def test_nearly_collinear_real_layers_are_solved_in_float32_to_the_same_scores(real, tmp_path, monkeypatch):
+    rows, store = real.select("cot_chains"), featurestore.open(tmp_path, create=True)
+    states = rows.array(layer=9)
+    store.add(
+        "wide", np.hstack([states + k * rows.array(layer=18) / 20 for k in range(6)]), rows.meta, model="m"
+    )
+    found = {}
+    for small in (0, np.inf):
+        monkeypatch.setattr(reduction, "_SMALL", small)
+        found[small] = analyses.auc(store, layer=0, train="wide", pca=0, C=10)
+    assert_scores(found[0], found[np.inf].scores["score"].to_numpy(), 1e-2)
+
+
 def test_layer_zero_of_real_states_has_exact_ties(real):
     result = analyses.auc(real, layer=0, train="final", test="intermediate")
     tokens = real.select("intermediate").meta["token"].to_pylist()

@@ -106,7 +106,8 @@ class Report:
     def _repr_html_(self) -> str:
         parts = [
             f"<h1>{escape(self.title)}</h1><p class=lead>{escape(self.model)}</p><p>{escape(self.method)}</p>",
-            "<p>Columns marked <i>published</i> quote the paper, which used its own data. Every other number was "
+            "<p>Columns marked <i>published</i> quote the paper, or subtract two of its figures; it used its own data. "
+            "Every other number was "
             "computed in this run from stored states.</p>",
             *(f"<p class=warning>{escape(warning)}</p>" for warning in self.warnings),
             *(self._section(number, part) for number, part in enumerate(self.sections, start=1)),

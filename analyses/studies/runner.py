@@ -96,8 +96,14 @@ class Runner:
         section.figure("controls", result.plot())
         for control in result.controls:
             if control.p_value is not None:
+                doubt = (
+                    " It often does as well, so the probe's AUC may be luck."
+                    if control.p_value > 0.05
+                    else ""
+                )
                 section.find(
-                    f"Control with {control.control}: mean AUC {control.auc:.3f}, p = {control.p_value:.3f}."
+                    f"The control with {control.control} has mean AUC {control.auc:.3f}, against the probe's "
+                    f"{result.probe.auc:.3f} (p = {control.p_value:.3f}).{doubt}"
                 )
             else:
                 bounds = interval(control.lead_low, control.lead_high)
