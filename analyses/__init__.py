@@ -11,8 +11,9 @@ from featurestore.lazy import lazy_names
 
 if TYPE_CHECKING:
     from analyses.api import auc, compare, controls, ensemble, matrix, sweep
+    from analyses.applying import apply_probe
     from analyses.doses import steering
-    from analyses.monitors import apply_probe, fit_probe
+    from analyses.monitors import fit_probe
     from analyses.studies import study
 
 __all__ = [
@@ -30,7 +31,8 @@ __all__ = [
 __getattr__, __dir__ = lazy_names(
     __name__,
     **dict.fromkeys(["auc", "compare", "controls", "ensemble", "matrix", "sweep"], "api"),
-    **dict.fromkeys(["apply_probe", "fit_probe"], "monitors"),
+    apply_probe="applying",
+    fit_probe="monitors",
     steering="doses",
     study="studies",
 )

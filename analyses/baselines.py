@@ -11,7 +11,7 @@ from analyses.blocks import Standardised
 from analyses.design import Fit, Pair
 from analyses.engine import fits_of
 from analyses.fitting import Probe, score
-from analyses.judging import pooling_warnings
+from analyses.judging import REVERSAL, cell_warnings, is_reversed
 from analyses.lapack import Array
 from analyses.results import Control, ControlsResult
 from analyses.scene import Scene
@@ -122,7 +122,7 @@ def controls(snapshot: Snapshot, question: ControlsQuery, work: Work) -> Control
     states = engine.states(setting.scene.layers([question.layer]), [pair])
     pooled = judge.pooled(engine.scores(states, pair, engine.fit(states, [pair]))[0])
     cell, resampled = judge.cell(pooled, question.layer), judge.resampled(pooled)
-    warnings, found = setting.warnings() + pooling_warnings([cell]), []
+    warnings, found = setting.warnings() + cell_warnings([cell]), []
     if shuffled := _shuffled(setting, states, question.shuffles):
         found.append(_chance("shuffled labels", shuffled, cell.auc))
     if len(shuffled) < question.shuffles:
@@ -148,6 +148,10 @@ def controls(snapshot: Snapshot, question: ControlsQuery, work: Work) -> Control
             low, high = statistics.percentile_interval(own)
             lead_low, lead_high = statistics.percentile_interval(resampled - own)
             lead = {"lead": cell.auc - value, "lead_low": lead_low, "lead_high": lead_high}
+            if is_reversed(value, high):
+                warnings.append(
+                    f"The {name} baseline is far below 0.5, so the lead over it is inflated. {REVERSAL}"
+                )
             found.append(Control(control=name, auc=value, low=low, high=high, **lead))
     return ControlsResult(
         query=described(question),

@@ -14,6 +14,7 @@ import analyses
 from featurestore import query
 from featurestore.cli.common import JsonOption, StoreOption, print_json
 from featurestore.cli.flags import with_flags
+from featurestore.display import text_table
 from featurestore.errors import InputError
 from featurestore.progress import say
 
@@ -40,6 +41,8 @@ def show(result: Any, json: bool, plot: Path | None, warn: bool = True) -> None:
         print_json(result.to_dict())
     else:
         print(result, flush=True)
+        if result.query.get("scores"):
+            print("\n" + text_table(result.scores.to_pylist()), flush=True)
     for warning in result.warnings if warn else ():
         say(f"Warning: {warning}")
     if plot:

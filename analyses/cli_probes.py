@@ -29,11 +29,11 @@ probe = new_app("Fit, keep, apply and share probes.", name="probe")
 def _describe(saved: SavedProbe, json: bool) -> None:
     if json:
         return print_json(saved.summary())
-    asked = saved.training["query"]
+    asked, read = saved.training["query"], saved.prompt.get("read", "tokens chosen elsewhere")
     facts = {
         "probe": f"{saved.name}: {asked['probe']}, layer {saved.layer} ({saved.site}), width {len(saved.direction)}",
         "model": f"{saved.model}, weights {saved.weights_id}, {saved.dtype}",
-        "trained on": f"{saved.training['n_train']} rows of {asked['train']}, read at {saved.prompt.get('read')}",
+        "trained on": f"{saved.training['n_train']} rows of {asked['train']}, read at {read}",
         "1 means": saved.label_means,
         "threshold": f"{saved.threshold:.3f}, for a false-positive rate of {100 * saved.fpr:g}% of {saved.per}s",
         "probability": "sigmoid({:.3f} × score {:+.3f})".format(*saved.calibration),

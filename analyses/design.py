@@ -13,7 +13,7 @@ import numpy as np
 from analyses.lapack import Array
 from analyses.scene import Scene, Slice
 from featurestore.dataset import Dataset
-from featurestore.errors import InputError
+from featurestore.errors import InputError, listing
 from featurestore.query import Question
 
 HELD_OUT = -1  # the fold of a row that is scored by a probe on the whole train slice
@@ -115,7 +115,7 @@ class Design:
             require_both_classes(
                 self.scene.labels[rows],
                 f"The training set from {train.name!r}{without_folds}",
-                "Use a larger slice, a higher max_train, another seed, or groups that hold both classes.",
+                f"Use a larger {'max_train' if self.options.max_train else 'slice'}, another seed, or finer groups.",
             )
             self._fits[key] = Fit(train, key[1], basis, rows)
         return self._fits[key]
@@ -126,8 +126,7 @@ class Design:
             require_both_classes(
                 scene.labels[part.rows], f"Slice {part.name!r}", "A probe needs both: choose a wider slice."
             )
-        units = np.arange(len(scene.labels)) if options.split == "rows" else scene.groups
-        is_shared = np.isin(units[test.rows], units[train.rows]).any()
+        is_shared = np.isin(scene.groups[test.rows], scene.groups[train.rows]).any()
         folds = self.folds(train)[test.rows] if is_shared else np.full(len(test.rows), HELD_OUT)
         both = train.datasets + test.datasets if options.pca_fit == "all" else ()
         basis = tuple(dataset for dataset in scene.datasets if dataset in both)
@@ -205,19 +204,35 @@ class Design:
             names, rows = scene.group_names.take(groups).to_pylist(), rows[first]
         return dict(zip(names, self.folds(pair.train)[rows].tolist(), strict=True))
 
+    def _leaked(self, pair: Pair) -> int:
+        groups = self.scene.groups
+        return sum(
+            int(np.isin(groups[pair.rows[pair.folds == fold]], groups[fit.rows]).sum())
+            for fold, fit in pair.fits.items()
+        )
+
     def warnings(self, pairs: Iterable[Pair]) -> list[str]:
         options, found = self.options, []
         if options.split == "rows":
             found.append(
                 "split=rows ignores groups, so related rows may lie on both the train and the test side."
             )
-        if options.pca_fit == "all":
+        if options.probe == "mass-mean" and (options.pca not in (0, 256) or options.pca_fit == "all"):
+            found.append("mass-mean works on raw states, so pca and pca_fit have no effect.")
+        elif options.pca_fit == "all":
             found.append(
                 "pca_fit=all fits the scaler and the components on test rows too, without their labels."
             )
         if options.center != "none":
             found.append(f"center={options.center} takes its means over test rows too, without their labels.")
+        if unused := self.scene.flipped - {dataset.name for dataset in self.scene.datasets}:
+            found.append(f"flip has no effect on {listing(sorted(unused))}, which these slices do not use.")
         for pair in pairs:
+            if options.split == "rows" and (leaked := self._leaked(pair)):
+                found.append(
+                    f"{leaked} of the {len(pair.rows)} test rows of {pair.test.name} share a group with their "
+                    f"probe's training rows from {pair.train.name}."
+                )
             found += self.scene.differences(pair.train, pair.test)
             if pair.n_dropped:
                 found.append(

@@ -46,7 +46,7 @@ def _curve(probe: str, table: pa.Table, record: dict[str, Any]) -> SteeringResul
             for (name, at), v in runs.items()
             if name[:6] == "random" and at == strength
         ]
-        others = [0.0] if strength == 0 and record["options"]["random"] else others
+        others = [0.0] if strength == 0 and record["options"]["directions"] else others
         low, high = statistics.percentile_interval(drawn)
         doses.append(
             Dose(
@@ -64,11 +64,13 @@ def _curve(probe: str, table: pa.Table, record: dict[str, Any]) -> SteeringResul
     rarely = (
         f'The model puts only {share:.1%} on "yes" or "no", so it hardly answers. Try another --question.'
     )
+    few = f"There are only {resamples.n_units} groups to resample, so the intervals are too narrow to trust."
     return SteeringResult(
         query=record["options"],
         datasets=record["datasets"],
-        warnings=[rarely] if share < 0.1 else [],
+        warnings=[rarely] * (share < 0.1) + [few] * (resamples.n_units < 10),
         probe=probe,
+        test=record["test"],
         n_rows=len(base),
         log_odds=float(base.mean()),
         answer_share=share,

@@ -30,4 +30,6 @@ def ensemble(snapshot: Snapshot, question: EnsembleQuery, work: Work) -> AucResu
         }
     (scores,), probes = engine.run([pair], chosen)
     used = [chosen[fit] for fit in pair.fits.values()]
-    return setting.result(scores, None, chosen_layers=used, chosen_C=setting.chosen_C(probes))
+    is_short = question.method == "top" and question.top > len(layers)
+    warnings = [f"top is {question.top}, but there are only {len(layers)} layers to choose from."] * is_short
+    return setting.result(scores, None, warnings, chosen_layers=used, chosen_C=setting.chosen_C(probes))

@@ -8,7 +8,7 @@ from typing import Any
 from analyses.design import Design
 from analyses.engine import Engine, fits_of
 from analyses.fitting import Probe
-from analyses.judging import Judge, pooling_warnings
+from analyses.judging import Judge, cell_warnings
 from analyses.results import Cell, MatrixResult, SweepResult
 from analyses.scene import Scene
 from analyses.single import described
@@ -17,7 +17,7 @@ from featurestore.disk.commits import Commit
 from featurestore.disk.storage import connect
 from featurestore.query import MatrixQuery, SweepQuery
 from featurestore.snapshot import Snapshot
-from featurestore.util import digest
+from featurestore.util import digest, format_layers
 
 Names = list[tuple[str, str]]
 
@@ -28,6 +28,7 @@ class _Grid:
     def __init__(
         self, snapshot: Snapshot, question: Any, names: Names, model: str | None, work: Work
     ) -> None:
+        self._question = question
         self._recipe = (snapshot.storage.url, snapshot.commit, question, names, model)
         keys = [
             ((train, question.train_where), (test, question.test_where))
@@ -73,7 +74,16 @@ class _Grid:
 
     def warnings(self, cells: Sequence[Cell]) -> list[str]:
         own = [warning for judge in self.judges for warning in judge.warnings()]
-        return list(dict.fromkeys(self.design.warnings(self.pairs) + own + pooling_warnings(cells)))
+        stored = {layer for dataset in self.scene.datasets for layer in dataset.layers}
+        if (
+            self._question.layers is None
+            and len({cell.layer for cell in cells}) > 1
+            and (absent := stored - set(self.scene.layers()))
+        ):
+            own.append(
+                f"Layers {format_layers(sorted(absent))} are left out, as not all of the datasets hold them."
+            )
+        return list(dict.fromkeys(self.design.warnings(self.pairs) + own + cell_warnings(cells)))
 
 
 class _Parcel:

@@ -19,6 +19,10 @@ from featurestore.util import format_layers
 
 _FEW = 10
 _POOLING_GAP = 0.02
+REVERSAL = (
+    "That happens when something, such as a city, recurs in another fold with the opposite label. It pulls AUCs "
+    "down; group_by can keep it in one fold."
+)
 
 
 def score_table(scene: Scene, rows: Array, labels: Array, scores: Array, folds: Array) -> pa.Table:
@@ -142,7 +146,24 @@ class Judge:
         return found
 
 
-def pooling_warnings(cells: Sequence[Cell]) -> list[str]:
+def is_reversed(auc: float, ci_high: float | None) -> bool:
+    return auc < 0.4 and ci_high is not None and ci_high < 0.5
+
+
+def cell_warnings(cells: Sequence[Cell]) -> list[str]:
+    reversed_at: dict[str, list[int | None]] = {}
+    for cell in cells:
+        if cell.train == cell.test and cell.layer == cell.test_layer and is_reversed(cell.auc, cell.ci_high):
+            reversed_at.setdefault(cell.train, []).append(cell.layer)
+    return _pooling_warnings(cells) + [
+        f"{name} scores far below 0.5 on its own held-out rows"
+        + ("" if None in layers else f" at layers {format_layers(layer or 0 for layer in layers)}")
+        + f". {REVERSAL}"
+        for name, layers in reversed_at.items()
+    ]
+
+
+def _pooling_warnings(cells: Sequence[Cell]) -> list[str]:
     """Where the pooled AUC and the mean over folds disagree."""
     apart: dict[str, list[Cell]] = {}
     for cell in cells:

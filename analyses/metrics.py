@@ -53,7 +53,7 @@ def few_above(negatives: Array, fpr: float, name: str) -> list[str]:
     if above >= _FEW_ABOVE:
         return []
     return [
-        f"Only {above} of the {len(negatives)} negatives of {name} lie above the threshold for a false-positive "
+        f"Just {above} of the {len(negatives)} negatives of {name} lie above the threshold for a false-positive "
         f"rate of {100 * fpr:g}%, so it is rough. It takes about {_FEW_ABOVE / fpr:.0f} negatives."
     ]
 

@@ -306,6 +306,7 @@ class Dose(Record):
 
 class SteeringResult(Result):
     probe: str
+    test: str
     n_rows: int
     log_odds: float = Field(description='Mean log-odds of "no" in the untouched model.')
     answer_share: float = Field(description='Its mean probability of answering "yes" or "no" at all.')
@@ -329,6 +330,7 @@ class SteeringResult(Result):
     def _remarks(self) -> list[str]:
         own = "" if self.answer_auc is None else f", and its answer has AUC {self.answer_auc:.3f}"
         return [
-            f'The effect is the change in log-odds of "no", over {self.n_rows} rows. Untouched, the model gives '
-            f'{self.log_odds:+.2f}, puts {self.answer_share:.0%} on "yes" or "no"{own}.'
+            f"On {self.n_rows} rows of {self.test}, the model was asked {self.query['question']!r}",
+            f'The effect is the change in log-odds of "no". Untouched, the model gives '
+            f'{self.log_odds:+.2f}, puts {self.answer_share:.0%} on "yes" or "no"{own}.',
         ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ from featurestore.dataset import Dataset
 from featurestore.errors import InputError, listing
 from featurestore.selection import LocalSelection, select
 from featurestore.snapshot import Snapshot
+from featurestore.util import token_kind
 
 _OPPOSITE = {"error": "true", "true": "error"}
 
@@ -68,7 +70,7 @@ class Scene:
         self.model = self.datasets[0].model
         self.last_layer: int | None = self.datasets[0].states["last_layer"]
 
-        self._flipped = (
+        self.flipped = (
             {d.name for d in slices.narrow(snapshot.datasets, options.flip, None)} if options.flip else set()
         )
         self._check_meanings()
@@ -85,17 +87,20 @@ class Scene:
             own = tuple(dataset for dataset in self.datasets if dataset in selection.datasets)
             self.slices[key] = Slice(key[0], own, rows[known], rows[~known])
 
-    def meaning(self, dataset: Dataset) -> str:
+    def meaning(self, dataset: Dataset, of_label: bool = False) -> str:
         """What label 1 means, after any flip."""
-        means = dataset.metadata["label_means"] if self.target == "label" else self.target
-        return _OPPOSITE.get(means, f"not {means}") if dataset.name in self._flipped else means
+        means = dataset.metadata["label_means"] if of_label or self.target == "label" else self.target
+        return _OPPOSITE.get(means, f"not {means}") if dataset.name in self.flipped else means
 
     def _check_meanings(self) -> None:
-        by_meaning = {self.meaning(dataset): dataset.name for dataset in self.datasets}
+        # A target made from the label has the label's opposite meanings too, unless it tells the datasets apart.
+        words = set(re.findall(r"\w+", self.target.lower()))
+        of_label = "label" in words and "dataset" not in words
+        by_meaning = {self.meaning(dataset, of_label): dataset.name for dataset in self.datasets}
         if set(_OPPOSITE) <= set(by_meaning):
             raise InputError(
                 f"Label 1 means error in {by_meaning['error']} and true in {by_meaning['true']}"
-                f"{', after the flip' if self._flipped else ''}, so an AUC would read backwards. "
+                f"{', after the flip' if self.flipped else ''}, so an AUC would read backwards. "
                 f"Invert one of them: --flip {by_meaning['true']} (flip= in Python)."
             )
 
@@ -112,7 +117,7 @@ class Scene:
             values = spelling.binary(self._evaluate(dataset, self.target), f"The target {self.target!r}")
             column = pa.array(values, pa.int32())
         labels = column.fill_null(-1).to_numpy().astype(np.int64)
-        return np.where(labels >= 0, 1 - labels, -1) if dataset.name in self._flipped else labels
+        return np.where(labels >= 0, 1 - labels, -1) if dataset.name in self.flipped else labels
 
     def _group_ids(self, expression: str | None) -> pa.ChunkedArray:
         if expression is None:
@@ -173,7 +178,7 @@ class Scene:
             for fact, values in facts.items()
             if len(set(values)) > 1
         ]
-        ours, theirs = self._token_kinds(train), self._token_kinds(test)
+        ours, theirs = self.token_kinds(train), self.token_kinds(test)
         if ours and theirs and sum(min(share, theirs.get(kind, 0)) for kind, share in ours.items()) < 0.5:
             found.append(
                 f"{train.name} is read mostly at {max(ours, key=lambda k: ours[k])}, and {test.name} at "
@@ -182,16 +187,15 @@ class Scene:
             )
         return found
 
-    def _token_kinds(self, part: Slice) -> dict[str, float]:
+    def token_kinds(self, part: Slice) -> dict[str, float]:
         counts: Counter[str] = Counter()
         for item in self.meta["token"].take(part.rows).drop_null().value_counts().to_pylist():
-            last = item["values"].strip()[-1:]
-            kind = "digits" if last.isdigit() else "words" if last.isalpha() else "punctuation"
-            counts[kind if last else "white space"] += item["counts"]
+            counts[token_kind(item["values"])] += item["counts"]
         return {kind: count / counts.total() for kind, count in counts.items()}
 
 
 def _template(prompt: dict[str, Any]) -> str:
     plain = repr(prompt["template"]) if prompt.get("template") else "none"
     arguments = f" {prompt['chat_args']}" if prompt.get("chat_args") else ""
-    return f"{plain} in the chat template{arguments}" if prompt.get("chat") else plain
+    inside = f" around {plain}" if prompt.get("template") else ""
+    return f"the chat template{arguments}{inside}" if prompt.get("chat") else plain

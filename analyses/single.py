@@ -10,7 +10,7 @@ import numpy as np
 from analyses import first_error, metrics, statistics
 from analyses.design import Design, Fit, Pair
 from analyses.engine import Engine, Probes, fits_of
-from analyses.judging import Judge, pooling_warnings
+from analyses.judging import Judge, cell_warnings
 from analyses.lapack import Array
 from analyses.results import AucResult, Spread
 from analyses.scene import Scene, Wanted
@@ -59,7 +59,7 @@ class Setting:
             **dict(cell),
             query=described(self.question),
             datasets=self.scene.provenance(),
-            warnings=list(dict.fromkeys([*self.warnings(), *pooling_warnings([cell]), *warnings])),
+            warnings=list(dict.fromkeys([*self.warnings(), *cell_warnings([cell]), *warnings])),
             scores=self.judge.table(pooled),
             folds=self.design.fold_map(self.pair),
             **more,

@@ -73,7 +73,9 @@ def add(
         source=None,
         versions=versions(),
     )
-    new = NewDataset(name, model, states, *_tables(name, model, columns, vectors), label_means, {})
+    new = NewDataset(
+        name, model, states, *_tables(name, model, columns, vectors), labels.meaning(label_means), {}
+    )
     writer = DatasetWriter(storage, new, replace)
     unwritten, damaged = writer.pending_blocks()
     try:

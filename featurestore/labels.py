@@ -13,6 +13,10 @@ from typing import Any
 from featurestore.errors import InputError, listing
 
 SPELLINGS = {"1": 1, "true": 1, "yes": 1, "0": 0, "false": 0, "no": 0}
+_MEANINGS = {
+    **dict.fromkeys(["error", "errors", "wrong", "incorrect", "mistake", "false"], "error"),
+    **dict.fromkeys(["true", "truth", "correct", "right"], "true"),
+}
 _NUMBER = re.compile(r"[-+]?[0-9]{1,30}([.,][0-9]{0,30})?(e[-+]?[0-9]{1,2})?")
 
 
@@ -27,6 +31,11 @@ def spelling(value: Any) -> str | None:
     if _NUMBER.fullmatch(text) and (number := Decimal(text.replace(",", "."))) == int(number):
         return str(int(number))
     return text or None
+
+
+def meaning(words: str) -> str:
+    """What label 1 means, with the usual ways to say `error` and `true` made the same."""
+    return _MEANINGS.get(words.strip().casefold(), words)
 
 
 def label_map(

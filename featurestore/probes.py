@@ -20,12 +20,14 @@ from featurestore.disk import commits
 from featurestore.disk.commits import Commit
 from featurestore.disk.writing import write_entry
 from featurestore.errors import ConflictError, InputError, NotFoundError, listing, suggestion
+from featurestore.util import token_kind
 
 if TYPE_CHECKING:
     from featurestore.store import Store
 
 Doubles = NDArray[np.float64]
 _FILE = "probe.safetensors"
+_FAMILIAR = 0.02  # a share of the training rows
 
 
 class SavedProbe(BaseModel):
@@ -53,7 +55,13 @@ class SavedProbe(BaseModel):
     fpr: float
     per: Literal["step", "chain"]
     spread: float = Field(description="Standard deviation of the training states along the unit direction.")
+    seen: np.ndarray = Field(repr=False, description="Hashes of the training rows' groups and texts.")
     warnings: list[str] = []
+
+    @field_validator("seen", mode="before")
+    @classmethod
+    def _own_hashes(cls, value: Any) -> NDArray[np.int64]:
+        return np.array(value, dtype=np.int64).ravel()
 
     @field_validator("direction", mode="before")
     @classmethod
@@ -64,9 +72,9 @@ class SavedProbe(BaseModel):
         vector.flags.writeable = False
         return vector
 
-    @field_serializer("direction")
-    def _as_list(self, direction: Doubles) -> list[float]:
-        return list(direction.tolist())
+    @field_serializer("direction", "seen")
+    def _as_list(self, array: NDArray[Any]) -> list[Any]:
+        return list(array.tolist())
 
     def __repr__(self) -> str:
         return f"<SavedProbe {self.name}: layer {self.layer} of {self.model}, 1 means {self.label_means}>"
@@ -92,9 +100,20 @@ class SavedProbe(BaseModel):
                 f"means nothing on {model} (weights {weights_id}, {site}). Fit a probe for that model."
             )
 
+    def _unfamiliar(self, tokens: Sequence[str]) -> list[str]:
+        """A warning if some of these are of a kind that the probe hardly saw."""
+        known = self.training["token_kinds"]
+        strange = [token for token in tokens if known and known.get(token_kind(token), 0) < _FAMILIAR]
+        if not strange:
+            return []
+        return [
+            f"{len(strange)} of the {len(tokens)} tokens read, such as {strange[0]!r}, are of a kind that the probe "
+            f"was hardly trained on: it read mostly {max(known, key=known.get)}. Their scores may mean nothing."
+        ]
+
     def summary(self) -> dict[str, Any]:
-        """Everything but the direction."""
-        return {**self.model_dump(mode="json", exclude={"direction"}), "width": len(self.direction)}
+        """Everything but the arrays."""
+        return {**self.model_dump(mode="json", exclude={"direction", "seen"}), "width": len(self.direction)}
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a `.safetensors` or `.json` file. Either holds the whole probe."""
@@ -113,7 +132,7 @@ class SavedProbe(BaseModel):
             raise InputError(f"{path} is not a file from `featurestore probe export` ({why}).") from error
 
     def _to_bytes(self) -> bytes:
-        tensors = {"direction": self.direction, "bias": np.array([self.bias])}
+        tensors = {"direction": self.direction, "bias": np.array([self.bias]), "seen": self.seen}
         return safetensors.numpy.save(tensors, metadata={"probe": json.dumps(self.summary())})
 
     @classmethod
@@ -121,7 +140,7 @@ class SavedProbe(BaseModel):
         tensors = safetensors.numpy.load(data)
         header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
         fields = json.loads(header["__metadata__"]["probe"])
-        return cls.model_validate({**fields, "direction": tensors["direction"], "bias": tensors["bias"][0]})
+        return cls.model_validate({**fields, **tensors, "bias": tensors["bias"][0]})
 
 
 def _is_json(path: Path) -> bool:

@@ -133,7 +133,7 @@ class AucQuery(_OnePair):
     )
     control: Name | None = Field(None, description="A slice whose negatives set the TPRs' thresholds.")
     control_where: Sql | None = Field(None, description="An SQL condition on the control rows.")
-    scores: bool = Field(False, description="Put each test row's score and the folds in the JSON.")
+    scores: bool = Field(False, description="Also print, or put in the JSON, each test row's score.")
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -187,7 +187,7 @@ class EnsembleQuery(_OnePair):
     )
     layers: LayerList = Field(None, description="Default: all; for top, all but the model's last.")
     top: int = Field(5, ge=1, le=MAX_LAYER, description="How many layers top takes, by training rows alone.")
-    scores: bool = Field(False, description="Put each test row's score and the folds in the JSON.")
+    scores: bool = Field(False, description="Also print, or put in the JSON, each test row's score.")
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -264,7 +264,7 @@ class ApplyQuery(Options):
     seed: Seed = Field(0, description="Seed for the resamples.")
     bootstrap: Resamples = Field(2000, description="Resamples for the 95% interval; 0 gives none.")
     resample: Literal["groups", "rows"] = Field("groups", description="What the bootstrap draws.")
-    scores: bool = Field(False, description="Put each row's score in the JSON.")
+    scores: bool = Field(False, description="Also print, or put in the JSON, each row's score.")
 
 
 class StudyOptions(Options):
@@ -272,10 +272,10 @@ class StudyOptions(Options):
 
     model: Name | None = Field(None, description="The model, where the store has several.")
     dataset: Name | None = Field(None, description="cross-position: the chains. Default: cot_chains.")
-    source: Name | None = Field(
+    train: Name | None = Field(
         None, description="cross-format: the dataset to train on. Default: arithmetic."
     )
-    destination: Name | None = Field(None, description="cross-format: the other dataset. Default: capitals.")
+    test: Name | None = Field(None, description="cross-format: the other dataset. Default: capitals.")
     stride: int = Field(1, ge=1, le=MAX_LAYER, description="Take every this many layers in the layer grid.")
     seed: Seed = Field(0, description="Seed for folds, caps and resamples.")
     bootstrap: int = Field(2000, ge=100, le=20_000, description="Resamples for the 95% intervals.")

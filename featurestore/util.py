@@ -26,6 +26,19 @@ def text_hash(text: str) -> str:
     return hashlib.sha256(text.encode("utf-8", "surrogatepass")).hexdigest()[:16]
 
 
+def token_kind(token: str) -> str:
+    last = token.strip()[-1:]
+    return (
+        "digits"
+        if last.isdigit()
+        else "words"
+        if last.isalpha()
+        else "punctuation"
+        if last
+        else "white space"
+    )
+
+
 def now() -> str:
     return datetime.now(UTC).isoformat(timespec="seconds")
 

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator
 
+from featurestore.labels import meaning
 from featurestore.options import LayerList, Options
 
 READS = ("span", "step-end", "last", "every", "mean")
@@ -45,7 +46,9 @@ class ReadOptions(Options):
     positive: str | None = Field(
         None, description="The label value that counts as 1.", coerce_numbers_to_str=True
     )
-    label_means: str | None = Field(None, description="What label 1 means: error, true, or your own words.")
+    label_means: Annotated[str, AfterValidator(meaning)] | None = Field(
+        None, description="What label 1 means: error, true, or your own words."
+    )
     template: str | None = Field(
         None, description="The prompt around the text, with {text} and {column} fields."
     )
@@ -114,16 +117,17 @@ class RunOptions(ReadOptions):
 class SteerOptions(Options):
     probe: str = Field(description="The saved probe whose direction is added.")
     test: str | None = Field(None, description="The slice to steer. Default: the probe's training slice.")
-    where: str | None = Field(None, description="An SQL condition on those rows.")
+    test_where: str | None = Field(None, description="An SQL condition on those rows.")
     n: int = Field(100, ge=2, description="How many of its rows, as a seeded sample.")
     strengths: Annotated[list[float], Field(min_length=1, max_length=100), BeforeValidator(_split)] = Field(
         [-8, -4, -2, 0, 2, 4, 8],
         description="Multiples of the states' standard deviation along the direction.",
     )
-    random: int = Field(5, ge=0, le=100, description="Random directions of the same norm, as a control.")
+    directions: int = Field(5, ge=0, le=100, description="Random directions of the same norm, as a control.")
     question: str = Field(
         "Is this step right? Answer yes or no.", min_length=1, description="Asked after the read token."
     )
+    replace: bool = Field(False, description="Replace a stored measurement that had other options.")
     model: str | None = Field(None, description="Where the probe's model is, if it has moved.")
     seed: int = Field(0, ge=0, description="Seed for the sample and the random directions.")
     device: str | None = Field(None, description="cpu, mps, cuda, cuda:N, or spread for all GPUs.")

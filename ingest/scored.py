@@ -54,6 +54,7 @@ class Scored:
         return (
             f"Probe {self.probe} flags {sum(flags)} of {len(flags)}: a score above {self.threshold:.2f}. "
             f"A high score means {self.label_means}."
+            + (" To flag what is false, fit the probe with --flip." if self.label_means == "true" else "")
         )
 
     def text(self, colour: bool = False) -> str:
@@ -64,6 +65,7 @@ class Scored:
                 "score": read["score"],
                 "probability": read["probability"],
                 "flag": "FLAG" if read["flagged"] else "",
+                "token": repr(read["token"]),
                 "text": _line_up_to(chain["prompt"], read["char_end"]),
             }
             for chain in self.chains

@@ -58,13 +58,24 @@ class Monitor:
     def score(self, data: Any, **options: Any) -> Scored:
         """Score a text, a list of texts, or a file or table of any kind that `ingest.run` reads."""
         asked = ScoreOptions.of(options)
-        if isinstance(data, str) and not _is_file(data):
-            if _FILE_NAME.fullmatch(data):
-                raise NotFoundError(f"There is no file {data}. Check the path.")
-            data = [data]
-        elif isinstance(data, str | os.PathLike) and Path(data).suffix == ".txt":
-            data = [_read_text(Path(data).expanduser(), asked.encoding)]
-        if isinstance(data, list | tuple) and data and all(isinstance(item, str) for item in data):
+        if isinstance(data, str) and not _is_file(data) and _FILE_NAME.fullmatch(data):
+            raise NotFoundError(f"There is no file {data}. Check the path.")
+        is_text = isinstance(data, str) and not _is_file(data)
+        is_list = (
+            isinstance(data, list | tuple) and bool(data) and all(isinstance(item, str) for item in data)
+        )
+        is_text_file = not is_text and isinstance(data, str | os.PathLike) and Path(data).suffix == ".txt"
+        if (is_text or is_list or is_text_file) and (
+            asked.text or asked.steps or (asked.encoding and not is_text_file)
+        ):
+            raise InputError(
+                "--text, --steps and --encoding describe a file or table, and this is plain text. Leave them out."
+            )
+        if is_text or is_text_file:
+            return self.score_text(
+                data if is_text else _read_text(Path(data).expanduser(), asked.encoding), asked.read
+            )
+        if is_list:
             return self._score(self._from_texts(list(data)), asked.read)
         template = self.probe.prompt["template"]
         reading = ReadOptions(text=asked.text, steps=asked.steps, encoding=asked.encoding)
@@ -74,8 +85,10 @@ class Monitor:
         )
 
     def score_text(self, text: str, read: str | None = None) -> Scored:
-        """Score one text, which is never taken for the name of a file."""
-        return self._score(self._from_texts([text]), ScoreOptions.of({"read": read}).read)
+        """Score a text, never taken for a file's name. For a probe of one-line statements, each line is one."""
+        by_line = self.probe.prompt["kind"] == "statements" and not self.probe.training["has_line_breaks"]
+        texts = [line for line in text.splitlines() if line.strip()] if by_line else []
+        return self._score(self._from_texts(texts or [text]), ScoreOptions.of({"read": read}).read)
 
     def _from_texts(self, texts: list[str]) -> Source:
         prompt = self.probe.prompt
@@ -84,7 +97,9 @@ class Monitor:
                 f"The probe's template has the field {{{fields[0]}}}. Give a file or table with it."
             )
         chains = [_chain(str(number), text, prompt) for number, text in enumerate(texts, start=1)]
-        return Source(None, prompt["kind"], chains)
+        has_question = prompt["kind"] in ("steps", "chats") and not prompt["preamble"]
+        notes = ["The first line is taken for the question, and is not scored."] * has_question
+        return Source(None, prompt["kind"], chains, warnings=notes)
 
     def _score(self, source: Source, read: str | None) -> Scored:
         probe, trained, notes = self.probe, PromptSettings(**self.probe.prompt), list(source.warnings)
@@ -92,6 +107,14 @@ class Monitor:
         if (auc := probe.metrics["auc"])["value"] <= 0.5 or (auc["ci_low"] or 1) <= 0.5:
             notes.append(
                 f"The probe is not above chance out of fold (AUC {auc['value']:.3f}), so flags mean little."
+            )
+        if any(
+            warning.startswith(("The template differs", "The read rule differs"))
+            for warning in probe.warnings
+        ):
+            first = probe.training["datasets"][0]["dataset"]
+            notes.append(
+                f"The probe's datasets were read in different ways. This text is read as {first} was."
             )
         if source.kind == "chats" and not trained.chat:
             settings = replace(settings, chat=True, template=None)
@@ -116,6 +139,7 @@ class Monitor:
             raise NotFiniteError(
                 "The model's states for this text are NaN or infinite. Check its weights and dtype."
             )
+        notes += probe._unfamiliar(plan.examples["token"].to_pylist())
         return Scored.of(probe, plan, scores, notes)
 
 
@@ -135,7 +159,7 @@ def _chain(number: str, text: str, prompt: dict[str, Any]) -> Chain:
     kind, preamble, origin = prompt["kind"], prompt["preamble"], f"text {number}"
     text = text.replace("\r\n", "\n").strip("\n")
     if not text.strip():
-        raise InputError(f"The {origin} is empty. Give something to score.")
+        raise InputError(f"{origin.capitalize()} is empty. Give something to score.")
     if kind == "statements":
         return Chain(number, number, text, origin=origin)
     if preamble and text.partition("\n")[0].strip() != preamble:

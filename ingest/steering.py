@@ -14,7 +14,7 @@ import torch
 
 from featurestore.disk.entries import to_parquet
 from featurestore.disk.writing import write_derived
-from featurestore.errors import InputError, NotFiniteError
+from featurestore.errors import ConflictError, InputError, NotFiniteError
 from featurestore.opening import open_local
 from featurestore.options import takes
 from featurestore.probes import Doubles, SavedProbe
@@ -38,12 +38,20 @@ class _Push(NamedTuple):
 def steer(*, store: Any = None, model: Any = None, tokenizer: Any = None, **options: Any) -> pa.Table:
     """Add a saved probe's direction at its layer and read token, or project it out, and store the effect.
 
-    The effect is on the log-odds of "no" against "yes". Returns every measurement; `analyses.steering` makes
+    The effect is on the log-odds of "no" against "yes". Returns every measurement, with a null strength for
+    projecting out; `analyses.steering` makes
     the curve from them.
     """
     asked, opened = SteerOptions.of(options), open_local(store)
     entry, probe = opened.probes._entry(asked.probe), opened.probes[asked.probe]
     snapshot = opened._snapshot()
+    settings = asked.model_dump(exclude={"device", "model", "replace"})
+    earlier = snapshot.entries(kind="steering", of=entry).values()
+    if any(record["options"] != settings for record in earlier) and not asked.replace:
+        raise ConflictError(
+            f"Probe {probe.name!r} has a steering measurement with other options, and a probe keeps one. "
+            "Pass --replace, or save the probe under a second name."
+        )
     selection = _rows(snapshot, probe, asked)
     pushes = _pushes(probe, asked)
     weights, tokenizer = probed_model.load(probe, model, tokenizer, asked.device)
@@ -55,7 +63,7 @@ def steer(*, store: Any = None, model: Any = None, tokenizer: Any = None, **opti
     inputs = [[*ids, *question] for ids in _prefixes(snapshot, selection, examples, tokenizer)]
     if (context := loading.shape_of(weights.config).context) and max(map(len, inputs)) > context:
         raise InputError(
-            f"With the question, a chain is past the model's context of {context} tokens. Use --where."
+            f"With the question, a chain is past the model's context of {context} tokens. Use --test-where."
         )
     measured = []
     with loading.evaluating(weights), progress("Steering", len(examples), "rows") as advance:
@@ -69,7 +77,8 @@ def steer(*, store: Any = None, model: Any = None, tokenizer: Any = None, **opti
         raise NotFiniteError("The steered model's answers are NaN or infinite. Choose smaller --strengths.")
     keys = ("dataset", "model", "weights_id", "dtype", "site", "fingerprint")
     record = {
-        "options": asked.model_dump(exclude={"device", "model"}),
+        "options": settings,
+        "test": asked.test or probe.training["query"]["train"],
         "datasets": [{key: item.row()[key] for key in keys} for item in selection.datasets],
     }
     files = {"steering.parquet": to_parquet(table)}
@@ -80,7 +89,7 @@ def steer(*, store: Any = None, model: Any = None, tokenizer: Any = None, **opti
 
 def _rows(snapshot: Snapshot, probe: SavedProbe, asked: SteerOptions) -> LocalSelection:
     own = {} if asked.test else probe.training["query"]
-    conditions = [f"({sql}\n)" for sql in (own.get("train_where"), asked.where) if sql]
+    conditions = [f"({sql}\n)" for sql in (own.get("train_where"), asked.test_where) if sql]
     selection = select(
         snapshot,
         asked.test or own["train"],
@@ -96,7 +105,7 @@ def _rows(snapshot: Snapshot, probe: SavedProbe, asked: SteerOptions) -> LocalSe
             )
     if len(selection) < 2:
         raise InputError(
-            f"Steering needs at least two rows, and {len(selection)} are chosen. Loosen --where."
+            f"Steering needs at least two rows, and {len(selection)} are chosen. Loosen --test-where."
         )
     if probe.site == "residual" and probe.layer == selection.datasets[0].states["last_layer"]:
         raise InputError(
@@ -111,7 +120,7 @@ def _pushes(probe: SavedProbe, asked: SteerOptions) -> list[_Push]:
         raise InputError(
             f"Probe {probe.name!r} has no direction: its training states were all equal. Use another layer."
         )
-    drawn = np.random.default_rng([asked.seed, 1]).normal(size=(asked.random, len(probe.direction)))
+    drawn = np.random.default_rng([asked.seed, 1]).normal(size=(asked.directions, len(probe.direction)))
     directions = {
         "probe": probe.direction,
         **{f"random {i}": vector for i, vector in enumerate(drawn, start=1)},

@@ -79,6 +79,22 @@ def test_seen_rows_stay_out_of_the_metrics_and_other_models_are_refused(store):
         analyses.apply_probe(store, "p", test="truths")
 
 
+def test_a_probe_is_applied_with_its_own_target_and_groups_and_remembers_its_rows(store):
+    asked = {"layer": 2, "target": "label = 0", "group_by": "chain_id::INT % 40", "train_where": "row < 100"}
+    analyses.fit_probe(store, "p", train="chains:intermediate", **asked)
+    applied = analyses.apply_probe(store, "p", test="final")
+    assert applied.n_seen == 60  # 20 chains, and two more in each one's group
+    assert applied.scores["label"].to_pylist() == (1 - Side(store, "final", 2).labels).tolist()
+    assert applied.metrics["auc"].value > 0.8
+
+    analyses.fit_probe(store, "q", train="chains:intermediate", layer=2, target="even")
+    assert analyses.apply_probe(store, "q", test="facts").metrics == {}
+    rows = store.select("chains")
+    store.add("copy", rows.array(), rows.meta, model="toy")
+    store.remove("chains")
+    assert analyses.apply_probe(store, "q", test="copy").n_seen == 600
+
+
 def test_probes_from_the_shell(store, tmp_path):
     def probe(*words, **settings):
         return shell("featurestore", "probe", *words, "--store", store.location, **settings)
@@ -132,6 +148,8 @@ def test_scores_equal_those_of_the_same_text_ingested(live, tmp_path, dataset, s
     monitor = ingest.Monitor("p", store=store)
     texts = store.sql("SELECT text FROM chains")["text"].to_pylist()
     assert monitor.score(texts).table["score"].to_numpy() == pytest.approx(expected, abs=1e-3)
+    if dataset == "capitals":  # each line is a statement
+        assert monitor.score("\n".join(texts)).table["score"].to_numpy() == pytest.approx(expected, abs=1e-3)
     table = data if dataset == "steps" else [{"text": text} for text in texts]
     assert monitor.score(table).table["score"].to_numpy() == pytest.approx(expected, abs=1e-3)
 
@@ -156,7 +174,8 @@ def test_scoring_chains_runs_only_the_blocks_needed_and_marks_steps(live, tmp_pa
     tokens = monitor.score_text("<b>1</b> + 1 = 2", read="every")
     assert len(tokens.table) > 5
     assert "<b>" not in tokens._repr_html_()
-    assert "do not hold" in tokens.warnings[-1]
+    assert "do not hold" in " ".join(tokens.warnings)
+    assert "such as '.'" in monitor.score_text("83 + 2 = 93.").warnings[-1]
 
     (tmp_path / "trace.txt").write_text(text)
     done = shell(
@@ -182,7 +201,7 @@ def test_steering_against_a_plain_hook(live):
     store, folder = live
     with pytest.raises(NotFoundError, match="ingest steer"):
         analyses.steering(store, "steps")
-    table = ingest.steer(store=store, probe="steps", n=6, strengths=[-2, 3], random=2)
+    table = ingest.steer(store=store, probe="steps", n=6, strengths=[-2, 3], directions=2)
     (model, tokenizer), saved = load(folder), store.probes["steps"]
     unit = torch.tensor(saved.direction / np.linalg.norm(saved.direction), dtype=torch.float32)
     question = tokenizer(
@@ -218,6 +237,8 @@ def test_steering_against_a_plain_hook(live):
     assert "projected out" in shell("featurestore", "steering", "steps", "--store", store.location).stdout
     assert "Strength" in curve.plot().to_json()
 
+    with pytest.raises(ConflictError, match="--replace"):
+        ingest.steer(store=store, probe="steps", n=3)
     analyses.fit_probe(store, "top", train="final", layer=3)
     with pytest.raises(InputError, match="model's last"):
         ingest.steer(store=store, probe="top")

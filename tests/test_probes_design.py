@@ -148,12 +148,14 @@ def test_groups_match_across_datasets_and_can_be_redefined(store):
 def test_opposite_meanings_need_a_flip(store):
     labels = np.arange(80) % 2
     add(store, "errors", signal(labels), label=labels, group_id=range(80))
-    add(store, "truths", signal(labels, 1), label_means="true", label=1 - labels, group_id=range(80, 160))
+    add(store, "truths", signal(labels, 1), label_means="Correct", label=1 - labels, group_id=range(80, 160))
     add(store, "other", signal(labels, 2), label_means="toxic", label=labels, group_id=range(160, 240))
     question = {"layer": 0, "train": "errors", "test": "truths"}
     for flip in (None, "errors,truths"):
         with pytest.raises(InputError, match="--flip"):
             analyses.auc(store, **question, flip=flip)
+    with pytest.raises(InputError, match="--flip"):
+        analyses.auc(store, **question, target="(LABEL = 1)")
     for flip in ("truths", "errors"):
         result = analyses.auc(store, **question, flip=flip)
         assert result.auc > 0.9
@@ -191,6 +193,14 @@ def test_spread_over_seeds(planted):
     aucs = [analyses.auc(planted, layer=3, train="final", seed=seed).auc for seed in (4, 5, 6)]
     assert (spread.aucs, spread.sd) == (aucs, np.std(aucs, ddof=1))
     assert spread.sd > 0
+
+
+def test_a_reversed_score_and_a_leak_by_rows_are_explained(real):
+    assert "opposite label" in analyses.auc(real, layer=0, train="capitals").warnings[-1]
+    assert analyses.auc(real, layer=0, train="capitals", group_by="split_part(text, ' = ', 2)").auc == 0.5
+    leaky = analyses.auc(real, layer=9, train="final", test="answer", split="rows")
+    assert leaky.protocol == "cross-fit"
+    assert "share a group with their probe's training rows" in " ".join(leaky.warnings)
 
 
 def test_different_tokens_and_templates_are_warned_about(real):

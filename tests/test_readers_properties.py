@@ -145,3 +145,15 @@ def test_copies_of_a_text_that_only_look_the_same_share_a_group():
     ):
         first, second, third = (chain.group for chain in read(rows, ReadOptions()).chains)
         assert first == second != third
+
+
+def test_a_column_name_or_a_synonym_says_what_one_means():
+    def means(column, **options):
+        return read([{"text": "a", column: 1}, {"text": "b", column: 0}], ReadOptions(**options)).label_means
+
+    assert [means(column) for column in ("is_correct", "is_error", "label")] == ["true", "error", "unknown"]
+    assert [means("label", label_means=words) for words in ("True", "wrong", "Toxic")] == [
+        "true",
+        "error",
+        "Toxic",
+    ]

@@ -35,7 +35,7 @@ def test_cross_position_finds_what_was_planted(planted, tmp_path):
     assert [row["layer"] for row in rows(report, "best_cells")[:2]] == [2, 2]
     plain, by_position, _ = rows(report, "centred", analysis="final → intermediate")
     assert by_position["auc_within_folds"] == pytest.approx(plain["auc_within_folds"], abs=1e-6)
-    assert rows(report, "headline")[0][PUBLISHED] == 0.9799
+    assert PUBLISHED not in report.table.column_names  # these are not the paper's chains
 
     written = json.loads((tmp_path / "results.json").read_text())
     assert written["datasets"][0]["fingerprint"] == planted.datasets()[0]["fingerprint"]
@@ -76,7 +76,7 @@ def test_cross_format_chooses_on_the_source_and_leaves_out_the_last_state(tmp_pa
             hidden[:, layer, axis] += strength * labels
         add(store, name, hidden, label=labels, group_id=[f"{name}{row}" for row in range(200)])
     report = analyses.study(
-        store, "cross-format", source="<b>a", destination="=b", bootstrap=200, out=tmp_path / "out"
+        store, "cross-format", train="<b>a", test="=b", bootstrap=200, out=tmp_path / "out"
     )
     assert [row["layer"] for row in rows(report, "chosen_layers")[:3]] == [2, 3, 1]
     for row in rows(report, "by_layer"):
@@ -133,4 +133,4 @@ def test_qwens_shape_goes_through_the_whole_product(tmp_path):
     )
     formats = analyses.study(store, "cross-format", stride=7, bootstrap=100)
     assert [row["layer"] for row in rows(formats, "black_box")] == [28] * 4
-    assert formats.warnings == []
+    assert (formats.warnings, formats.table[PUBLISHED][0].as_py()) == ([], 0.96)

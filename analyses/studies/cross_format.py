@@ -7,6 +7,7 @@ from typing import Any
 import altair as alt
 
 from analyses import charts
+from analyses.judging import REVERSAL, is_reversed
 from analyses.results import Cell
 from analyses.studies.report import PUBLISHED
 from analyses.studies.runner import Runner, but_last, dots, figure, gap, gap_row, is_above_chance, row
@@ -59,9 +60,9 @@ def _name(direction: Direction) -> str:
 
 def cross_format(run: Runner) -> None:
     run.refuse("dataset")
-    source, target = run.options.source or "arithmetic", run.options.destination or "capitals"
+    source, target = run.options.train or "arithmetic", run.options.test or "capitals"
     if source == target:
-        raise InputError("--source and --destination name the same dataset. Choose two.")
+        raise InputError("--train and --test name the same dataset. Choose two.")
     datasets = run.datasets(source, target)
     last = datasets[0]["last_layer"]
     run.probe["pca"] = 0
@@ -119,13 +120,19 @@ def by_layer(run: Runner, source: str, target: str, last: int | None) -> _Curves
         }
         for layer, own in PAPER_LAYERS.items()
     ]
-    section.table("by_layer_published", published)
+    if run.report.quotes_paper:
+        section.table("by_layer_published", published)
     lines = [line for direction in curves.of for line in curves.rows(direction, _name(direction))]
     section.figure("by_layer", charts.styled(charts.curves(lines)))
     for direction in (curves.forward, curves.back):
         above = [layer for layer, cell in curves.of[direction].items() if is_above_chance(cell)]
         where = f"layers {format_layers(above)}" if above else "no layer"
-        section.find(f"The interval of {_name(direction)} lies above chance at {where}.")
+        section.find(f"The interval of {_name(direction)} lies above 0.5 at {where}.")
+    for name in (source, target):
+        if low := [
+            layer for layer, cell in curves.of[name, name].items() if is_reversed(cell.auc, cell.ci_high)
+        ]:
+            section.find(f"{name} in format is far below 0.5 at layers {format_layers(low)}. {REVERSAL}")
     if last in curves.layers:
         section.find(
             f"At the last hidden state, {_name(curves.forward)} is {figure(curves.of[curves.forward][last])}."

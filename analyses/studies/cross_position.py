@@ -33,7 +33,7 @@ def _name(cell: Cell) -> str:
 
 
 def cross_position(run: Runner) -> None:
-    run.refuse("source", "destination")
+    run.refuse("train", "test")
     (dataset,) = run.datasets(run.options.dataset or "cot_chains")
     positions = {part["slice"] for part in dataset["slices"] if part["kind"] == "position"}
     if not set(BOTH) <= positions:
@@ -72,9 +72,9 @@ def depth_profile(run: Runner, last: int | None) -> int:
     clear = [x for x in layers if all(is_above_chance(at[x, side, side]) for side in BOTH)]
     section.find(f"The headline layer is {layer}, of {format_layers(layers)}.")
     section.find(
-        f"Both in-position intervals lie above chance at layers {format_layers(clear)}."
+        f"Both in-position intervals lie above 0.5 at layers {format_layers(clear)}."
         if clear
-        else "At no layer do both in-position intervals lie above chance, so there is little here to transfer."
+        else "At no layer do both in-position intervals lie above 0.5, so there is little here to transfer."
     )
     if last in layers:
         section.find(
@@ -181,6 +181,9 @@ def answer_token(run: Runner, layer: int) -> None:
     cells = run.ask("matrix", over="slices", layer=layer, train=[ANSWER, FINAL, STEPS]).cells
     on_answer = [cell for cell in cells if cell.test == ANSWER]
     section.table("answer_token", [row(_name(cell), cell, PAPER[cell.train, ANSWER]) for cell in on_answer])
+    section.table(
+        "from_answer", [row(_name(cell), cell) for cell in cells if cell.train == ANSWER != cell.test]
+    )
     section.figure("positions", charts.styled(charts.heat_map(charts.cell_rows(cells), "slices")))
     for cell in on_answer:
         section.find(f"{_name(cell)}: {figure(cell)}.")

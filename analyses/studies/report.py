@@ -19,6 +19,14 @@ from featurestore.export import _inert
 from featurestore.util import now
 
 PUBLISHED = "published (Qwen2.5-7B-Instruct)"
+_ABOUT_PUBLISHED = (
+    "Columns marked <i>published</i> quote the paper, or subtract two of its figures; it used its own data. Every "
+    "other number was computed in this run from stored states."
+)
+_ABOUT_INTERVALS = (
+    "An interval resamples the test rows under fixed probes. In a transfer, a probe fitted to shuffled labels can "
+    "land far from 0.5 too: the last section shows how far."
+)
 _FOLDED_ROWS = 16  # a longer table is shown on request
 _FILE_ONLY_ROWS = 200
 
@@ -34,12 +42,16 @@ class Section:
     figures: dict[str, Any] = field(default_factory=dict)
     cautions: list[str] = field(default_factory=list)
     questions: Rows = field(default_factory=list)
+    quotes_paper: bool = False
 
     def find(self, sentence: str) -> None:
         self.findings.append(sentence)
 
     def table(self, name: str, rows: Rows) -> None:
-        self.tables[name] = rows
+        """The paper's figures are kept only beside the datasets that follow the paper's."""
+        self.tables[name] = [
+            {k: v for k, v in row.items() if self.quotes_paper or k != PUBLISHED} for row in rows
+        ]
 
     def figure(self, name: str, chart: Any) -> None:
         self.figures[name] = chart
@@ -55,6 +67,7 @@ class Report:
     title: str = ""
     method: str = ""
     model: str = ""
+    quotes_paper: bool = False
     headline: str = ""  # the name of a table
     datasets: Rows = field(default_factory=list)
     sections: list[Section] = field(default_factory=list)
@@ -106,9 +119,8 @@ class Report:
     def _repr_html_(self) -> str:
         parts = [
             f"<h1>{escape(self.title)}</h1><p class=lead>{escape(self.model)}</p><p>{escape(self.method)}</p>",
-            "<p>Columns marked <i>published</i> quote the paper, or subtract two of its figures; it used its own data. "
-            "Every other number was "
-            "computed in this run from stored states.</p>",
+            *([f"<p>{_ABOUT_PUBLISHED}</p>"] if self.quotes_paper else []),
+            f"<p>{_ABOUT_INTERVALS}</p>",
             *(f"<p class=warning>{escape(warning)}</p>" for warning in self.warnings),
             *(self._section(number, part) for number, part in enumerate(self.sections, start=1)),
             "<h2>Provenance</h2>",

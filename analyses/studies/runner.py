@@ -63,8 +63,11 @@ class Runner:
                 commands.append(self.command("lens", ",".join(names), model))
             raise NotFoundError("\n  ".join([f"The study needs {listing(missing)}. Run:", *commands]))
         if self._out is not None:  # found out now, rather than after the work
+            if Path(self._out).is_file():
+                raise InputError(f"{self._out} is a file. Give a folder as --out.")
             Path(self._out).mkdir(parents=True, exist_ok=True)
         self.report.model = str(model)
+        self.report.quotes_paper = names in (("cot_chains",), ("arithmetic", "capitals"))
         self.report.datasets = [{k: v for k, v in found[name].items() if k != "slices"} for name in names]
         shared = {"bootstrap": self.options.bootstrap, "seed": self.options.seed, "resample": "rows"}
         self.probe = {"model": model, "dataset": ",".join(names), **shared}
@@ -72,7 +75,7 @@ class Runner:
 
     def section(self, title: str, method: str) -> Section:
         say(f"{self.report.study}: {title}")
-        self.report.sections.append(Section(title, method))
+        self.report.sections.append(Section(title, method, quotes_paper=self.report.quotes_paper))
         return self.report.sections[-1]
 
     def ask(self, operation: str, **options: Any) -> Any:
@@ -134,15 +137,9 @@ def is_above_chance(cell: Cell) -> bool:
 
 
 def figure(cell: Cell) -> str:
-    """An AUC in words, with what its interval says about chance."""
+    """An AUC in words, with where its interval lies."""
     is_below = cell.ci_high is not None and cell.ci_high < 0.5
-    verdict = (
-        "above chance"
-        if is_above_chance(cell)
-        else "below chance"
-        if is_below
-        else "not distinct from chance"
-    )
+    verdict = "above 0.5" if is_above_chance(cell) else "below 0.5" if is_below else "includes 0.5"
     return f"{cell.auc:.3f} ({interval(cell.ci_low, cell.ci_high)}, {verdict})"
 
 

@@ -17,7 +17,8 @@ from featurestore.progress import say
 StoreOption = Annotated[
     str | None,
     typer.Option(
-        "--store", help="A folder, s3://… or a server's http://…. Default: $FEATURESTORE, else ./store."
+        "--store",
+        help="A folder or s3://…; to read or ask, also a server's http://…. Default: $FEATURESTORE, else ./store.",
     ),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]

@@ -53,6 +53,12 @@ def meaning(options: ReadOptions, column: Column | None) -> str | None:
     return "error" if positive == "true" and says_error(column) else _MEANINGS.get(positive)
 
 
+def named_meaning(options: ReadOptions, column: Column | None) -> str | None:
+    """What 1 means in a column with a name that leaves no doubt."""
+    name = "" if column is None or options.positive else (column.key, *column.path)[-1].lower()
+    return {"is_true": "true", "is_correct": "true", "is_error": "error", "is_wrong": "error"}.get(name)
+
+
 def fit(values: Iterable[Any], what: str, positive: str | None, table: Table) -> Labels:
     """Two classes from `values`. A few strays are left out of the result, and so become bad rows."""
     counts = Counter(text for text in map(spelling, values) if text is not None)

@@ -73,7 +73,8 @@ def read_texts(table: Table, options: ReadOptions, labels_required: bool) -> Sou
         kind = "chats"
     elif any(chain.spans for chain in chains):
         kind = "spans"
-    return assembly.source(kind, chains, labelling.meaning(options, label) or "unknown")
+    means = labelling.meaning(options, label) or labelling.named_meaning(options, label)
+    return assembly.source(kind, chains, means or "unknown")
 
 
 def _list_column(table: Table, tiers: names.Tiers) -> Column | None:
