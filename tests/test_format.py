@@ -1,7 +1,8 @@
 """A committed store of format 1, which every later release must open. Never write it again.
 
 `expected.npz` has its states and labels. `aucs.json` has what scikit-learn's StandardScaler and
-LogisticRegression(class_weight="balanced", tol=1e-8) give for three held-out questions.
+LogisticRegression(class_weight="balanced", tol=1e-8) give for three held-out questions. `derived` is a
+second store, with a logit lens, a saved probe and its steering.
 """
 
 import json
@@ -43,6 +44,19 @@ def test_the_fixture_gives_its_aucs(root, case):
     assert analyses.auc(featurestore.open(root), **case["question"]).auc == pytest.approx(
         case["auc"], abs=0.002
     )
+
+
+@pytest.mark.filterwarnings("ignore::featurestore.FeatureStoreWarning")
+def test_the_fixture_with_a_lens_a_probe_and_its_steering(tmp_path):
+    store = featurestore.open(shutil.copytree(FIXTURE / "derived", tmp_path / "store"))
+    expected = json.loads((FIXTURE / "derived.json").read_text())
+    applied = analyses.apply_probe(store, "p", test="capitals")
+    assert applied.scores["score"].to_pylist() == pytest.approx(expected["scores"], abs=1e-3)
+    assert applied.n_seen == 20
+    assert analyses.steering(store, "p").doses[1].effect == pytest.approx(expected["effect"])
+    on_tokens = analyses.auc(store, layer=2, train="capitals", features="tokens")
+    assert on_tokens.auc == pytest.approx(expected["tokens_auc"], abs=0.002)
+    assert store.verify() == store.gc() == []
 
 
 def test_plain_libraries_read_old_and_new_datasets_of_a_moved_store(root, tmp_path):
