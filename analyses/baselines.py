@@ -26,8 +26,8 @@ from featurestore.snapshot import Snapshot
 class Shuffler:
     """Moves labels between groups, and keeps how they hang together inside one.
 
-    Shuffling rows freely would break that, and make chance look narrower than it is. So groups that have one
-    label exchange it. Other groups exchange all their labels with a group of the same shape, in a new order.
+    Shuffling rows freely would break that, and make chance look narrower than it is. So groups of one shape
+    exchange all their labels, in a new order. Where each of them has a single label, that can go to any shape.
     A held-out test slice keeps its labels.
     """
 
@@ -39,11 +39,13 @@ class Shuffler:
         self._uniform: list[Array] = []
         shapes: dict[tuple[int, ...], list[Array]] = {}
         for own in np.split(order, np.flatnonzero(np.diff(scene.groups[rows][order])) + 1):
-            if np.ptp(scene.labels[rows[own]]) == 0:
-                self._uniform.append(rows[own])
+            shapes.setdefault(tuple(sides[own]), []).append(rows[own])
+        self._mixed = []
+        for shape, groups in shapes.items():
+            if np.ptp(scene.labels[np.array(groups)], axis=1).any():
+                self._mixed.append((np.array(shape), np.array(groups)))
             else:
-                shapes.setdefault(tuple(sides[own]), []).append(rows[own])
-        self._mixed = [(np.array(shape), np.array(groups)) for shape, groups in shapes.items()]
+                self._uniform += groups
 
     def draw(self, rng: np.random.Generator) -> Array:
         labels = self._labels.copy()

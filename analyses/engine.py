@@ -22,6 +22,7 @@ from featurestore.util import digest
 R = TypeVar("R")
 
 C_CHOICES = (1e-4, 1e-3, 1e-2, 1e-1, 1.0, 1e1, 1e2)
+_SCORED_VALUES = 2**23
 _MEMORY_BYTES = 5 * 2**28  # what the fits that run side by side may hold together
 
 Probes = Mapping[Fit, Probe]
@@ -156,9 +157,18 @@ class Engine:
     def scores(self, states: States, pair: Pair, *probes: Probes) -> Array:
         """(sets of probes, test rows). Each row is scored by the probe that was fitted without its fold."""
         scores = np.empty((len(probes), len(pair.rows)))
-        for fold, fit in pair.fits.items():
-            own = pair.folds == fold
-            scores[:, own] = score(states, pair.rows[own], [fitted[fit] for fitted in probes]).T
+        step = max(256, len(pair.rows) if states.is_held else _SCORED_VALUES // states.width)
+
+        def run(start: int) -> None:
+            # Neighbouring rows are taken together, so that states that are not held are read only once.
+            cut = slice(start, start + step)
+            rows, folds = pair.rows[cut], pair.folds[cut]
+            near = states if states.is_held else States(states.take(rows))
+            for fold in np.unique(folds).tolist():
+                own, chosen = np.flatnonzero(folds == fold), [fitted[pair.fits[fold]] for fitted in probes]
+                scores[:, start + own] = score(near, rows[own] if near is states else own, chosen).T
+
+        self.work.map(run, range(0, len(pair.rows), step), most=4)
         return scores
 
     def ranked_layers(self, pair: Pair, layers: Sequence[int]) -> dict[Fit, list[int]]:

@@ -23,6 +23,7 @@ class States:
     """Rows by their number in the scene. `parts` are the runs of columns that can be taken alone."""
 
     layers: Sequence[int] = ()
+    is_held = True  # in memory
 
     def __init__(self, matrix: Array) -> None:
         self.width = matrix.shape[1]
@@ -45,7 +46,8 @@ class Layers(States):
         self._kinds = None if center == "none" else scene.kinds(center)
         self._means = [] if self._kinds is None else work.map(self._mean_of_kinds, self.layers)
         self._held: Array | None = None
-        if len(needed) * self.width * 4 <= HELD_BYTES:
+        self.is_held = len(needed) * self.width * 4 <= HELD_BYTES
+        if self.is_held:
             held = np.empty((len(layers), len(needed), self._each), dtype=np.float32)
             cuts = np.flatnonzero(np.diff(needed // _READ_ROWS, prepend=-1, append=-1))
             runs = [slice(start, stop) for start, stop in pairwise(cuts)]

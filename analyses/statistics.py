@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from analyses.lapack import Array
 
 _CHUNK_VALUES = 2**19
-_KEPT_VALUES = 2**24
+_KEPT_VALUES = 2**23
 
 
 def with_exact_ties(scores: Array) -> Array:
@@ -47,6 +48,27 @@ def threshold(negatives: Array, fpr: float) -> float:
     return float(np.sort(negatives)[::-1][min(int(fpr * len(negatives) + 1e-9), len(negatives) - 1)])
 
 
+def _draws(strata: bytes, count: int, seed: int) -> Iterator[Array]:
+    """(units, some resamples) counts. `strata` has a byte for each unit, and equal ones are drawn together."""
+    kinds = np.frombuffer(strata, dtype=np.uint8)
+    members = [np.flatnonzero(kinds == kind) for kind in np.unique(kinds)]
+    rng, step = np.random.default_rng([seed, 2]), max(1, _CHUNK_VALUES // len(kinds))
+    for start in range(0, count, step):
+        width = min(step, count - start)
+        counts = np.empty((len(kinds), width), dtype=np.int16)
+        for stratum in members:
+            drawn = rng.integers(0, len(stratum), (width, len(stratum)))
+            drawn += np.arange(width)[:, None] * len(stratum)
+            counts[stratum] = np.bincount(drawn.ravel(), minlength=drawn.size).reshape(drawn.shape).T
+        yield counts
+
+
+@lru_cache(maxsize=6)
+def _kept_draws(strata: bytes, count: int, seed: int) -> list[Array]:
+    """The draws do not depend on the scores, so every layer and question on a slice shares them."""
+    return list(_draws(strata, count, seed))
+
+
 class Resamples:
     """Bootstrap draws of the units that one or more samples' rows belong to.
 
@@ -60,20 +82,9 @@ class Resamples:
         holders = np.zeros(len(distinct), dtype=np.int64)
         for index, units in enumerate(self.units):
             holders[units] |= 1 << index
-        self._strata = [np.flatnonzero(holders == kind) for kind in np.unique(holders)]
-        self.n_units, self.count, self._seed = len(distinct), count, seed
-        self._kept = list(self._draw()) if self.n_units * count <= _KEPT_VALUES else None
-
-    def _draw(self) -> Iterator[Array]:
-        rng, step = np.random.default_rng([self._seed, 2]), max(1, _CHUNK_VALUES // self.n_units)
-        for start in range(0, self.count, step):
-            width = min(step, self.count - start)
-            counts = np.empty((self.n_units, width), dtype=np.int16)
-            for stratum in self._strata:
-                drawn = rng.integers(0, len(stratum), (width, len(stratum)))
-                drawn += np.arange(width)[:, None] * len(stratum)
-                counts[stratum] = np.bincount(drawn.ravel(), minlength=drawn.size).reshape(drawn.shape).T
-            yield counts
+        self.n_units = len(distinct)
+        self._recipe = (holders.astype(np.uint8).tobytes(), count, seed)
+        self._is_small = self.n_units * count <= _KEPT_VALUES
 
     def apply(self, statistic: Callable[[Array], Array]) -> Array:
         """A statistic of (units, resamples) counts, for all resamples along its last axis."""
@@ -81,7 +92,7 @@ class Resamples:
         with np.errstate(invalid="ignore", divide="ignore"):  # a resample may lack a class
             parts = [
                 statistic(counts[:, start : start + step])
-                for counts in (self._draw() if self._kept is None else self._kept)
+                for counts in (_kept_draws if self._is_small else _draws)(*self._recipe)
                 for start in range(0, counts.shape[1], step)
             ]
         return np.concatenate(parts, axis=-1) if parts else np.empty(0)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -14,8 +13,10 @@ from featurestore.errors import FeatureStoreError, InputError
 from ingest import packing
 from ingest.anatomy import Anatomy
 from ingest.devices import is_out_of_memory
+from ingest.lanes import in_lanes, lane_count
 from ingest.loading import evaluating
 from ingest.packing import Batch, Item
+from ingest.passes import Passes
 
 # Relative L2 error of a row at a layer, past which a layout is rejected. The 16-bit bounds are twice the
 # most that rounding gave a correct pass on real models, and under the 0.1 that wrong positions usually give.
@@ -24,10 +25,6 @@ TOLERANCE = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 6e-2}
 LAYOUTS = ("prefix trees", "padded batches", "one chain at a time")
 _TREES, _PADDED, _PLAIN = range(3)
 _MASKED_BLOCKS = {"full_attention", "sliding_attention", "chunked_attention"}
-
-
-class _Finished(Exception):
-    """The deepest layer that is wanted has been read."""
 
 
 class _Rejected(Exception):
@@ -46,8 +43,9 @@ class Extractor:
         self.anatomy = Anatomy(model)
         self.layers, self.site, self.say = list(layers), site, say
         self.config = model.config.get_text_config()
-        self.device = model.get_input_embeddings().weight.device
-        self.budget = batch_tokens or (384 if self.device.type == "cpu" else 2048)
+        self._passes = Passes(self.anatomy, layers, site)
+        self.device = self._passes.device
+        self.budget = batch_tokens or (768 if self.device.type == "cpu" else 2048)
         self.layout = _TREES
         self._tolerance = TOLERANCE.get(model.dtype, TOLERANCE[torch.float32])
         # The longest chain and largest batch found right, apart for batches that are one path and that are not.
@@ -59,7 +57,7 @@ class Extractor:
         """Write each item's (layers, width) states to its rows of `out`, calling `advance` with row counts."""
         waiting = {id(item): item for item in items}
         self._respect_limits(max((len(item.ids) for item in items), default=0))
-        with evaluating(self.anatomy.model):
+        with evaluating(self.anatomy.model), self._passes.ready():
             while waiting:
                 try:
                     self._run_batches(waiting, out, advance)
@@ -78,10 +76,9 @@ class Extractor:
 
     def _run_batches(self, waiting: dict[int, Item], out: Floats, advance: Callable[[int], None]) -> None:
         items = list(waiting.values())
-        if self.layout == _PLAIN:
-            batches = [packing.whole(item) for item in items]
-        else:
-            batches = list((packing.trees if self.layout == _TREES else packing.padded)(items, self.budget))
+        # A plain pass may change the model, as when a rotary scale follows the chain's length.
+        lanes = 1 if self.layout == _PLAIN else lane_count(self.device)
+        batches = self._batches(items, lanes)
         # The longest chain first, then by size, so that the first batches are the only ones to check.
         longest = max(len(item.ids) for item in items)
         batches.sort(key=lambda b: (max(len(item.ids) for item in b.items) < longest, -b.ids.size))
@@ -95,14 +92,32 @@ class Extractor:
             advance(len(states))
 
         earlier = None
-        for batch in batches:
-            states = self._plain(batch) if self.layout == _PLAIN else self._checked(batch)
-            on_its_way = (batch, *self._to_host(states))
-            if earlier:  # on a GPU, this batch is running meanwhile
-                keep(*earlier)
-            earlier = on_its_way
+        with in_lanes(
+            self._passes.plain if self.layout == _PLAIN else self._passes.fast, batches, lanes
+        ) as results:
+            for batch, result in zip(batches, results, strict=True):
+                states = result() if self.layout == _PLAIN else self._checked(batch, result)
+                on_its_way = (batch, *self._to_host(states))
+                if earlier:  # on a GPU, this batch is running meanwhile
+                    keep(*earlier)
+                earlier = on_its_way
         if earlier:
             keep(*earlier)
+
+    def _batches(self, items: list[Item], lanes: int) -> list[Batch]:
+        if self.layout == _PLAIN:
+            return [packing.whole(item) for item in items]
+        pack = packing.trees if self.layout == _TREES else packing.padded
+        batches = list(pack(items, self.budget))
+        if (
+            lanes > 1 and len(batches) > 1
+        ):  # equal batches, as many for each lane, so that the lanes end together
+            count = -(-len(batches) // lanes) * lanes
+            budget = sum(batch.ids.size for batch in batches) // count - max(len(item.ids) for item in items)
+            while budget < self.budget and len(even := list(pack(items, max(budget, 1)))) > count:
+                budget += 1 + self.budget // 64
+            return even if budget < self.budget else batches
+        return batches
 
     def _to_host(self, states: Any) -> tuple[Any, Any]:
         """The states in main memory, and for CUDA the event at which their copy is complete."""
@@ -111,16 +126,16 @@ class Extractor:
         host = torch.empty(states.shape, dtype=states.dtype, pin_memory=True).copy_(states, non_blocking=True)
         return host, torch.cuda.current_stream(states.device).record_event()
 
-    def _checked(self, batch: Batch) -> Any:
+    def _checked(self, batch: Batch, result: Callable[[], Any]) -> Any:
         """The batch's states. One that is larger, or has a longer chain, than any before is compared first."""
         lengths = [len(item.ids) for item in batch.items]
         # One path uses no mask, so it says nothing about batches that do.
         is_path = batch.positions is None and len(batch.ids) == 1
         length, size = self._found_right.get(is_path, (0, 0))
         if max(lengths) <= length and (is_path or batch.ids.size <= size):
-            return self._hooked(batch)
+            return result()
         try:
-            states = self._hooked(batch)
+            states = result()
         except Exception as error:  # each architecture refuses a tree's mask in its own way
             if is_out_of_memory(error) or (isinstance(error, FeatureStoreError) and self.site != "residual"):
                 raise
@@ -129,67 +144,13 @@ class Extractor:
         # The last chain lies farthest from its prefix and after the most strangers, so a fault shows there.
         for index in {int(np.argmax(lengths)), len(lengths) - 1}:
             item = batch.items[index]
-            plain = self._plain(packing.whole(item)).float()
+            plain = self._passes.plain(packing.whole(item)).float()
             fast = states[stops[index] - len(item.rows) : stops[index]].float()
             error_size = ((fast - plain).norm(dim=-1) / plain.norm(dim=-1).clamp_min(1e-30)).max().item()
             if not error_size <= self._tolerance and plain.isfinite().all():
                 raise _Rejected(f"their states differ from a plain pass by {error_size:.1e}")
         self._found_right[is_path] = max(length, *lengths), max(size, int(1.1 * batch.ids.size))
         return states
-
-    def _hooked(self, batch: Batch) -> Any:
-        gather, found = self._gatherer(batch), []
-
-        def listener(layer: int, states: Any) -> None:
-            found.append(gather(states))
-            if layer == self.layers[-1]:
-                raise _Finished
-
-        inputs = {"input_ids": torch.from_numpy(batch.ids).to(self.device)}
-        if batch.positions is not None:
-            ends = torch.from_numpy(batch.subtree_ends).to(self.device)
-            index = torch.arange(len(ends), device=self.device)
-            is_ancestor = (index[None] <= index[:, None]) & (index[:, None] < ends[None])
-            dtype = self.anatomy.model.dtype
-            mask = torch.zeros(is_ancestor.shape, dtype=dtype, device=self.device)
-            inputs["attention_mask"] = mask.masked_fill_(~is_ancestor, torch.finfo(dtype).min)[None, None]
-            inputs["position_ids"] = torch.from_numpy(batch.positions).to(self.device)[None]
-        with self.anatomy.listening(self.layers, self.site, listener), suppress(_Finished):
-            self.anatomy.body(**inputs, use_cache=False)
-        return torch.stack(found, dim=1)
-
-    def _plain(self, batch: Batch) -> Any:
-        """The reference: one whole chain, as transformers runs it by default."""
-        if self.site != "residual":
-            return self._hooked(batch)
-        ids = torch.from_numpy(batch.ids).to(self.device)
-        hidden = self.anatomy.body(input_ids=ids, output_hidden_states=True, use_cache=False).hidden_states
-        gather = self._gatherer(batch)
-        return torch.stack([gather(hidden[layer]) for layer in self.layers], dim=1)
-
-    def _gatherer(self, batch: Batch) -> Callable[[Any], Any]:
-        """From a layer's states to the batch's rows. It copies, so that the rest can be freed."""
-        places, counts = (torch.from_numpy(array).to(self.device) for array in batch.reads())
-        pooled = len(places) > len(counts)
-        owners = torch.repeat_interleave(counts) if pooled else None
-
-        def gather(states: Any) -> Any:
-            if states.numel() != batch.ids.size * self.config.hidden_size:
-                raise InputError(
-                    f"A layer's states have shape {tuple(states.shape)}, not one vector of the model's width "
-                    "for each token. Leave that layer out with --layers."
-                )
-            rows = (
-                states.reshape(batch.ids.size, -1).index_select(0, places.to(states.device)).to(self.device)
-            )
-            if not pooled:
-                return rows
-            sums = torch.zeros(len(counts), rows.shape[1], device=self.device).index_add_(
-                0, owners, rows.float()
-            )
-            return sums / counts[:, None]
-
-        return gather
 
     def _respect_limits(self, length: int) -> None:
         """Rule out what is known to be wrong, since 16-bit rounding could hide it from the comparison."""

@@ -170,6 +170,14 @@ def test_shuffles_keep_the_structure_of_groups(planted):
     assert (drawn("facts", "facts")[0].reshape(-1, 2).sum(axis=1) == 1).all()
 
 
+def test_shuffles_move_labels_to_clean_chains_too(tmp_path):
+    store, chains = featurestore.open(tmp_path, create=True), np.arange(400) // 4
+    add(store, "d", np.ones((400, 2)), label=(np.arange(400) % 4 == 0) & (chains < 50), group_id=chains)
+    setting = Setting(store._snapshot(), AucQuery(layer=0, train="d"), Work())
+    labels = Shuffler(setting.scene, setting.pair).draw(np.random.default_rng(0))
+    assert 15 < labels[chains >= 50].sum() < 35
+
+
 def test_layers_on_a_dask_cluster(planted):
     from featurestore.clusters import dask_client
 
