@@ -190,3 +190,21 @@ def test_a_tree_holds_each_prefix_once(seed):
         assert tree.ids[0, places].tolist() == item.needed.tolist()
         visible = [at for at in range(places[-1] + 1) if tree.subtree_ends[at] > places[-1]]
         assert visible == places.tolist()
+
+
+@pytest.mark.parametrize("query_heads", [2, 4])
+def test_attention_by_tiles_equals_attention_under_the_whole_mask(query_heads):
+    from ingest import packing, tree_attention
+
+    rng, zero = np.random.default_rng(0), np.zeros(1, dtype=np.int64)
+    chains = [rng.integers(0, 3, rng.integers(2, 14)).astype(np.int32) for _ in range(90)]
+    (batch,) = packing.trees([packing.Item(ids, zero, zero + len(ids) - 1, zero) for ids in chains], 10**6)
+    mask = tree_attention.tree_mask(batch.subtree_ends, torch.float32, "cpu")
+    parts = [
+        torch.tensor(rng.normal(size=(1, heads, batch.ids.size, 8))).float() for heads in (query_heads, 2, 2)
+    ]
+    attend = torch.nn.functional.scaled_dot_product_attention
+    with tree_attention.tiled(mask, batch.subtree_ends) as mode:
+        found = attend(*parts, attn_mask=mask, enable_gqa=True)
+    assert mode is not None
+    torch.testing.assert_close(found, attend(*parts, attn_mask=mask, enable_gqa=True))
