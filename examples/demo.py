@@ -35,6 +35,10 @@ def main() -> None:
         analyses.study(store, name, out=f"reports/{name}", model=model)
 
     print("\nBest layers: " + "; ".join(f"{name} {c.auc:.2f} at {c.layer}" for name, c in best.items()) + ".")
+    if cells[0].auc < 0.4:
+        print(
+            "capitals starts far below 0.5 because each city recurs in another fold with the opposite label."
+        )
     if best["cot_chains:final"].auc < 0.7:
         print(
             "This model can hardly add, so it shows little or nothing for wrong sums. For a model that can, try\n"
