@@ -161,8 +161,7 @@ class Scene:
         return [x for x in layers if not (but_last and wanted is None and x == self.last_layer)] or layers
 
     def provenance(self) -> list[dict[str, Any]]:
-        keys = ("dataset", "model", "weights_id", "dtype", "site", "fingerprint")
-        return [{key: dataset.row()[key] for key in keys} for dataset in self.datasets]
+        return [dataset.provenance() for dataset in self.datasets]
 
     def differences(self, train: Slice, test: Slice) -> list[str]:
         """Warnings about what the two sides do not have in common."""

@@ -52,6 +52,11 @@ class Dataset:
             "zarr_path": f"entries/{self.states_id}/hidden.zarr",
         }
 
+    def provenance(self) -> dict[str, Any]:
+        """What a result records of the data that it was computed from."""
+        row = self.row()
+        return {key: row[key] for key in ("dataset", "model", "weights_id", "dtype", "site", "fingerprint")}
+
     def slices(self) -> list[dict[str, Any]]:
         """The names that select part of it, with their label counts."""
         return [

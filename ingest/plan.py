@@ -20,7 +20,7 @@ from ingest.chains import BadRow, Chain
 from ingest.loading import Shape
 from ingest.packing import Ints, Item
 from ingest.prompts import Prompt, PromptSettings, Unreadable, render
-from ingest.tokens import Read, Tokens, decode, from_ids, locate, tokenise
+from ingest.tokens import Read, Tokens, decode, from_ids, locate, tokenise, tokens_hash
 
 _CHAINS_AT_ONCE = 512
 
@@ -159,7 +159,6 @@ def _describe(
         }
         for name, value in row.items():
             examples[name].append(value)
-    tokens_hash = hashlib.sha256(tokens.ids.astype("<i4").tobytes()).hexdigest()[:32]
-    values = (chain.id, text, prompt.text, len(tokens.ids), tokens_hash)
+    values = (chain.id, text, prompt.text, len(tokens.ids), tokens_hash(tokens.ids))
     for name, value in zip(("chain_id", "text", "prompt", "n_tokens", "tokens_hash"), values, strict=True):
         chains[name].append(value)

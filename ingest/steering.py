@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
@@ -25,7 +24,7 @@ from ingest import loading, probed_model
 from ingest.anatomy import Anatomy
 from ingest.options import SteerOptions
 from ingest.prompts import Prompt
-from ingest.tokens import tokenise
+from ingest.tokens import tokenise, tokens_hash
 
 
 class _Push(NamedTuple):
@@ -75,11 +74,10 @@ def steer(*, store: Any = None, model: Any = None, tokenizer: Any = None, **opti
     table = pa.Table.from_pylist(measured)
     if not np.isfinite(table["log_odds"].to_numpy()).all():
         raise NotFiniteError("The steered model's answers are NaN or infinite. Choose smaller --strengths.")
-    keys = ("dataset", "model", "weights_id", "dtype", "site", "fingerprint")
     record = {
         "options": settings,
         "test": asked.test or probe.training["query"]["train"],
-        "datasets": [{key: item.row()[key] for key in keys} for item in selection.datasets],
+        "datasets": [item.provenance() for item in selection.datasets],
     }
     files = {"steering.parquet": to_parquet(table)}
     write_derived(snapshot.storage, f"the steering of probe {probe.name!r}", "steering", entry, record, files)
@@ -146,7 +144,7 @@ def _prefixes(
     for example in examples:
         chain, is_chat = chains[example["dataset"], example["chain_id"]]
         ids = tokenise([Prompt(chain["prompt"], [], [], is_chat)], tokenizer)[0].ids
-        if hashlib.sha256(ids.astype("<i4").tobytes()).hexdigest()[:32] != chain["tokens_hash"]:
+        if tokens_hash(ids) != chain["tokens_hash"]:
             raise InputError(
                 f"Chain {example['chain_id']} of {example['dataset']} does not tokenise as it did when it was "
                 "stored. Steer data that was given as text, with the same tokenizer."

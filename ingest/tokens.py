@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
@@ -76,6 +77,10 @@ def from_ids(chain: Chain, tokenizer: Any, vocabulary: int) -> tuple[Prompt, Tok
     everything = (0, int(edges[-1]))
     prompt = Prompt("".join(pieces), spans or [Span(*everything)], [everything])
     return prompt, Tokens(np.array(ids, dtype=np.int32), edges[:-1], edges[1:])
+
+
+def tokens_hash(ids: NDArray[np.int32]) -> str:
+    return hashlib.sha256(ids.astype("<i4").tobytes()).hexdigest()[:32]
 
 
 def decode(tokenizer: Any, token: int) -> str:
