@@ -28,7 +28,7 @@ _MASKED_BLOCKS = {"full_attention", "sliding_attention", "chunked_attention"}
 
 
 class _Rejected(Exception):
-    """The layout does not give this model's states."""
+    """The layout does not give this model's states. The arguments are why, and the way that was tried."""
 
 
 class Extractor:
@@ -48,8 +48,8 @@ class Extractor:
         self.budget = batch_tokens or (768 if self.device.type == "cpu" else 2048)
         self.layout = _TREES
         self._tolerance = TOLERANCE.get(model.dtype, TOLERANCE[torch.float32])
-        # The longest chain and largest batch found right, apart for batches that are one path and that are not.
-        self._found_right: dict[bool, tuple[int, int]] = {}
+        # The longest chain and largest batch found right, for each way of computing a batch.
+        self._found_right: dict[str, tuple[int, int]] = {}
 
     def run(
         self, items: Sequence[Item], out: Floats, advance: Callable[[int], None] = lambda _: None
@@ -61,8 +61,13 @@ class Extractor:
             while waiting:
                 try:
                     self._run_batches(waiting, out, advance)
-                except _Rejected as reason:
-                    self._fall_back(self.layout + 1, str(reason))
+                except _Rejected as rejected:
+                    reason, way = rejected.args
+                    if way == "direct":
+                        self.say(f"Falling back from direct blocks to the model's own code: {reason}.")
+                        self._passes.may_be_direct = False
+                    else:
+                        self._fall_back(self.layout + 1, reason)
                 except (RuntimeError, MemoryError) as error:
                     if not is_out_of_memory(error):
                         raise
@@ -107,17 +112,9 @@ class Extractor:
     def _batches(self, items: list[Item], lanes: int) -> list[Batch]:
         if self.layout == _PLAIN:
             return [packing.whole(item) for item in items]
-        pack = packing.trees if self.layout == _TREES else packing.padded
-        batches = list(pack(items, self.budget))
-        if (
-            lanes > 1 and len(batches) > 1
-        ):  # equal batches, as many for each lane, so that the lanes end together
-            count = -(-len(batches) // lanes) * lanes
-            budget = sum(batch.ids.size for batch in batches) // count - max(len(item.ids) for item in items)
-            while budget < self.budget and len(even := list(pack(items, max(budget, 1)))) > count:
-                budget += 1 + self.budget // 64
-            return even if budget < self.budget else batches
-        return batches
+        if self.layout == _PADDED:
+            return list(packing.padded(items, self.budget))
+        return list(packing.trees(items, self.budget, lanes))
 
     def _to_host(self, states: Any) -> tuple[Any, Any]:
         """The states in main memory, and for CUDA the event at which their copy is complete."""
@@ -129,17 +126,16 @@ class Extractor:
     def _checked(self, batch: Batch, result: Callable[[], Any]) -> Any:
         """The batch's states. One that is larger, or has a longer chain, than any before is compared first."""
         lengths = [len(item.ids) for item in batch.items]
-        # One path uses no mask, so it says nothing about batches that do.
-        is_path = batch.positions is None and len(batch.ids) == 1
-        length, size = self._found_right.get(is_path, (0, 0))
-        if max(lengths) <= length and (is_path or batch.ids.size <= size):
+        way = self._passes.way(batch)
+        length, size = self._found_right.get(way, (0, 0))
+        if max(lengths) <= length and (way == "path" or batch.ids.size <= size):
             return result()
         try:
             states = result()
         except Exception as error:  # each architecture refuses a tree's mask in its own way
             if is_out_of_memory(error) or (isinstance(error, FeatureStoreError) and self.site != "residual"):
                 raise
-            raise _Rejected(f"the model does not accept them ({type(error).__name__})") from error
+            raise _Rejected(f"the model does not accept them ({type(error).__name__})", way) from error
         stops = np.cumsum([len(item.rows) for item in batch.items])
         # The last chain lies farthest from its prefix and after the most strangers, so a fault shows there.
         for index in {int(np.argmax(lengths)), len(lengths) - 1}:
@@ -148,8 +144,8 @@ class Extractor:
             fast = states[stops[index] - len(item.rows) : stops[index]].float()
             error_size = ((fast - plain).norm(dim=-1) / plain.norm(dim=-1).clamp_min(1e-30)).max().item()
             if not error_size <= self._tolerance and plain.isfinite().all():
-                raise _Rejected(f"their states differ from a plain pass by {error_size:.1e}")
-        self._found_right[is_path] = max(length, *lengths), max(size, int(1.1 * batch.ids.size))
+                raise _Rejected(f"their states differ from a plain pass by {error_size:.1e}", way)
+        self._found_right[way] = max(length, *lengths), max(size, int(1.1 * batch.ids.size))
         return states
 
     def _respect_limits(self, length: int) -> None:

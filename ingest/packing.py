@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -52,21 +54,32 @@ def shared_length(first: NDArray[np.int32], second: NDArray[np.int32]) -> int:
     return int(differ[0]) if len(differ) else length
 
 
-def trees(items: Sequence[Item], budget: int) -> Iterator[Batch]:
-    """Prefix trees in depth-first order: each distinct prefix appears once, and nothing is padded."""
-    group: list[tuple[Item, int]] = []
-    size = 0
-    for item in sorted(items, key=lambda item: item.needed.tobytes()):
-        shared = shared_length(group[-1][0].needed, item.needed) if group else 0
-        length = len(item.needed)
-        # Past the budget, a long shared prefix is still worth keeping: it costs more to compute it again.
-        if group and size + length - shared > budget + min(shared, budget):
-            yield _tree(group, size)
-            group, size, shared = [], 0, 0
-        group.append((item, shared))
-        size += length - shared
-    if group:
-        yield _tree(group, size)
+def trees(items: Sequence[Item], budget: int, lanes: int = 1) -> Iterator[Batch]:
+    """Prefix trees in depth-first order: each distinct prefix appears once, and nothing is padded.
+
+    The trees are of like size, and as many for each of the `lanes` that run them, so that those end together.
+    """
+    items = sorted(items, key=lambda item: item.needed.tobytes())
+    needed = [item.needed for item in items]
+    lengths, shared = [len(ids) for ids in needed], [0, *map(shared_length, needed, needed[1:])]
+
+    def starts(limit: int) -> list[int]:
+        found: list[int] = []
+        size = 0
+        for index, (length, common) in enumerate(zip(lengths, shared, strict=False)):
+            size += length - common
+            # Past the limit, a long shared prefix is still worth keeping: it costs more to compute it again.
+            if not found or size > limit + min(common, limit):
+                found.append(index)
+                size = length
+        return found
+
+    if lanes > 1 and (count := len(starts(budget))) > 1:
+        count += -count % lanes
+        budget = 1 + bisect_left(range(1, budget), True, key=lambda limit: len(starts(limit)) <= count)
+    for start, stop in pairwise([*starts(budget), len(items)]):
+        common = [0, *shared[start + 1 : stop]]
+        yield _tree(list(zip(items[start:stop], common, strict=True)), sum(lengths[start:stop]) - sum(common))
 
 
 def _tree(group: list[tuple[Item, int]], size: int) -> Batch:

@@ -10,9 +10,10 @@ from typing import Any
 import torch
 
 from featurestore.errors import InputError
+from ingest import direct
 from ingest.anatomy import Anatomy
 from ingest.packing import Batch
-from ingest.tree_attention import tiled, tree_mask
+from ingest.tree_attention import Tiling, tiled, tree_mask
 
 
 class _Finished(Exception):
@@ -35,10 +36,12 @@ class Passes:
         self.width = anatomy.model.config.get_text_config().hidden_size
         self.device = anatomy.model.get_input_embeddings().weight.device
         self._now = _Thread()
+        self.may_be_direct, self._is_direct = site == "residual", False
 
     @contextmanager
     def ready(self) -> Iterator[None]:
         now = self._now
+        self._is_direct = self.may_be_direct and direct.fits(self.anatomy)  # before the hooks below
 
         def narrow(_: Any, args: tuple[Any, ...]) -> Any:
             if now.wanted is None or len(args) != 1 or args[0].ndim != 3:
@@ -72,9 +75,19 @@ class Passes:
                 )
             yield
 
+    def way(self, batch: Batch) -> str:
+        """How `fast` computes the batch. That one way is right says nothing about the others."""
+        if batch.subtree_ends is None:
+            return "path" if len(batch.ids) == 1 else "padded"
+        is_direct = self.may_be_direct and self._is_direct and Tiling(batch.subtree_ends).saves_work
+        return "direct" if is_direct else "masked"
+
     def fast(self, batch: Batch) -> Any:
         """In the batch's own layout, and no deeper than the last layer that is wanted."""
         gather, found, now = self._gatherer(batch), [], self._now
+        if self.way(batch) == "direct":
+            each = enumerate(direct.layer_states(self.anatomy, batch, self.layers[-1]))
+            return torch.stack([gather(states) for layer, states in each if layer in self.layers], dim=1)
 
         def listener(layer: int, states: Any) -> None:
             found.append(gather(states))

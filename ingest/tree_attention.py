@@ -17,7 +17,7 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 
 from ingest.packing import Ints
 
-_TILE = 32
+TILE = 16
 
 
 def tree_mask(subtree_ends: Ints, dtype: Any, device: Any) -> Any:
@@ -29,27 +29,40 @@ def tree_mask(subtree_ends: Ints, dtype: Any, device: Any) -> Any:
     return mask.masked_fill_(~is_ancestor, torch.finfo(dtype).min)[None, None]
 
 
+class Tiling:
+    """Each tile's keys: the ancestors of its first token, then its own tokens, then padding."""
+
+    def __init__(self, subtree_ends: Ints) -> None:
+        self._ends = subtree_ends
+        starts = range(0, len(subtree_ends), TILE)
+        self._ancestors = [np.flatnonzero(subtree_ends[:start] > start) for start in starts]
+        self._seen = TILE - max(map(len, self._ancestors)) // -8 * 8  # whole vector registers
+        self.saves_work = 2 * self._seen <= len(subtree_ends)
+
+    def keys_and_mask(self, dtype: Any) -> tuple[Any, Any]:
+        """The places of all tiles' keys in turn, and a mask of (tiles, 1, queries, keys)."""
+        size, keys = len(self._ends), np.full((len(self._ancestors), 1, self._seen), -1)
+        for tile, ancestors in enumerate(self._ancestors):
+            places = np.concatenate([ancestors, np.arange(tile * TILE, min((tile + 1) * TILE, size))])
+            keys[tile, 0, : len(places)] = places
+        queries = np.minimum(np.arange(len(keys) * TILE), size - 1).reshape(-1, TILE, 1)
+        hidden = torch.from_numpy((keys < 0) | (keys > queries) | (queries >= self._ends[keys]))
+        mask = torch.zeros(hidden.shape, dtype=dtype).masked_fill_(hidden, torch.finfo(dtype).min)
+        return torch.from_numpy(keys).clamp_min(0).ravel(), mask[:, None]
+
+
 def tiled(mask: Any, subtree_ends: Ints) -> AbstractContextManager[Any]:
     """Inside this, attention under `mask` is computed by tiles, if that is much less work."""
-    size, starts = len(subtree_ends), range(0, len(subtree_ends), _TILE)
-    ancestors = [np.flatnonzero(subtree_ends[:start] > start) for start in starts]
-    seen = _TILE + max(map(len, ancestors))
-    if mask.device.type != "cpu" or 2 * seen > size:
-        return nullcontext()
-    keys = np.full((len(starts), seen), -1)
-    for row, start, own in zip(keys, starts, ancestors, strict=True):
-        places = np.concatenate([own, np.arange(start, min(start + _TILE, size))])
-        row[: len(places)] = places
-    return _Tiles(mask, torch.from_numpy(keys))
+    if mask.device.type == "cpu" and (tiling := Tiling(subtree_ends)).saves_work:
+        return _Tiles(mask, tiling)
+    return nullcontext()
 
 
 class _Tiles(torch.overrides.TorchFunctionMode):
-    def __init__(self, mask: Any, keys: Any) -> None:
+    def __init__(self, mask: Any, tiling: Tiling) -> None:
         super().__init__()
-        self._whole, self._size, self._keys = mask, mask.shape[-1], keys.clamp_min(0).ravel()
-        queries = torch.arange(len(keys) * _TILE).clamp_max(self._size - 1).view(-1, _TILE)
-        own = mask[0, 0][queries[:, :, None], keys.clamp_min(0)[:, None]]
-        self._mask = own.masked_fill_(keys[:, None] < 0, torch.finfo(mask.dtype).min)[:, None]
+        self._whole, self._size = mask, mask.shape[-1]
+        self._keys, self._mask = tiling.keys_and_mask(mask.dtype)
 
     def __torch_function__(
         self, function: Callable[..., Any], _types: Any, args: Any = (), kwargs: Any = None
@@ -69,7 +82,7 @@ class _Tiles(torch.overrides.TorchFunctionMode):
         def by_tile(rows: Any) -> Any:
             return rows.reshape(tiles, -1, *rows.shape[1:]).transpose(1, 2)
 
-        query = pad(query[0].transpose(0, 1), (0, 0, 0, 0, 0, tiles * _TILE - self._size))
+        query = pad(query[0].transpose(0, 1), (0, 0, 0, 0, 0, tiles * TILE - self._size))
         key, value = (part[0].transpose(0, 1).index_select(0, self._keys) for part in (key, value))
         output = scaled_dot_product_attention(by_tile(query), by_tile(key), by_tile(value), **settings)
         return output.transpose(1, 2).flatten(0, 1)[: self._size].transpose(0, 1)[None]

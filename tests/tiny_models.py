@@ -23,6 +23,7 @@ _LLAMA = {"intermediate_size": 48, "num_key_value_heads": 2}
 ARCHITECTURES = {
     "llama": ("llama", _LLAMA),
     "qwen2": ("qwen2", _LLAMA),
+    "qwen3": ("qwen3", {**_LLAMA, "head_dim": 8}),
     "gpt2": ("gpt2", {}),
     "gpt_neox": ("gpt_neox", {"intermediate_size": 48}),
     "sliding": ("mistral", {**_LLAMA, "sliding_window": 8}),
