@@ -15,7 +15,7 @@ from featurestore.errors import LimitError
 R = TypeVar("R")
 
 _BLOCK_VALUES = 2**23
-_KEPT_BYTES = 2**28
+KEPT_BYTES = 2**28
 MAX_SIDE = 20_000  # of the square matrix that a fit factors
 
 
@@ -97,7 +97,7 @@ class Standardised(Blocks):
         self.is_wide = self.n <= self.width
         self.cuts = states.parts if self.is_wide else row_blocks(self.n, self.width)
         self._states, self._rows, self._kept = states, rows, {}
-        self._keep = len(self.cuts) == 1 or self.n * self.width * self.dtype.itemsize <= _KEPT_BYTES
+        self._keep = len(self.cuts) == 1 or self.n * self.width * self.dtype.itemsize <= KEPT_BYTES
         self.mean: Array
         self.scale: Array
         self.mean, self.scale = (like.mean, like.scale) if like else self._statistics()

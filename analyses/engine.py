@@ -13,6 +13,7 @@ from analyses.design import Design, Fit, Pair
 from analyses.fitting import PENALISED, Probe, Trainer, score
 from analyses.lapack import Array
 from analyses.reduction import Reduction
+from analyses.siblings import Siblings
 from analyses.states import HELD_BYTES, Layers, States, Tokens
 from analyses.work import Work
 from featurestore.dataset import Dataset
@@ -50,7 +51,9 @@ class Engine:
     def _needed(self, pairs: Sequence[Pair]) -> Array:
         needed = np.zeros(len(self.scene.labels), dtype=bool)
         for pair in pairs:
-            needed[pair.rows] = needed[pair.train.rows if self.options.C == "cv" else pair.train_rows] = True
+            needed[pair.rows] = needed[pair.train_rows] = True
+            if self.options.C == "cv" or any(map(self._may_share, pair.fits.values())):
+                needed[pair.train.rows] = True
         for basis in {fit.basis for fit in fits_of(pairs)}:
             needed[self.scene.rows_of(basis)] = True
         return np.flatnonzero(needed)
@@ -76,8 +79,21 @@ class Engine:
         most = _MEMORY_BYTES // each if len(layers) >= min(self.work.threads, len(fits)) else 1
         return self.work.map(function, layers, most)
 
-    def trainer(self, states: States, fit: Fit, bases: Bases) -> Trainer:
-        return Trainer(states, fit.rows, self.options, self.work, bases.get(fit.basis))
+    def trainer(self, states: States, fit: Fit, bases: Bases, siblings: Siblings | None = None) -> Trainer:
+        return Trainer(states, fit.rows, self.options, self.work, bases.get(fit.basis), siblings)
+
+    def _may_share(self, fit: Fit) -> bool:
+        """It is decided by the fit alone, so that a probe is the same whichever others are asked for."""
+        options, n_rows = self.options, len(fit.train.rows)
+        is_plain = (
+            options.probe in PENALISED and options.features == "states" and not (options.pca or fit.basis)
+        )
+        return is_plain and 0.55 * n_rows < len(fit.rows) < n_rows and not options.max_train
+
+    def _siblings(self, states: States, fits: Sequence[Fit]) -> dict[Fit, Siblings]:
+        sharing = [f for f in fits if self._may_share(f) and Siblings.suit(len(f.train.rows), states.width)]
+        of_slice = {fit.train: Siblings(states, fit.train.rows, self.work) for fit in sharing}
+        return {fit: of_slice[fit.train] for fit in sharing}
 
     def bases(self, states: States, fits: Sequence[Fit]) -> Bases:
         """With pca_fit=all, the scaler and components of each set of datasets."""
@@ -106,11 +122,12 @@ class Engine:
         found = {fit: known[key] for fit, key in keys.items() if known and key in known}
         self.work.advance(len(found))
         missing = [fit for fit in fits if fit not in found]
-        bases = self.bases(states, missing)
+        bases, siblings = self.bases(states, missing), self._siblings(states, missing)
 
         def one(fit: Fit) -> Probe:
             C = self.strength(states, fit, bases, self.scene.labels)
-            probe = self.trainer(states, fit, bases).fit(
+            # Popped, so that what a slice's folds share is freed after the last of them.
+            probe = self.trainer(states, fit, bases, siblings.pop(fit, None)).fit(
                 self.scene.labels[fit.rows], self.design.weights(fit), C
             )
             self.work.advance()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -12,6 +13,7 @@ from analyses.blocks import ImpreciseError, row_blocks
 from analyses.discriminant import discriminant
 from analyses.lapack import Array
 from analyses.reduction import Reduction, first_precision
+from analyses.siblings import Siblings
 from analyses.solver import minimise
 from analyses.states import States, Tokens
 from analyses.work import Work
@@ -40,7 +42,13 @@ class Trainer:
     """Fits probes to one set of rows. Fits with other labels or another C share the label-blind work."""
 
     def __init__(
-        self, states: States, rows: Array, options: Fitting, work: Work, basis: Reduction | None = None
+        self,
+        states: States,
+        rows: Array,
+        options: Fitting,
+        work: Work,
+        basis: Reduction | None = None,
+        siblings: Siblings | None = None,
     ) -> None:
         self._states, self._rows, self._options, self._work, self._basis = states, rows, options, work, basis
         # Each is tried when the one before proves too coarse: (dtype, components, rotate). The last finds the rank
@@ -49,6 +57,7 @@ class Trainer:
         dtypes = dict.fromkeys([first_precision(len(rows), states.width), np.float64])
         self._ways = [*((dtype, options.pca, rotate) for dtype in dtypes), (np.float64, rank, True)]
         self._reduction: Reduction | None = None
+        self._siblings = siblings
 
     def reduced(self, use: Callable[[Reduction], R]) -> R:
         """`use(reduction)`, in the cheapest way that proves precise enough."""
@@ -82,6 +91,9 @@ class Trainer:
             return self.reduced(
                 lambda r: Probe(*r.from_weights(*discriminant(r.features.whole(), labels, weights)))
             )
+        if self._siblings and C <= _FLOAT32_C:
+            with suppress(ImpreciseError):
+                return Probe(*self._siblings.fit(self._rows, labels, C * weights, kind == "ridge"), C)
         return self.reduced(
             lambda r: Probe(*r.from_solution(minimise(r.space(), labels, C * weights, kind == "ridge")), C)
         )

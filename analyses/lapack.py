@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.linalg import LinAlgError
 from numpy.typing import NDArray
-from scipy.linalg import cython_blas, cython_lapack
+from scipy.linalg import cython_blas, cython_lapack, eigh_tridiagonal
 
 Array = NDArray[Any]
 _BLAS = ("syrk", "symv", "trsv")
@@ -109,32 +109,47 @@ class Cholesky:
 def top_eigenpairs(matrix: Array, count: int) -> tuple[Array, Array]:
     """The `count` largest eigenvalues, falling, and (size, count) eigenvectors. The matrix is overwritten.
 
-    Divide and conquer on the tridiagonal form, after which only the wanted vectors are transformed back.
+    The tridiagonal form is solved in float64 whatever the matrix's type. In float32, LAPACK takes eigenvalues within
+    a millionth of the largest for equal, which mixes the last kept component with the first that is dropped.
     """
     matrix, size = np.ascontiguousarray(matrix), len(matrix)
-    values, beside, reflectors = (np.zeros(size, dtype=matrix.dtype) for _ in range(3))
-    vectors = np.empty_like(matrix)  # LAPACK's columns are these rows
-    work = np.empty(size * size + 128 * size + 8192, dtype=matrix.dtype)
-    integers = np.empty(5 * size + 3, dtype=np.int64)
-    _call("sytrd", matrix, b"L", size, matrix, size, values, beside, reflectors, work, len(work))
-    _call(
-        "stedc", matrix, b"I", size, values, beside, vectors, size, work, len(work), integers, len(integers)
+    diagonal, beside, reflectors = np.zeros((3, size), dtype=matrix.dtype)
+    work = np.empty(128 * size + 8192, dtype=matrix.dtype)
+    _call("sytrd", matrix, b"L", size, matrix, size, diagonal, beside, reflectors, work, len(work))
+    values, short = _top_of_tridiagonal(
+        diagonal.astype(np.float64), beside.astype(np.float64), count, float(np.finfo(matrix.dtype).eps)
     )
-    top = vectors[: -count - 1 : -1].copy()
-    _call(
-        "ormtr",
-        matrix,
-        b"L",
-        b"L",
-        b"N",
-        size,
-        len(top),
-        matrix,
-        size,
-        reflectors,
-        top,
-        size,
-        work,
-        len(work),
-    )
-    return values[: -count - 1 : -1].astype(np.float64), top.T
+    top = np.zeros((count, size), dtype=matrix.dtype)  # LAPACK's columns are these rows
+    top[:, : (used := short.shape[1])] = short
+    if used > 1:  # the later reflectors touch only zeros
+        shape, place = (size - 1, count, used - 1), (matrix[:, 1:], size, reflectors, top[:, 1:], size)
+        _call("ormqr", matrix, b"L", b"N", *shape, *place, work, len(work))
+    return values, top.T
+
+
+def _top_of_tridiagonal(diagonal: Array, beside: Array, count: int, precision: float) -> tuple[Array, Array]:
+    """Eigenvalues, and eigenvectors as rows without their trailing zeros.
+
+    As in Lanczos's method, the top eigenvectors die away along the diagonal, so a leading block usually holds them.
+    """
+
+    def leading(size: int) -> tuple[Array, Array]:
+        values, vectors = diagonal[:size].copy(), np.empty((size, size))
+        work, integers = np.empty(size * size + 4 * size + 1), np.empty(5 * size + 3, dtype=np.int64)
+        space = (work, len(work), integers, len(integers))
+        _call("stedc", values, b"I", size, values, beside.copy(), vectors, size, *space)
+        return values[: -count - 1 : -1], vectors[: -count - 1 : -1]
+
+    size = len(diagonal)
+    if size > 2 * count:
+        (least,), vector = eigh_tridiagonal(
+            diagonal, beside[:-1], select="i", select_range=(size - count,) * 2
+        )
+        needed = max(count, int(np.flatnonzero(np.abs(vector) > precision / 8)[-1])) + 8
+        if needed < size:
+            values, vectors = leading(needed)
+            # They are eigenpairs of the whole if nothing leaks past the block, and the top ones if the least agrees.
+            leak = np.abs(beside[needed - 1] * vectors[:, -1]).max()
+            if max(leak, abs(values[-1] - least)) <= precision * least + 1e-15 * values[0]:
+                return values, vectors
+    return leading(size)

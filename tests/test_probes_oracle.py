@@ -141,7 +141,7 @@ def test_each_form_of_the_solver(shapes, name, pca, path, monkeypatch):
     if path != "float64":
         monkeypatch.setattr(reduction, "_SMALL", 0)
     if path == "streamed":
-        for module, constant in ((blocks, "_BLOCK_VALUES"), (blocks, "_KEPT_BYTES"), (states, "HELD_BYTES")):
+        for module, constant in ((blocks, "_BLOCK_VALUES"), (blocks, "KEPT_BYTES"), (states, "HELD_BYTES")):
             monkeypatch.setattr(module, constant, 0)
         monkeypatch.setattr(solver, "_SAMPLED_HESSIAN_FLOPS", 0)
     result = analyses.auc(shapes, layer=0, train=name, pca=pca)

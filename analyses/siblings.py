@@ -1,0 +1,90 @@
+"""One Gram matrix for all the folds of a train slice, where there is no PCA.
+
+Folds share most of their rows, but each scales the columns by its own. So the whole slice's Gram matrix is near each
+fold's, and serves to propose its Newton steps. Every step is then scored on the fold's own rows and scale, so the fit
+ends at the same optimum. No label is shared.
+"""
+
+from __future__ import annotations
+
+import threading
+from functools import cached_property
+
+import numpy as np
+
+from analyses.blocks import KEPT_BYTES, ImpreciseError, Standardised
+from analyses.lapack import Array
+from analyses.reduction import first_precision
+from analyses.solver import Dual, minimise
+from analyses.states import States
+from analyses.work import Work
+
+# Of a column's variance in the slice. A fold that has less of it is scaled too differently to share.
+_LEAST_SHARE = 0.2
+
+
+class Siblings:
+    """The rising rows of a train slice, of which each fit takes most."""
+
+    def __init__(self, states: States, rows: Array, work: Work) -> None:
+        self._states, self._rows, self._work, self._lock = states, rows, work, threading.Lock()
+
+    @staticmethod
+    def suit(n_rows: int, width: int) -> bool:
+        """Wide, small enough to keep, and large enough to be worth it."""
+        return (
+            n_rows <= width
+            and 4 * n_rows * width <= KEPT_BYTES
+            and first_precision(n_rows, width) == np.float32
+        )
+
+    @cached_property
+    def _shared(self) -> tuple[Standardised, Array] | None:
+        try:
+            scaled = Standardised(self._states, self._rows, np.float32, self._work)
+        except ImpreciseError:
+            return None
+        return scaled, scaled.gram()
+
+    def fit(self, rows: Array, labels: Array, costs: Array, squared: bool) -> tuple[Array, float]:
+        """Weights on raw states, and the bias. Raises ImpreciseError if these rows need a Gram matrix of their own."""
+        with self._lock:
+            shared = self._shared
+        if shared is None:
+            raise ImpreciseError
+        scaled, products = shared
+        own = np.searchsorted(self._rows, rows)
+        fold = _Fold(scaled, own, products[own].take(own, axis=1))
+        solution = minimise(fold, labels, costs, squared)
+        weights = solution.weights / scaled.scale
+        return weights, float(solution.intercept - weights @ scaled.mean)
+
+
+class _Fold(Dual):
+    """Weights are on the slice's standardised states. The free intercept makes up for the fold's own mean."""
+
+    def __init__(self, scaled: Standardised, own: Array, products: Array) -> None:
+        super().__init__(scaled, products)
+        self._own, others = own, np.setdiff1d(np.arange(scaled.n), own, assume_unique=True)
+
+        def variance(_: slice, block: Array) -> Array:
+            # A standardised column sums to 0 and its squares to n, so the few other rows give the fold's moments.
+            rest = block[others]
+            squares = scaled.n - np.einsum("ij,ij->j", rest, rest, dtype=np.float64)
+            return squares / len(own) - (rest.sum(axis=0, dtype=np.float64) / len(own)) ** 2
+
+        self._variance = np.concatenate(list(scaled.map(variance)))
+        if self._variance.min() < _LEAST_SHARE:
+            raise ImpreciseError
+
+    def _weights(self, coefficients: Array) -> Array:
+        spread = np.zeros(self.rows.n)
+        spread[self._own] = coefficients
+        return self.rows.transposed_dot(spread) / self._variance
+
+    def scores(self, coefficients: Array) -> Array:
+        return self.rows.dot(self._weights(coefficients))[self._own].astype(np.float64)
+
+    def weights(self, coefficients: Array, scores: Array) -> tuple[Array, Array]:
+        weights = self._weights(coefficients)
+        return weights, self.rows.dot(weights)[self._own].astype(np.float64)
