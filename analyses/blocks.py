@@ -31,6 +31,8 @@ def row_blocks(n_rows: int, width: int) -> list[slice]:
 class Blocks:
     """(n, width). A wide one is cut into runs of columns, and a tall one into runs of rows."""
 
+    is_kept = True  # in memory
+
     def __init__(self, matrix: Array, work: Work) -> None:
         self.n, self.width = matrix.shape
         self.dtype, self.work, self.is_wide = matrix.dtype, work, False
@@ -97,7 +99,7 @@ class Standardised(Blocks):
         self.is_wide = self.n <= self.width
         self.cuts = states.parts if self.is_wide else row_blocks(self.n, self.width)
         self._states, self._rows, self._kept = states, rows, {}
-        self._keep = len(self.cuts) == 1 or self.n * self.width * self.dtype.itemsize <= KEPT_BYTES
+        self.is_kept = len(self.cuts) == 1 or self.n * self.width * self.dtype.itemsize <= KEPT_BYTES
         self.mean: Array
         self.scale: Array
         self.mean, self.scale = (like.mean, like.scale) if like else self._statistics()
@@ -119,7 +121,7 @@ class Standardised(Blocks):
         tiny = np.flatnonzero(squares < 1e-30)
         if self.dtype == np.float32 and (not np.isfinite(squares).all() or block[:, tiny].any()):
             raise ImpreciseError
-        if self._keep and (self.is_wide or len(self.cuts) == 1):
+        if self.is_kept and (self.is_wide or len(self.cuts) == 1):
             block *= (1 / _deviation(squares, self.n)).astype(self.dtype)
             self._kept[cut.start] = block
         return first.astype(np.float64) + offset, squares
@@ -141,7 +143,7 @@ class Standardised(Blocks):
         block -= rounded
         block -= (mean - rounded).astype(self.dtype)
         block *= (1 / self.scale[columns]).astype(self.dtype)
-        if self._keep:
+        if self.is_kept:
             self._kept[cut.start] = block
         return block
 

@@ -19,7 +19,7 @@ from analyses.lapack import Array, Cholesky, gram, symmetric_dot
 # The fit ends with a Newton step that moves no training score by more than this share of their mean size.
 _TOLERANCE = {"float32": 5e-4, "float64": 1e-7}
 _REFACTOR_AFTER = 0.7  # root mean square change of the rows' log curvature
-_SAMPLED_HESSIAN_FLOPS = 2e11
+_DEAR_HESSIAN_FLOPS = 1e11
 
 
 def _factored(matrix: Array, diagonal: Array | float) -> Cholesky:
@@ -37,7 +37,7 @@ class Dual:
     def __init__(self, rows: Blocks, products: Array) -> None:
         self.rows = rows
         self.gram, self.size, self.dtype = products, len(products), products.dtype
-        self.is_cheap = True
+        self.patience = 2  # steps in which one factorisation must shrink the step tenfold, or be made anew
 
     def scores(self, coefficients: Array) -> Array:
         return symmetric_dot(self.gram, coefficients)
@@ -71,7 +71,9 @@ class Primal:
 
     def __init__(self, features: Blocks) -> None:
         self.features, self.size, self.dtype = features, features.width, features.dtype
-        self.is_cheap = features.n * self.size**2 <= _SAMPLED_HESSIAN_FLOPS  # to factor from all rows
+        # Rows that are read again for each step make steps dear too.
+        is_dear = features.is_kept and features.n * self.size**2 > _DEAR_HESSIAN_FLOPS
+        self.patience = 12 if is_dear else 2
 
     def scores(self, coefficients: Array) -> Array:
         return self.features.dot(coefficients).astype(np.float64)
@@ -86,19 +88,14 @@ class Primal:
         return 0.0
 
     def factor(self, curvature: Array) -> None:
-        features = self.features
-        sampled = not self.is_cheap
-        if sampled:  # a sample of rows, drawn by their curvature, proposes steps nearly as good
-            chance = np.minimum(1, 8 * self.size * curvature / curvature.sum())
-            curvature = np.where(np.random.default_rng(0).random(features.n) < chance, curvature / chance, 0)
+        # Of all rows: a sample misses the rare ones that alone span a direction, and the steps then stall.
         roots = np.sqrt(curvature).astype(self.dtype)
 
         def part(cut: slice, block: Array) -> Array:
-            chosen = np.flatnonzero(roots[cut]) if sampled else slice(None)
-            weighted = block[chosen] * roots[cut][chosen, None]
-            return np.vstack([gram(weighted, of_rows=False), roots[cut][chosen] @ weighted])
+            weighted = block * roots[cut, None]
+            return np.vstack([gram(weighted, of_rows=False), roots[cut] @ weighted])
 
-        sums = features.total(part)
+        sums = self.features.total(part)
         self._total = curvature.sum()
         self._centre = sums[-1] / self._total
         sums[:-1] -= np.outer(sums[-1], self._centre.astype(sums.dtype))
@@ -146,7 +143,7 @@ def minimise(space: Dual | Primal, labels: Array, costs: Array, squared: bool = 
         scores = moves[0] + intercept
         slope, curvature = loss.derivatives(scores)
         curvature = np.maximum(curvature, 1e-10 * curvature.max())
-        is_slow = space.is_cheap and len(sizes) > 3 and sizes[-1] > sizes[-3] / 10
+        is_slow = len(sizes) > space.patience + 1 and sizes[-1] > sizes[-1 - space.patience] / 10
         if factored is None or is_slow or _drift(factored, curvature) > _REFACTOR_AFTER:
             space.factor(factored := curvature)
             sizes = []

@@ -16,7 +16,7 @@ from support import add
 
 import analyses
 import featurestore
-from analyses import blocks, reduction, solver, states
+from analyses import blocks, reduction, states
 
 pytestmark = pytest.mark.filterwarnings("ignore::featurestore.FeatureStoreWarning")
 
@@ -143,7 +143,6 @@ def test_each_form_of_the_solver(shapes, name, pca, path, monkeypatch):
     if path == "streamed":
         for module, constant in ((blocks, "_BLOCK_VALUES"), (blocks, "KEPT_BYTES"), (states, "HELD_BYTES")):
             monkeypatch.setattr(module, constant, 0)
-        monkeypatch.setattr(solver, "_SAMPLED_HESSIAN_FLOPS", 0)
     result = analyses.auc(shapes, layer=0, train=name, pca=pca)
     side = Side(shapes, name, 0)
     assert_scores(
