@@ -86,24 +86,42 @@ class Work:
         yield from self._run(function, items, most, ahead=0)
 
     def map(self, function: Callable[[T], R], items: Sequence[T], most: int | None = None) -> list[R]:
-        return list(self._run(function, items, most, ahead=len(items)))
+        """Inside one of another map's last items, it is helped by the threads that have nothing left to do.
+
+        No more threads work than that map allowed, so its bound on memory holds.
+        """
+        spare: ThreadPoolExecutor | None = getattr(_thread, "spare", None)
+        if spare is None or len(items) < 2:
+            return list(self._run(function, items, most, ahead=len(items)))
+        offered = [spare.submit(self._step, function, item) for item in items]
+        try:
+            own = {i: self._step(function, items[i]) for i, future in enumerate(offered) if future.cancel()}
+            return [own[i] if i in own else future.result() for i, future in enumerate(offered)]
+        finally:
+            for future in offered:
+                future.cancel()
+
+    def _step(self, function: Callable[[T], R], item: T, spare: ThreadPoolExecutor | None = None) -> R:
+        before, _thread.spare = getattr(_thread, "spare", None), spare
+        try:
+            self.advance(0)
+            return function(item)
+        finally:
+            _thread.spare = before
 
     def _run(
         self, function: Callable[[T], R], items: Sequence[T], most: int | None, ahead: int
     ) -> Iterator[R]:
-        def step(item: T) -> R:
-            self.advance(0)
-            return function(item)
-
         threads = min(self.threads, len(items), self.threads if most is None else most)
         if threads <= 1 or getattr(_thread, "is_worker", False):
-            yield from map(step, items)
+            yield from (self._step(function, item) for item in items)
             return
         pool = ThreadPoolExecutor(threads, initializer=lambda: setattr(_thread, "is_worker", True))
         waiting: deque[Future[R]] = deque()
         try:
-            for item in items:
-                waiting.append(pool.submit(step, item))
+            for index, item in enumerate(items):
+                is_late = ahead and index >= len(items) - threads
+                waiting.append(pool.submit(self._step, function, item, pool if is_late else None))
                 if len(waiting) > threads + ahead:
                     yield waiting.popleft().result()
             while waiting:
