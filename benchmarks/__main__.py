@@ -2,16 +2,19 @@
 
 import shutil
 import sys
+from collections.abc import Callable, Iterator
+from functools import partial
 
 from benchmarks import cases, growth
-from benchmarks.harness import FOLDER
+from benchmarks.harness import FOLDER, Line
 
-CASES = {
+CASES: dict[str, Callable[[], Iterator[Line]]] = {
     "ingest": cases.extraction,
     "gpu": cases.gpu,
     "auc": cases.auc,
     "sweep": cases.sweep,
-    "studies": cases.studies,
+    "cross-position": partial(cases.study, "cross-position"),
+    "cross-format": partial(cases.study, "cross-format"),
     "read": cases.read,
     "disk": cases.disk,
     "startup": cases.startup,
@@ -19,15 +22,17 @@ CASES = {
     "ingest-growth": growth.ingest_growth,
     "probe-growth": growth.probe_growth,
 }
+GROUPS = {"studies": ["cross-position", "cross-format"]}
 
 
 def main() -> None:
-    if unknown := set(sys.argv[1:]) - set(CASES):
+    names = [name for given in sys.argv[1:] for name in GROUPS.get(given, [given])]
+    if unknown := set(names) - set(CASES):
         sys.exit(f"There is no case {', '.join(unknown)}. Choose from: {' '.join(CASES)}.")
     print(
         "| Case | Ours | Rival | Result | Target | Met | Check |\n|---|---|---|---|---|---|---|", flush=True
     )
-    for name in sys.argv[1:] or CASES:
+    for name in names or CASES:
         shutil.rmtree(FOLDER / "scratch", ignore_errors=True)
         (FOLDER / "scratch").mkdir(parents=True)
         try:

@@ -150,12 +150,11 @@ def sweep() -> Iterator[Line]:
                 yield versus(f"Sweep, {name}, {'PCA 256' if pca else 'no PCA'}", ours, fastest, 4, note)
 
 
-def studies() -> Iterator[Line]:
-    for name in ("cross-position", "cross-format"):
-        script = tuned("script", "script_studies:study", {"study": name, "layers": [9, 20]})
-        with running(start("ours", "ours:study", store=data.wide_store()), script) as both:
-            race(both, {"study": name, "layers": list(range(data.LAYERS))}, 1)  # the script takes minutes
-            yield versus(f"The {name} study", *both, 10, _same_aucs(*both))
+def study(name: str) -> Iterator[Line]:
+    script = tuned("script", "script_studies:study", {"study": name, "layers": [9, 20]})
+    with running(start("ours", "ours:study", store=data.wide_store()), script) as both:
+        race(both, {"study": name, "layers": list(range(data.LAYERS))}, 1)  # the script takes minutes
+        yield versus(f"The {name} study", *both, 10, _same_aucs(*both))
 
 
 def read() -> Iterator[Line]:

@@ -1,12 +1,15 @@
 """The solver on awkward problems, against Newton's method written plainly."""
 
 import numpy as np
+import oracle
 import pytest
+from scipy.linalg import block_diag
 from scipy.special import expit
 from sklearn.preprocessing import StandardScaler
 
-from analyses import reduction
+from analyses import blocks, reduction, solver
 from analyses.fitting import Trainer
+from analyses.lapack import top_eigenpairs
 from analyses.states import States
 from analyses.work import Work
 from featurestore.query import Fitting
@@ -68,3 +71,73 @@ def test_awkward_problems(seed, precision, monkeypatch):
             states.shape,
             C,
         )
+
+
+@pytest.mark.parametrize("is_kept", [True, False])
+def test_rare_rows_among_many_repeats_do_not_stall_a_tall_fit(is_kept, monkeypatch):
+    """As when every token is read: most rows repeat a few states, and each rare one spans a direction alone."""
+    for module, constant in (
+        (reduction, "_SMALL"),
+        (solver, "_DEAR_HESSIAN_FLOPS"),
+        (blocks, "_BLOCK_VALUES"),
+    ):
+        monkeypatch.setattr(module, constant, 0)
+    monkeypatch.setattr(blocks, "KEPT_BYTES", 2**28 * is_kept)
+    rng, steps, step = np.random.default_rng(0), [], solver.Primal.step
+    monkeypatch.setattr(solver.Primal, "step", lambda *given: steps.append(1) or step(*given))
+    kinds = np.append(rng.integers(0, 8, 6000), np.arange(8, 60).repeat(4))
+    states, labels = rng.normal(size=(60, 60)).astype("float32")[kinds], rng.integers(0, 2, len(kinds))
+    labels[6000::4], labels[6001::4] = 0, 1
+    with Work() as work:
+        probe = Trainer(States(states), np.arange(len(labels)), Fitting(pca=0), work).fit(labels, None, 1.0)
+        expected = plain_newton(states, labels, 1.0)
+    assert np.abs(states.astype(float) @ probe.weights + probe.bias - expected).max() < 1e-3
+    assert len(steps) <= 15
+
+
+def steep_spectrum(rng, n, width):
+    """Rows like real states: a few strong directions, then many weak ones of nearly equal strength."""
+    strengths = np.append([300, 100, 50], np.linspace(6, 3, n - 3) * 0.995 ** np.arange(n - 3))
+    left, right = (np.linalg.qr(rng.normal(size=(size, n)))[0] for size in (n, width))
+    return (left * strengths @ right.T).astype("float32")
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_float32_components_score_new_rows_as_exact_ones_do(seed, monkeypatch):
+    monkeypatch.setattr(reduction, "_SMALL", 0)
+    rng = np.random.default_rng(seed)
+    states, labels = steep_spectrum(rng, 500, 700), rng.integers(0, 2, 400)
+    with Work() as work:
+        trainer = Trainer(States(states), np.arange(400), Fitting(pca=120), work)
+        probe = trainer.fit(labels, None, 1.0)
+        assert trainer.reduced(lambda used: used.scaled.dtype) == np.float32
+    wanted = oracle.fitted(states[:400].astype(float), labels, 120).decision_function(
+        states[400:].astype(float)
+    )
+    assert np.abs(states[400:] @ probe.weights + probe.bias - wanted).max() < 2e-3 * wanted.std()
+
+
+def spectra():
+    falling = 1 / np.arange(1, 301) ** 2
+    yield "falling", falling
+    yield "flat", np.linspace(2, 1, 300)
+    yield "repeated at the top", np.append([1, 1, 1, 1], falling[4:])
+    yield "low rank", np.append(falling[:12], np.zeros(288))
+    yield "zero", np.zeros(300)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("count", [1, 20, 300])
+@pytest.mark.parametrize("mixed", ["all", "two halves", "none"])
+@pytest.mark.parametrize("name", dict(spectra()))
+def test_top_eigenpairs(name, mixed, count, dtype):
+    """Unmixed, the tridiagonal form splits, and top eigenvalues lie far down its diagonal."""
+    rng, values = np.random.default_rng(0), dict(spectra())[name]
+    sizes = {"all": [300], "two halves": [150, 150], "none": [1] * 300}[mixed]
+    axes = block_diag(*(np.linalg.qr(rng.normal(size=(size, size)))[0] for size in sizes))
+    matrix = axes * rng.permutation(values) @ axes.T
+    found, vectors = top_eigenpairs(matrix.astype(dtype), count)
+    bound = 100 * np.finfo(dtype).eps
+    assert np.abs(found - values[:count]).max() <= bound * values[0]
+    assert np.abs(matrix @ vectors - vectors * found).max() <= bound * values[0]
+    assert np.abs(vectors.T @ vectors - np.eye(count)).max() <= bound
