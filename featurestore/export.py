@@ -133,7 +133,7 @@ def _parquet(rows: Selection, file: BinaryIO) -> None:
             writer.write_table(pa.table([*meta.columns, *vectors], schema=schema))
 
 
-def _inert(value: Any) -> Any:
+def inert(value: Any) -> Any:
     """Text that a spreadsheet would run as a formula gets the apostrophe that marks it as text."""
     if not isinstance(value, str):
         return value
@@ -147,7 +147,7 @@ def _csv(rows: Selection, file: BinaryIO) -> None:
     writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
     writer.writerow(rows.meta.column_names)
     for batch in rows.meta.to_batches(_META_ROWS):
-        writer.writerows(map(_inert, row.values()) for row in batch.to_pylist())
+        writer.writerows(map(inert, row.values()) for row in batch.to_pylist())
     text.detach()
 
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from featurestore.errors import FeatureStoreError, InputError, LimitError
 from featurestore.progress import progress
 from featurestore.remote_http import Connection, exception_of
+from featurestore.slices import check_label
 from featurestore.util import format_layers, parse_layers
 
 if TYPE_CHECKING:
@@ -57,10 +58,7 @@ class RemoteStore:
         """The rows of a slice such as `final` or `cot_chains:step2`, narrowed by the other arguments."""
         from featurestore.remote_selection import RemoteSelection
 
-        if label not in (None, 0, 1):
-            raise InputError(
-                f"label is 0 or 1, not {label!r}. For unlabelled rows use where='label IS NULL'."
-            )
+        check_label(label)
         examples = self._table(
             "examples",
             slice=name,

@@ -153,8 +153,7 @@ def select(
     where: str | None = None,
     layers: Layers = None,
 ) -> LocalSelection:
-    if label not in (None, 0, 1):
-        raise InputError(f"label is 0 or 1, not {label!r}. For unlabelled rows use where='label IS NULL'.")
+    slices.check_label(label)
     masks: dict[Dataset, Any] = {}
     for term in slices.resolve(slices.narrow(snapshot.datasets, dataset, model), name):
         examples = snapshot.examples(term.dataset)

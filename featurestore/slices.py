@@ -126,3 +126,8 @@ def shared_layers(datasets: Sequence[Dataset], wanted: Sequence[int] | None = No
         found = listing(f"{item.name} holds {format_layers(item.layers)}" for item in datasets)
         raise NotFoundError(f"These datasets have no layer in common: {found}. Ingest the same --layers.")
     return shared
+
+
+def check_label(label: object) -> None:
+    if label not in (None, 0, 1):
+        raise InputError(f"label is 0 or 1, not {label!r}. For unlabelled rows use where='label IS NULL'.")

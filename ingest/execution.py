@@ -31,7 +31,7 @@ def fill(
         verb = "Resuming" if writer.is_new else "Repairing"
         say(f"{verb}: {array.n_blocks - len(pending)} of {array.n_blocks} blocks are already finished.")
     held = [item for item in find_held(before, plan, states) if item.dataset.states_id != array.entry]
-    longest = int(np.argmax([len(ids) for ids in plan.ids]))
+    longest = int(np.argmax(np.diff(plan.ids.edges)))
     (longest_item,) = plan.items(np.flatnonzero(plan.chain_of == longest))
     job = blocks.Job(
         array.storage.url, array.entry, states, ref, options.device, options.batch_tokens, longest_item
@@ -59,4 +59,4 @@ def fill(
     except KeyboardInterrupt:
         say("Interrupted. Finished blocks are kept, and the same command goes on from them.")
         raise
-    return len(set(plan.chain_of[rows].tolist()))
+    return len(np.unique(plan.chain_of[rows]))

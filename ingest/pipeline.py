@@ -122,7 +122,10 @@ class _Ingest:
         if options.dry_run:
             result = self._result(ref, states, len(plan.chains), "dry-run")
             return replace(result, tokens=preview.chosen_tokens(plan, tokenizer))
-        return self._store(ref, plan, states, request, old)
+        result = self._store(ref, plan, states, request, old)
+        del plan  # the catalog needs as much memory again
+        Store(self.storage.url)._committed()
+        return result
 
     def _model(self, model: Any, tokenizer: Any) -> ModelRef:
         options = self.options
@@ -205,7 +208,6 @@ class _Ingest:
 
         source = self.source
         plan = make_plan(source.chains, self.settings, tokenizer, shape, self.name, ref.name)
-        source.chains = []  # the plan has all that is still needed
         source.bad = sorted(source.bad + plan.bad, key=BadRow.place)
         if source.bad and not (self.options.skip_bad and len(plan.examples)):
             raise refuse(source.bad)
@@ -239,13 +241,12 @@ class _Ingest:
         began, source = time.monotonic(), self.source
         notes = {"request": request, "notes": source.notes, "skipped": [asdict(row) for row in source.bad]}
         new = NewDataset(self.name, ref.name, states, plan.examples, plan.chains, source.label_means, notes)
-        store = Store(self.storage.url, create=True)
+        Store(self.storage.url, create=True)
         writer = DatasetWriter(self.storage, new, self.options.replace)
         was_stored = old is not None and old.metadata["fingerprint"] == writer.fingerprint
         was_whole = old is not None and was_stored and self._is_whole(old)
         computed = 0 if was_whole else fill(writer, plan, ref, self.before, self.options, self.loaded_model)
         landed = writer.commit()
-        store._committed()
 
         n_chains, title = len(plan.chains), f"Dataset {self.name!r} of {ref.name}"
         status = "stored" if landed else "repaired" if was_stored and not was_whole else "unchanged"

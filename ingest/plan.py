@@ -26,10 +26,21 @@ _CHAINS_AT_ONCE = 512
 
 
 @dataclass(frozen=True)
+class TokenIds:
+    """Each chain's tokens, in one array. An array for each would take four times the room for short texts."""
+
+    flat: NDArray[np.int32]
+    edges: Ints
+
+    def __getitem__(self, chain: int) -> NDArray[np.int32]:
+        return self.flat[self.edges[chain] : self.edges[chain + 1]]
+
+
+@dataclass(frozen=True)
 class Plan:
     examples: pa.Table
     chains: pa.Table
-    ids: list[NDArray[np.int32]]  # for each chain
+    ids: TokenIds
     chain_of: Ints  # for each row, rising
     starts: Ints
     ends: Ints
@@ -44,44 +55,48 @@ class Plan:
 
     def content(self) -> str:
         """A hash of what decides the states, for a given model."""
-        hasher = hashlib.sha256("".join(self.chains["tokens_hash"].to_pylist()).encode())
+        hasher = hashlib.sha256()
+        for part in self.chains["tokens_hash"].chunks:
+            hasher.update("".join(part.to_pylist()).encode())
         for column in (self.chain_of, self.starts, self.ends):
             hasher.update(column.astype("<i8").tobytes())
         return hasher.hexdigest()
 
 
 def make_plan(
-    chains: Sequence[Chain], settings: PromptSettings, tokenizer: Any, shape: Shape, name: str, model: str
+    chains: list[Chain], settings: PromptSettings, tokenizer: Any, shape: Shape, name: str, model: str
 ) -> Plan:
+    """`chains` is emptied on the way, as the plan has all that is still needed."""
     if settings.chat and not (tokenizer.chat_template or "chat_template" in (settings.chat_args or {})):
         raise InputError(
             f"{model} has no chat template. Choose an instruction-tuned model, or give plain text."
         )
     token_text = cache(partial(decode, tokenizer))
     example_parts, chain_parts = [tables.EXAMPLES.empty_table()], [tables.CHAINS.empty_table()]
-    ids: list[NDArray[np.int32]] = []
+    ids = [np.empty(0, dtype=np.int32)]
     counts: list[int] = []
     bad: list[BadRow] = []
     n_rows = 0
-    for first in range(0, len(chains), _CHAINS_AT_ONCE):
+    chains.reverse()
+    while chains:
+        some = [chains.pop() for _ in range(min(len(chains), _CHAINS_AT_ONCE))]
         examples: dict[str, list[Any]] = defaultdict(list)
         texts: dict[str, list[Any]] = defaultdict(list)
-        for chain, prompt, tokens, reads in _located(
-            chains[first : first + _CHAINS_AT_ONCE], settings, tokenizer, shape, bad
-        ):
+        located = _located(some, settings, tokenizer, shape, bad)
+        for chain, prompt, tokens, reads in located:
             _describe(chain, prompt, tokens, reads, settings.read, token_text, examples, texts)
-            ids.append(tokens.ids)
             counts.append(len(reads))
+        ids.append(np.concatenate([ids[0], *(tokens.ids for _, _, tokens, _ in located)]))
         added, owner = len(examples["label"]), {"dataset": name, "model": model}
         rows = range(n_rows, n_rows + added)
         example_parts.append(tables.conform({**examples, **owner, "row": rows}, tables.EXAMPLES, added))
         chain_parts.append(tables.conform({**texts, **owner}, tables.CHAINS, len(texts["chain_id"])))
         n_rows += added
-    table = pa.concat_tables(example_parts)
+    table, chain_table = pa.concat_tables(example_parts), pa.concat_tables(chain_parts)
+    edges = np.append(0, chain_table["n_tokens"].to_numpy().cumsum(dtype=np.int64))
     starts, ends = (table[column].to_numpy().astype(np.int64) for column in ("token_start", "token_index"))
-    return Plan(
-        table, pa.concat_tables(chain_parts), ids, np.repeat(np.arange(len(ids)), counts), starts, ends, bad
-    )
+    chain_of = np.repeat(np.arange(len(counts)), counts)
+    return Plan(table, chain_table, TokenIds(np.concatenate(ids), edges), chain_of, starts, ends, bad)
 
 
 def _located(

@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from featurestore.display import html_table, visible
 from featurestore.errors import NotFoundError, listing
-from featurestore.export import _inert
+from featurestore.export import inert
 from featurestore.util import now
 
 PUBLISHED = "published (Qwen2.5-7B-Instruct)"
@@ -177,7 +177,7 @@ class Report:
                 with (folder / "tables" / f"{name}.csv").open("w", newline="", encoding="utf-8") as file:
                     lines = [list(rows[0]), *(list(row.values()) for row in rows)]
                     csv.writer(file, quoting=csv.QUOTE_NONNUMERIC).writerows(
-                        [[_inert(value) for value in line] for line in lines]
+                        [[inert(value) for value in line] for line in lines]
                     )
             for name in section.figures:
                 (folder / "figures" / f"{name}.png").write_bytes(

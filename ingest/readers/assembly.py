@@ -34,7 +34,7 @@ class Assembly:
         }
         self.id = self._id_column(chain_file)
         self.given_ids = {identifier(self.id.of(row)) for row in table.rows} if self.id else set()
-        self.id_rows: dict[str, Row] = {}
+        self.id_lines: dict[str, int] = {}
         self.n_ungrouped = 0
         taken = {col.key for col in (*used, self.id, self.format, self.group) if col and not col.path}
         if self.group and self.group_named:
@@ -62,9 +62,14 @@ class Assembly:
         return fields or None
 
     def chains(self, make: Callable[[Row], Chain]) -> list[Chain]:
-        """`make` gives a row's content and labels. It may set the group to use where the user gives none."""
-        chains = []
-        for row in self.table.rows:
+        """`make` gives a row's content and labels. It may set the group to use where the user gives none.
+
+        The table's rows are used up, so that the data is not in memory twice.
+        """
+        chains, rows = [], self.table.rows
+        rows.reverse()
+        while rows:
+            row = rows.pop()
             try:
                 chains.append(self._complete(make(row), row))
             except RowError as error:
@@ -93,8 +98,9 @@ class Assembly:
             while number in self.given_ids:
                 number = f"row-{number}"
             return number
-        if (first := self.id_rows.setdefault(given, row)) is not row:
-            raise RowError(f"the id {given!r} is already that of {self.table.origin(first.line)}")
+        if given in self.id_lines:
+            raise RowError(f"the id {given!r} is already that of {self.table.origin(self.id_lines[given])}")
+        self.id_lines[given] = row.line
         return given
 
     def _group(self, row: Row) -> str | None:
