@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -45,6 +44,8 @@ class Reduction:
         self.features: Blocks = scaled
         self._of_rows: Array | None = None  # (rows, k): each component as a sum of standardised rows
         self._axes: Array | None = None  # (width, k)
+        # Not a cached_property, whose one lock in Python 3.11 would make all fits take turns.
+        self._gram: Array | None = None
         if basis is not None:
             self._axes = basis.axes
         elif pca and (rotate or pca < min(scaled.n - 1, scaled.width)):
@@ -67,17 +68,19 @@ class Reduction:
             raise ImpreciseError
         return values[resolved], vectors[:, resolved]
 
-    @cached_property
+    @property
     def axes(self) -> Array | None:
         """(width, k) components of the standardised states, or None without PCA."""
-        return self._axes if self._of_rows is None else self.scaled.transposed_dot(self._of_rows)
-
-    @cached_property
-    def _gram(self) -> Array:
-        return self.scaled.gram()
+        if self._axes is None and self._of_rows is not None:
+            self._axes = self.scaled.transposed_dot(self._of_rows)
+        return self._axes
 
     def space(self) -> Dual | Primal:
-        return Dual(self.scaled, self._gram) if self.features.is_wide else Primal(self.features)
+        if not self.features.is_wide:
+            return Primal(self.features)
+        if self._gram is None:
+            self._gram = self.scaled.gram()
+        return Dual(self.scaled, self._gram)
 
     def from_solution(self, solution: Solution) -> tuple[Array, float]:
         on_scaled = self._back(solution.weights)

@@ -8,7 +8,7 @@ ends at the same optimum. No label is shared.
 from __future__ import annotations
 
 import threading
-from functools import cached_property
+from contextlib import suppress
 
 import numpy as np
 
@@ -28,6 +28,8 @@ class Siblings:
 
     def __init__(self, states: States, rows: Array, work: Work) -> None:
         self._states, self._rows, self._work, self._lock = states, rows, work, threading.Lock()
+        self._shared: tuple[Standardised, Array] | None = None
+        self._is_tried = False
 
     @staticmethod
     def suit(n_rows: int, width: int) -> bool:
@@ -38,21 +40,20 @@ class Siblings:
             and first_precision(n_rows, width) == np.float32
         )
 
-    @cached_property
-    def _shared(self) -> tuple[Standardised, Array] | None:
-        try:
-            scaled = Standardised(self._states, self._rows, np.float32, self._work)
-        except ImpreciseError:
-            return None
-        return scaled, scaled.gram()
+    def _made_once(self) -> tuple[Standardised, Array]:
+        with self._lock:
+            if not self._is_tried:
+                with suppress(ImpreciseError):
+                    scaled = Standardised(self._states, self._rows, np.float32, self._work)
+                    self._shared = scaled, scaled.gram()
+                self._is_tried = True
+        if self._shared is None:
+            raise ImpreciseError
+        return self._shared
 
     def fit(self, rows: Array, labels: Array, costs: Array, squared: bool) -> tuple[Array, float]:
         """Weights on raw states, and the bias. Raises ImpreciseError if these rows need a Gram matrix of their own."""
-        with self._lock:
-            shared = self._shared
-        if shared is None:
-            raise ImpreciseError
-        scaled, products = shared
+        scaled, products = self._made_once()
         own = np.searchsorted(self._rows, rows)
         fold = _Fold(scaled, own, products[own].take(own, axis=1))
         solution = minimise(fold, labels, costs, squared)

@@ -1,6 +1,6 @@
 """Llama-style blocks on a CPU, computed from their weights in buffers that are used again for every block.
 
-transformers allocates some forty tensors in each block, which on a CPU costs a sixth of the pass. This does the same
+transformers allocates a tensor for each operation, which on a CPU costs about a tenth of the pass. This does the same
 arithmetic in place. Like any fast layout, it is compared with the plain pass before its states are kept.
 """
 

@@ -124,7 +124,7 @@ class Monitor:
                 f"The probe was fitted with --read {trained.read}, so its threshold and probabilities do not "
                 f"hold for --read {settings.read}."
             )
-        plan = make_plan(source.chains, settings, self._tokenizer, self._shape, "scored", probe.model)
+        plan = make_plan([*source.chains], settings, self._tokenizer, self._shape, "scored", probe.model)
         if bad := source.bad + plan.bad:
             raise InputError(
                 "\n".join(["This cannot be scored:", *(f"  {r.origin}: {r.reason}" for r in bad[:50])])
