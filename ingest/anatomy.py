@@ -92,3 +92,15 @@ def _after(layer: int, listener: Listener) -> Callable[..., Any]:
         return output
 
     return hook
+
+
+def has_hooks(model: Any) -> bool:
+    """Whether a hook or a patched `forward` may change what the weights give. The libraries' own do not count."""
+    everywhere = torch.nn.modules.module
+    hooks = [*everywhere._global_forward_hooks.values(), *everywhere._global_forward_pre_hooks.values()]
+    for part in model.modules():
+        if "forward" in vars(part) and not hasattr(part, "_hf_hook"):  # accelerate's moves tensors
+            return True
+        hooks += [*part._forward_hooks.values(), *part._forward_pre_hooks.values()]
+    # transformers leaves its own behind once it has been asked for hidden states.
+    return any(getattr(hook, "__module__", "") != "transformers.utils.output_capturing" for hook in hooks)

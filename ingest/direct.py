@@ -13,7 +13,7 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention, silu
 from transformers.activations import SiLUActivation
 
-from ingest.anatomy import Anatomy
+from ingest.anatomy import Anatomy, has_hooks
 from ingest.packing import Batch
 from ingest.tree_attention import TILE, Tiling
 
@@ -23,22 +23,15 @@ _PLAIN_PARTS = (torch.nn.Linear, torch.nn.Embedding, torch.nn.ModuleList, torch.
 
 def fits(anatomy: Anatomy) -> bool:
     """Whether the model is in float32 and unchanged. An adapter, a hook or a patched part has to be called."""
-    family, everywhere = anatomy.model.config.model_type, torch.nn.modules.module
-    if family not in _FAMILIES or everywhere._global_forward_hooks or everywhere._global_forward_pre_hooks:
+    family = anatomy.model.config.model_type
+    if family not in _FAMILIES or has_hooks(anatomy.body):
         return False
-    return all(_is_stock(part, family) for part in anatomy.body.modules()) and all(
+    own = f".models.{family}.modeling_{family}"
+    return all(
+        type(part) in _PLAIN_PARTS or type(part).__module__.endswith(own) for part in anatomy.body.modules()
+    ) and all(
         type(weight) is torch.nn.Parameter and weight.dtype == torch.float32 and weight.device.type == "cpu"
         for weight in anatomy.body.parameters()
-    )
-
-
-def _is_stock(part: Any, family: str) -> bool:
-    hooks = [*part._forward_hooks.values(), *part._forward_pre_hooks.values()]
-    return (
-        (type(part) in _PLAIN_PARTS or type(part).__module__.endswith(f".models.{family}.modeling_{family}"))
-        and "forward" not in vars(part)
-        # transformers leaves its own hooks behind once it has been asked for hidden states.
-        and all(getattr(hook, "__module__", "") == "transformers.utils.output_capturing" for hook in hooks)
     )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+import uuid
 import warnings
 from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING, Any
@@ -118,6 +119,7 @@ class _Ingest:
             last_layer=shape.n_blocks,
             source=ref.source,
             versions=versions("torch", "transformers"),
+            **self._hooks(ref, old),
         )
         if options.dry_run:
             result = self._result(ref, states, len(plan.chains), "dry-run")
@@ -172,6 +174,22 @@ class _Ingest:
         )
         asked = (options.site, sorted(options.layers or ()), options.skip_bad, self.settings.record())
         return digest(__version__, ref.weights_id, tokenizer_id, dtype, content, source.label_means, asked)
+
+    def _hooks(self, ref: ModelRef, old: Dataset | None) -> dict[str, str]:
+        """What a hook does cannot be hashed, so states made under one get a mark that no others share."""
+        from ingest.anatomy import has_hooks
+
+        is_hooked = ref.loaded is not None and has_hooks(ref.loaded[0])
+        if old is None or self.options.replace:
+            return {"hooks": uuid.uuid4().hex} if is_hooked else {}
+        if is_hooked or "hooks" in old.states:
+            warnings.warn(
+                f"{old.title} is already stored, and whether the model had the same hooks then cannot be told. "
+                "Pass replace=True to compute it again, or choose another name.",
+                FeatureStoreWarning,
+                stacklevel=4,
+            )
+        return {"hooks": old.states["hooks"]} if "hooks" in old.states else {}
 
     def _is_whole(self, old: Dataset) -> bool:
         thorough = (

@@ -45,6 +45,7 @@ def find_held(snapshot: Snapshot, plan: Plan, states: Record) -> list[Held]:
         for item in snapshot.datasets
         if all(item.states[key] == states[key] for key in ("weights_id", "dtype", "site", "width"))
         and set(states["layers"]) <= set(item.layers)
+        and "hooks" not in {**states, **item.states}
     ]
     if not donors:
         return []

@@ -152,6 +152,30 @@ def test_a_loaded_model_runs_without_dropout_and_is_left_as_it_was(tmp_path):
     assert run(rows(6), model, device=None, replace=True).computed_chains == 6
 
 
+def test_states_made_under_a_hook_are_never_exchanged_with_others(tiny):
+    model, shift = load(tiny)[0], [0.0]
+
+    def ingested(name, **options):
+        result = run(rows(6), model, device=None, name=name, layers="2", **options)
+        return result.computed_chains, featurestore.open("store").select(name).array(layer=2)
+
+    hook = model.model.layers[1].mlp.register_forward_hook(lambda _, args, output: output + shift[0])
+    shift[0] = 1.0
+    steered = ingested("steered")
+    hook.remove()
+    base = ingested("base")
+    assert base[0] == 6 and np.allclose(steered[1], base[1] + 1, atol=1e-4)
+    assert ingested("copy")[0] == 0
+
+    model.model.layers[1].mlp.register_forward_hook(lambda _, args, output: output + shift[0])
+    shift[0] = 2.0
+    assert np.allclose(ingested("more")[1], base[1] + 2, atol=1e-4)
+    for name in ("steered", "base"):
+        with pytest.warns(featurestore.FeatureStoreWarning, match="replace=True"):
+            assert ingested(name)[0] == 0
+    assert np.allclose(ingested("steered", replace=True)[1], base[1] + 2, atol=1e-4)
+
+
 def test_a_repeat_loads_no_weights_and_writes_nothing(tiny, no_weights):
     run(rows(10), tiny)
     before = files("store")
