@@ -61,7 +61,7 @@ def extraction() -> Iterator[Line]:
         ("Ingest 600 plain statements", "arithmetic", False, 4),
         ("Ingest cot_chains", "cot_chains", False, 1.5),
     )
-    pilot = {"prompts": str(data.prompts_file("arithmetic", True)), "n": 96}
+    pilot = {"prompts": str(data.prompts_file("arithmetic", True)), "n": 128}
     script = tuned("script", "script_ingest:extract", pilot, model=data.MODEL)
     with running(start("ours", "ours:extract", model=data.MODEL), script) as (ours, _):
         for case, dataset, chat, target in cases:

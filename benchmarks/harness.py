@@ -109,6 +109,9 @@ def tuned(name: str, target: str, pilot: Any, **settings: Any) -> Contender:
         tried.append(start(name, target, processes, **settings))
         tried[-1].seconds = [tried[-1].run(pilot)]
         print(f"  pilot: {name} {tried[-1].summary()}", file=sys.stderr, flush=True)
+    times = [contender.median for contender in tried]
+    if len(tried) > 1 and max(times) < 1.25 * min(times):  # too close for one turn to tell
+        race(tuple(tried), pilot, 3)
     best, *others = sorted(tried, key=lambda contender: contender.median)
     for other in others:
         other.stop()
