@@ -142,9 +142,12 @@ def _top_of_tridiagonal(diagonal: Array, beside: Array, count: int, precision: f
 
     size = len(diagonal)
     if size > 2 * count:
-        (least,), vector = eigh_tridiagonal(
-            diagonal, beside[:-1], select="i", select_range=(size - count,) * 2
-        )
+        try:
+            (least,), vector = eigh_tridiagonal(
+                diagonal, beside[:-1], select="i", select_range=(size - count,) * 2
+            )
+        except LinAlgError:  # its inverse iteration can fail where eigenvalues are equal
+            return leading(size)
         needed = max(count, int(np.flatnonzero(np.abs(vector) > precision / 8)[-1])) + 8
         if needed < size:
             values, vectors = leading(needed)

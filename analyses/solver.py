@@ -102,7 +102,13 @@ class Primal:
         self._cholesky = _factored(sums[:-1].astype(self.dtype, copy=False), 1.0)
 
     def step(self, slope: Array, coefficients: Array) -> tuple[Array, float]:
-        gradient = self.features.transposed_dot(slope) + coefficients
+        features = self.features
+        if len(features.cuts) == 1:
+            gradient = features.transposed_dot(slope) + coefficients
+        else:  # over many rows, float32 sums round by more than the last steps, which would never end
+            gradient = (
+                features.total(lambda cut, block: np.einsum("i,ij->j", slope[cut], block)) + coefficients
+            )
         step = self._cholesky.solve(self._centre * slope.sum() - gradient)
         return step, -slope.sum() / self._total - self._centre @ step
 

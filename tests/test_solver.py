@@ -95,6 +95,20 @@ def test_rare_rows_among_many_repeats_do_not_stall_a_tall_fit(is_kept, monkeypat
     assert len(steps) <= 15
 
 
+def test_at_the_optimum_of_many_float32_rows_the_step_is_zero(monkeypatch):
+    """Rounding in the gradient would be taken for a step, again and again."""
+    monkeypatch.setattr(blocks, "_BLOCK_VALUES", 2**16)
+    rng = np.random.default_rng(0)
+    rows = (rng.normal(size=(50_000, 1)) + 1e-3 * rng.normal(size=(50_000, 8))).astype("float32")
+    slope = rng.normal(size=len(rows))
+    slope -= slope.mean()
+    with Work() as work:
+        space = solver.Primal(blocks.Blocks(rows, work))
+        space.factor(np.full(len(rows), 0.25))
+        step, _ = space.step(slope, -slope @ rows.astype(float))
+    assert np.abs(step).max() < 1e-9
+
+
 def steep_spectrum(rng, n, width):
     """Rows like real states: a few strong directions, then many weak ones of nearly equal strength."""
     strengths = np.append([300, 100, 50], np.linspace(6, 3, n - 3) * 0.995 ** np.arange(n - 3))
