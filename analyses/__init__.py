@@ -7,32 +7,40 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from featurestore.lazy import lazy_names
+from featurestore.support.lazy import lazy_names
 
 if TYPE_CHECKING:
-    from analyses.api import auc, compare, controls, ensemble, matrix, sweep
+    from analyses.api import auc, audit, compare, controls, ensemble, evaluate, matrix, project, sweep
     from analyses.applying import apply_probe
     from analyses.doses import steering
     from analyses.monitors import fit_probe
+    from analyses.replaying import replay
     from analyses.studies import study
 
 __all__ = [
     "apply_probe",
     "auc",
+    "audit",
     "compare",
     "controls",
     "ensemble",
+    "evaluate",
     "fit_probe",
     "matrix",
+    "project",
+    "replay",
     "steering",
     "study",
     "sweep",
 ]
 __getattr__, __dir__ = lazy_names(
     __name__,
-    **dict.fromkeys(["auc", "compare", "controls", "ensemble", "matrix", "sweep"], "api"),
+    **dict.fromkeys(
+        ["auc", "audit", "compare", "controls", "ensemble", "evaluate", "matrix", "project", "sweep"], "api"
+    ),
     apply_probe="applying",
     fit_probe="monitors",
+    replay="replaying",
     steering="doses",
     study="studies",
 )

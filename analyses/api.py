@@ -2,56 +2,65 @@
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import Any
 
-import featurestore
 from analyses.operations import OPERATIONS
-from analyses.results import AucResult, CompareResult, ControlsResult, MatrixResult, SweepResult
-from analyses.work import Work
+from analyses.results import (
+    AucResult,
+    AuditResult,
+    CompareResult,
+    ControlsResult,
+    EvaluateResult,
+    MatrixResult,
+    ProjectResult,
+    SweepResult,
+)
+from analyses.support.execution import Execution
 from featurestore import query
-from featurestore.clusters import dask_client
-from featurestore.errors import FeatureStoreWarning, InputError
+from featurestore.errors import InputError, emit
+from featurestore.opening import StoreLike, open_repository, opened
 from featurestore.options import takes
 from featurestore.store import Store
-
-
-def emit(messages: Iterable[str], stacklevel: int = 3) -> None:
-    for message in messages:
-        warnings.warn(message, FeatureStoreWarning, stacklevel=stacklevel)
+from featurestore.support.clusters import dask_client
 
 
 def ask(
     name: str,
-    store: Any,
+    store: StoreLike,
     options: dict[str, Any],
     workers: int | None = None,
     scheduler: str | None = None,
-    work: Work | None = None,
+    execution: Execution | None = None,
 ) -> Any:
     """An operation's result, with its warnings only listed. `store` may be open, or a location."""
     operation = OPERATIONS[name]
     question = operation.query.of(options)
-    store = store if hasattr(store, "select") else featurestore.open(store)
+    store = opened(store)
     if not isinstance(store, Store):
-        if workers or scheduler or not isinstance(getattr(question, "probe", ""), str):
+        from featurestore.remote import jobs
+        from featurestore.remote.store import connection_of
+
+        if workers or scheduler or not isinstance(getattr(question, "probe", None), str | None):
             raise InputError(
                 "A server runs neither your classifier nor your cluster. Open the store's folder or s3://…."
             )
         asked = question.model_dump(exclude_defaults=True)
+        if isinstance(question, query.AnyTarget) and question.sets_C:
+            asked["C"] = question.C
         if "scores" in operation.query.model_fields:
             asked["scores"] = True
-        answer = store._ask(name, asked)
+        answer = jobs.ask(connection_of(store), name, asked)
+        if isinstance(question, query.AnyTarget):
+            question = question.settled(answer["query"].get("task", "binary"))
         return operation.result.model_validate({**answer, "query": question.model_dump()})
     if (workers is not None and workers < 1) or (workers and scheduler):
         raise InputError("Give workers, a number from 1, or the address of a scheduler, and not both.")
     with ExitStack() as stack:
-        work = work or Work()
+        execution = execution or Execution()
         if workers or scheduler:
-            work.client = stack.enter_context(dask_client(scheduler, [{}] * (workers or 0)))
-        return operation.run(store._snapshot(), question, work)
+            execution.client = stack.enter_context(dask_client(scheduler, [{}] * (workers or 0)))
+        return operation.run(open_repository(store).snapshot(), question, execution)
 
 
 def _warned(result: Any) -> Any:
@@ -60,16 +69,22 @@ def _warned(result: Any) -> Any:
 
 
 @takes(query.AucQuery)
-def auc(store: Any, **options: Any) -> AucResult:
+def auc(store: StoreLike, **options: Any) -> AucResult:
     """How well a probe trained on one slice ranks another, with a 95% interval."""
     return _warned(ask("auc", store, options))
 
 
+@takes(query.EvaluateQuery)
+def evaluate(store: StoreLike, **options: Any) -> EvaluateResult:
+    """How well a probe predicts two classes, many, or numbers: its AUC, accuracy or R², with a 95% interval."""
+    return _warned(ask("evaluate", store, options))
+
+
 @takes(query.SweepQuery)
 def sweep(
-    store: Any, *, workers: int | None = None, scheduler: str | None = None, **options: Any
+    store: StoreLike, *, workers: int | None = None, scheduler: str | None = None, **options: Any
 ) -> SweepResult:
-    """The AUC at each layer, for each train slice on each test slice.
+    """The AUC, accuracy or R² at each layer, for each train slice on each test slice.
 
     `workers` starts a local Dask cluster for the layers, and `scheduler` joins one.
     """
@@ -78,7 +93,7 @@ def sweep(
 
 @takes(query.MatrixQuery)
 def matrix(
-    store: Any, *, workers: int | None = None, scheduler: str | None = None, **options: Any
+    store: StoreLike, *, workers: int | None = None, scheduler: str | None = None, **options: Any
 ) -> MatrixResult:
     """Train layer × test layer for one pair of slices, or train slice × test slice at one layer.
 
@@ -88,18 +103,30 @@ def matrix(
 
 
 @takes(query.EnsembleQuery)
-def ensemble(store: Any, **options: Any) -> AucResult:
+def ensemble(store: StoreLike, **options: Any) -> AucResult:
     """One AUC from several layers: concatenated, the top ones concatenated, or their scores averaged."""
     return _warned(ask("ensemble", store, options))
 
 
 @takes(query.CompareQuery)
-def compare(store: Any, **options: Any) -> CompareResult:
-    """The first AUC minus the second, with an interval that is paired where test rows or groups are shared."""
+def compare(store: StoreLike, **options: Any) -> CompareResult:
+    """The first figure minus the second, with an interval that is paired where test rows or groups are shared."""
     return _warned(ask("compare", store, options))
 
 
 @takes(query.ControlsQuery)
-def controls(store: Any, **options: Any) -> ControlsResult:
+def controls(store: StoreLike, **options: Any) -> ControlsResult:
     """A probe beside shuffled labels, random directions, a text-only baseline and the model's confidence."""
     return _warned(ask("controls", store, options))
+
+
+@takes(query.AuditQuery)
+def audit(store: StoreLike, **options: Any) -> AuditResult:
+    """Whether a probe knows anything that cheaper signals do not. `study(store, "audit")` makes a report of it."""
+    return _warned(ask("audit", store, options))
+
+
+@takes(query.ProjectQuery)
+def project(store: StoreLike, **options: Any) -> ProjectResult:
+    """A slice's states in two dimensions, by principal components or along a saved probe."""
+    return _warned(ask("project", store, options))

@@ -2,152 +2,273 @@
 
 from __future__ import annotations
 
-from types import SimpleNamespace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from analyses import metrics, statistics
-from analyses.api import emit
-from analyses.design import HELD_OUT
-from analyses.fitting import Probe, score
-from analyses.judging import score_table
-from analyses.lapack import Array
-from analyses.monitors import by_chain, rate_names, row_hashes
+from analyses.data import differences
+from analyses.data.columns import untrained
+from analyses.data.examples import Examples
+from analyses.data.features import HiddenStates, TokenStates
+from analyses.data.seen import row_hashes
+from analyses.data.splits import HELD_OUT
+from analyses.data.targets import Classes, Number, Target
+from analyses.evaluation.bootstrap import Resamples, estimates, mean
+from analyses.evaluation.diagnostics import small_sample
+from analyses.evaluation.evaluator import score_table
+from analyses.evaluation.flagging import ScoredChains
+from analyses.evaluation.metrics import AUC, Sample
+from analyses.monitors import calibrated_brier, rate_names
+from analyses.operations.auc import all_metrics
+from analyses.operations.recording import answered, probe_read
+from analyses.probes.fitted import NEVER, LinearProbe, NetworkProbe, score
 from analyses.results import ApplyResult, Estimate
-from analyses.scene import Scene
-from analyses.single import described
-from analyses.states import Layers
-from analyses.work import Work
-from featurestore.errors import InputError
-from featurestore.opening import open_local
+from analyses.support.arrays import Array
+from analyses.support.execution import Execution
+from featurestore.errors import Caution, InputError, WarningCode, emit, warning_fields
+from featurestore.opening import StoreLike, open_repository
 from featurestore.options import takes
 from featurestore.probes import SavedProbe
-from featurestore.query import ApplyQuery
-from featurestore.snapshot import Snapshot
+from featurestore.probes.checks import check_space, model_in, unfamiliar_tokens
+from featurestore.probes.collection import read_probe
+from featurestore.probes.saved import flagging
+from featurestore.query import ApplyQuery, described
+from featurestore.reading.snapshot import Snapshot
 
 
-def _scene(snapshot: Snapshot, probe: SavedProbe, asked: ApplyQuery, work: Work) -> tuple[Scene, list[str]]:
-    """With the probe's own target and groups, where these rows have the columns for them."""
-    options, warnings = {**dict(asked), "target": "label", "group_by": None}, []
-
-    def build(**changes: Any) -> Scene:
-        model = asked.model or probe._model_in(snapshot.datasets)
-        return Scene(
-            snapshot, SimpleNamespace(**{**options, **changes}), [(asked.test, asked.test_where)], model, work
-        )
-
-    scene = build()
+def _examples(
+    snapshot: Snapshot, probe: SavedProbe, asked: ApplyQuery, execution: Execution
+) -> tuple[Examples, list[Caution]]:
+    """With the probe's own tokens, and its target and groups where these rows have the columns for them."""
+    conditions = [own for own in (asked.test_where, probe.token_where) if own is not None]
+    where = " AND ".join(f"(\n{own}\n)" for own in conditions) if probe.token_where else asked.test_where
+    build = partial(
+        Examples,
+        snapshot,
+        [(asked.test, where)],
+        execution,
+        model=asked.model or model_in(probe, snapshot.datasets),
+        dataset=asked.dataset,
+        flip=asked.flip,
+        target="label",
+        group_by=None,
+    )
+    try:
+        examples, cautions = build(), []
+    except InputError as error:
+        if probe.token_where is None:
+            raise
+        raise InputError(
+            f"Probe {probe.name!r} reads only the tokens where {probe.token_where}. {error}"
+        ) from None
     for name, otherwise, loss in (
         ("group_by", None, "rows related to its training rows may count as unseen"),
         ("target", "NULL", "there are scores but no metrics"),
     ):
-        if (own := probe.training["query"][name]) != options[name]:
+        task = probe.task if name == "target" else "binary"
+        if ((own := probe.training["query"][name]), task) != (build.keywords[name], "binary"):
             try:
-                scene, options[name] = build(**{name: own}), own
+                build.keywords.update({name: own, "task": task})
+                examples = build()
             except InputError:
-                scene = build(**{name: otherwise})
-                warnings.append(f"The probe's {name}, {own}, has no value for these rows, so {loss}.")
-    return scene, warnings
+                build.keywords.update({name: otherwise, "task": "binary"})
+                examples = build()
+                message = f"The probe's {name}, {own}, has no value for these rows, so {loss}."
+                cautions.append(Caution(WarningCode.PROBE_COLUMN_MISSING, message))
+    return examples.by_chain() if probe.scores_chains else examples, cautions
 
 
-def _differences(scene: Scene, probe: SavedProbe, rows: Array) -> list[str]:
+def _check(examples: Examples, probe: SavedProbe, rows: Array) -> list[Caution]:
     """Refuses what makes the scores meaningless, and warns of what may move them."""
     found = []
-    for dataset in scene.datasets:
-        states, means = dataset.states, scene.meaning(dataset)
-        probe._check_model(dataset.model, states["weights_id"], states["site"])
-        if states["width"] != len(probe.direction):
-            raise InputError(
-                f"The probe is {len(probe.direction)} wide and the states {states['width']}. Use its model."
-            )
-        if {means, probe.label_means} == {"error", "true"}:
+    for dataset in examples.datasets:
+        check_space(probe, dataset.model, dataset.space)
+        if {means := examples.meaning(dataset), probe.label_means} == {"error", "true"}:
             raise InputError(
                 f"Label 1 means {probe.label_means} to the probe and {means} in {dataset.name}. "
                 f"Invert the labels: --flip {dataset.name} (flip= in Python)."
             )
-        if means not in (probe.label_means, "NULL"):
-            found.append(f"Label 1 means {probe.label_means} to the probe and {means} in {dataset.name}.")
-        facts = {"template": "template", "chat": "chat setting", "read": "read rule"}
-        differing = [
-            fact for key, fact in facts.items() if states["prompt"].get(key) != probe.prompt.get(key)
-        ]
-        if differing := differing + ["dtype"] * (states["dtype"] != probe.dtype):
-            found.append(
-                f"{dataset.name} has another {' and '.join(differing)} than the probe was fitted on, so the "
-                "threshold may not hold."
-            )
-    return found + probe._unfamiliar(scene.meta["token"].take(rows).drop_null().to_pylist())
+        found += differences.from_probe(examples, dataset, probe)
+    tokens = examples.stored.meta["token"].take(examples.stored_rows(rows))
+    unfamiliar = unfamiliar_tokens(probe, tokens.drop_null().to_pylist())
+    return found + [Caution(WarningCode.TOKEN_KIND_DIFFERS, message) for message in unfamiliar]
+
+
+def _scores(
+    examples: Examples, probe: SavedProbe, rows: Array, execution: Execution
+) -> tuple[Array, ScoredChains | None]:
+    arguments = examples, examples.layers([probe.layer]), rows, "none", execution
+    if probe.scores_chains and probe.task != "binary":
+        return np.array([probe.score(own) for own in TokenStates(*arguments).chains(rows)]), None
+    if probe.scores_chains:
+        chains = ScoredChains.of_sequences(
+            examples, TokenStates(*arguments), rows, [probe.scorer] * len(rows)
+        )
+        return chains.scores, chains
+    own: LinearProbe | NetworkProbe = NetworkProbe(probe.scorer)
+    if probe.direction is not None and probe.task == "binary":
+        own = LinearProbe(probe.direction, probe.bias)
+    return score(HiddenStates(*arguments), rows, [own], execution.tuning)[:, 0], None
+
+
+def _unfamiliar_lengths(probe: SavedProbe, lengths: Array) -> list[Caution]:
+    shortest, longest = probe.by_length[0]["shortest"], probe.by_length[-1]["longest"]
+    outside = int(((lengths < shortest) | (lengths > longest)).sum())
+    message = (
+        f"The threshold was set on chains of {shortest} to {longest} rows, and {outside} of these {len(lengths)} "
+        "are shorter or longer, so its false-positive rate may not hold. Fit the probe on chains of their length."
+    )
+    return [Caution(WarningCode.FPR_VARIES_WITH_LENGTH, message)] * (
+        outside > flagging(probe).fpr * len(lengths)
+    )
 
 
 @takes(ApplyQuery)
-def apply_probe(store: Any, probe: str | SavedProbe, **options: Any) -> ApplyResult:
+def apply_probe(store: StoreLike, probe: str | SavedProbe, **options: Any) -> ApplyResult:
     """Score a stored slice with a saved probe. Metrics use the labelled rows that the probe has not seen."""
-    asked, opened = ApplyQuery.of(options), open_local(store)
-    saved = probe if isinstance(probe, SavedProbe) else opened.probes[probe]
-    with Work() as work:
-        scene, warnings = _scene(opened._snapshot(), saved, asked, work)
-        (part,) = scene.slices.values()
+    asked, snapshot = ApplyQuery.of(options), open_repository(store).snapshot()
+    saved = probe if isinstance(probe, SavedProbe) else read_probe(snapshot, probe)
+    with Execution() as execution:
+        examples, cautions = _examples(snapshot, saved, asked, execution)
+        (part,) = examples.slices.values()
         rows = np.union1d(part.rows, part.unlabelled)
-        warnings += _differences(scene, saved, rows)
-        states = Layers(scene, scene.layers([saved.layer]), rows, "none", work)
-        scores = statistics.with_exact_ties(score(states, rows, [Probe(saved.direction, saved.bias)])[:, 0])
-    seen = np.isin(row_hashes(scene, rows), saved.seen).any(axis=0)
+        cautions += _check(examples, saved, rows)
+        scores, chains = _scores(examples, saved, rows, execution)
+    seen = np.asarray(np.isin(row_hashes(examples, rows), saved.seen).any(axis=0))
+    unit = "chain" if saved.scores_chains else "row"
     if seen.any():
-        warnings.append(
-            f"{seen.sum()} of the {len(rows)} rows share a group or a text with the probe's training rows, and are "
+        message = (
+            f"{seen.sum()} of the {len(rows)} {unit}s share a group or a text with the probe's training rows, and are "
             "left out of the metrics. `featurestore auc` cross-fits such rows."
         )
-    labels, flagged = scene.labels[rows], scores > saved.threshold
-    table = score_table(scene, rows, labels, scores, np.full(len(rows), HELD_OUT)).drop_columns("fold")
-    for name, column in {"probability": saved.probability(scores), "flagged": flagged, "seen": seen}.items():
-        table = table.append_column(name, pa.array(column))
-    fair = (labels >= 0) & ~seen
-    figures = _metrics(saved, asked, scene, rows[fair], scores[fair], warnings) if fair.any() else {}
-    emit(warnings)
-    return ApplyResult(
+        cautions.append(Caution(WarningCode.TRAINED_ROWS_LEFT_OUT, message))
+    if saved.task == "binary":
+        found = _flags(saved, asked, examples, rows, scores, chains, seen, cautions)
+    else:
+        found = _predictions(saved, asked, examples, rows, scores, seen, cautions)
+    found["scores"] = found["scores"].drop_columns("fold").append_column("seen", pa.array(seen))
+    result = ApplyResult(
         query=described(asked),
-        datasets=scene.provenance(),
-        warnings=warnings,
+        datasets=examples.provenance(),
+        **warning_fields(cautions),
         probe=saved.name,
         test=asked.test,
         n_scored=len(rows),
-        n_flagged=int(flagged.sum()),
         n_seen=int(seen.sum()),
-        metrics=figures,
-        scores=table,
+        scored=unit,
+        level="chain" if saved.per == "chain" else "row",
+        **found,
     )
+    emit(result.warnings)
+    return answered("apply", ApplyQuery, snapshot, result, probe_read(snapshot, probe, saved))
+
+
+def _in_probe_terms(probe: SavedProbe, target: Target) -> Target:
+    """Classes in the probe's order, and then those that it does not know."""
+    if target.kind != probe.task:  # the rows have no such column
+        if probe.task == "number":
+            return Number(np.full((len(target.values), len(probe.names)), np.nan), tuple(probe.names))
+        return Classes(target.values, tuple(probe.names))
+    if probe.task == "number":
+        return Number(target.values, tuple(probe.names))
+    places = {name: place for place, name in enumerate(dict.fromkeys([*probe.names, *target.names]))}
+    return Classes(np.array([*map(places.get, target.names), -1])[target.values], tuple(places))
+
+
+def _predictions(
+    probe: SavedProbe,
+    asked: ApplyQuery,
+    examples: Examples,
+    rows: Array,
+    scores: Array,
+    seen: Array,
+    cautions: list[Caution],
+) -> dict[str, Any]:
+    """The result's fields for classes and numbers."""
+    target = _in_probe_terms(probe, examples.target.take(rows))
+    scores = np.pad(scores, [(0, 0), (0, len(target.names) - len(probe.names))], constant_values=NEVER)
+    table = score_table(examples, rows, target, scores, np.full(len(rows), HELD_OUT))
+    found = {"names": list(target.names), "metrics": {}, "n_flagged": 0, "scores": table}
+    cautions += examples.cautions
+    if not len(fair := np.flatnonzero(target.known & ~seen)):
+        return found
+    target, groups = target.take(fair), examples.groups[rows[fair]]
+    cautions += small_sample(asked.test, target, groups, asked.bootstrap > 0)
+    cautions += untrained(target, target.strata >= len(probe.names), asked.test)
+    sample = Sample(scores[fair], target.values, groups if asked.resample == "groups" else rows[fair])
+    return found | all_metrics(target, [sample], asked.bootstrap, asked.seed)
+
+
+def _flags(
+    probe: SavedProbe,
+    asked: ApplyQuery,
+    examples: Examples,
+    rows: Array,
+    scores: Array,
+    chains: ScoredChains | None,
+    seen: Array,
+    cautions: list[Caution],
+) -> dict[str, Any]:
+    """The result's fields for a binary probe."""
+    target, threshold = examples.target.take(rows), flagging(probe).threshold
+    table = score_table(examples, rows, target, scores, np.full(len(rows), HELD_OUT))
+    for name, column in {"probability": probe.probability(scores), "flagged": scores > threshold}.items():
+        table = table.append_column(name, pa.array(column))
+    figures, by_length = {}, []
+    if (fair := target.known & ~seen).any():
+        judged = (
+            chains.only(fair) if chains else ScoredChains.of_rows(examples, rows[fair], scores[fair], "none")
+        )
+        figures = _metrics(probe, asked, examples, rows[fair], scores[fair], judged, cautions)
+        if probe.per == "chain":
+            by_length = judged.by_length(threshold, probe.live_threshold)
+    if probe.by_length:
+        lengths = chains.lengths if chains else examples.in_order(rows)[1].sizes
+        cautions += _unfamiliar_lengths(probe, lengths)
+    return {
+        "n_flagged": int((scores > threshold).sum()),
+        "metrics": figures,
+        "by_length": by_length,
+        "scores": table,
+    }
 
 
 def _metrics(
-    probe: SavedProbe, asked: ApplyQuery, scene: Scene, rows: Array, scores: Array, warnings: list[str]
+    probe: SavedProbe,
+    asked: ApplyQuery,
+    examples: Examples,
+    rows: Array,
+    scores: Array,
+    chains: ScoredChains,
+    cautions: list[Caution],
 ) -> dict[str, Estimate]:
-    labels = scene.labels[rows]
-    units = scene.groups[rows] if asked.resample == "groups" else rows
-    resamples = statistics.Resamples([units], asked.bootstrap, asked.seed)
-    auc = statistics.weighted_auc(scores, labels, resamples.units[0])
-    # The rates are of what the threshold was set on: steps, or whole chains.
-    judged = scene.chains[rows] if probe.per == "chain" else rows
-    (highest, worst), (owners, _) = (
-        by_chain(judged, scores, labels),
-        by_chain(judged, resamples.units[0], labels),
+    labels, (threshold, fpr, calibration) = examples.target.values[rows], flagging(probe)
+    cautions += small_sample(
+        asked.test, examples.target.take(rows), examples.groups[rows], asked.bootstrap > 0
     )
-    if 0 < (negatives := int((worst == 0).sum())) < 3 / probe.fpr:
-        warnings.append(
+    units = examples.groups[rows] if asked.resample == "groups" else rows
+    resamples = Resamples([units], asked.bootstrap, asked.seed)
+    units = resamples.units[0]
+    sample = Sample(scores, labels, units)
+    statistics = {
+        "auc": AUC.weighted(sample),
+        "brier_calibrated": calibrated_brier(calibration).weighted(sample),
+    }
+    chain_units = units[np.searchsorted(rows, chains.rows)]
+    if probe.per == "chain":  # the figures are of what the threshold was set on
+        scores, labels, units = chains.scores, chains.labels, chain_units
+        statistics |= {} if probe.scores_chains else {"step_auc": statistics["auc"]}
+        statistics["auc"] = AUC.weighted(Sample(scores, labels, units))
+        cautions += chains.length_cautions(threshold)
+    if 0 < (negatives := int((labels == 0).sum())) < 3 / fpr:
+        message = (
             f"The false-positive rate rests on {negatives} negative {probe.per}s, too few to tell it from "
-            f"{100 * probe.fpr:g}%, whatever its interval says."
+            f"{100 * fpr:g}%, whatever its interval says."
         )
-
-    def statistic(counts: Array) -> dict[str, Array]:
-        weights, own = counts[resamples.units[0]].astype(np.float64), counts[owners].astype(np.float64)
-        return {
-            "auc": auc(counts),
-            "brier_calibrated": metrics.share(weights, (probe.probability(scores) - labels) ** 2),
-            **{
-                name: metrics.share(own, highest > probe.threshold, worst == y)
-                for name, y in rate_names(probe.per)
-            },
-        }
-
-    return metrics.estimates(statistic, resamples)
+        cautions.append(Caution(WarningCode.FEW_NEGATIVES, message))
+    for name, label in rate_names(probe.per):
+        statistics[name] = mean(scores > threshold, units, labels == label)
+    statistics |= chains.live_rates(chain_units, probe.live_threshold, threshold)
+    return estimates(statistics, resamples)

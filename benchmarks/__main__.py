@@ -5,18 +5,44 @@ import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from benchmarks import cases, growth
+from benchmarks import (
+    answers,
+    audit,
+    cases,
+    conversations,
+    gpu,
+    growth,
+    history,
+    host,
+    intervals,
+    live,
+    targets,
+    upkeep,
+)
 from benchmarks.harness import FOLDER, Line
 
 CASES: dict[str, Callable[[], Iterator[Line]]] = {
     "ingest": cases.extraction,
-    "gpu": cases.gpu,
+    "generate": answers.generation,
+    "confidence": answers.confidence,
+    "live": live.overhead,
+    "gpu": gpu.gpu,
+    "host": host.host,
     "auc": cases.auc,
+    "refit": intervals.cost,
+    "coverage": intervals.coverage,
+    "audit": audit.against_script,
+    "audit-growth": audit.at_scale,
+    "conversations": conversations.against_probelab,
+    "conversation-growth": conversations.at_scale,
     "sweep": cases.sweep,
+    "targets": targets.sweeps,
     "cross-position": partial(cases.study, "cross-position"),
     "cross-format": partial(cases.study, "cross-format"),
     "read": cases.read,
     "disk": cases.disk,
+    "history": history.cost,
+    "upkeep": upkeep.many_datasets,
     "startup": cases.startup,
     "ensemble": growth.ensemble_memory,
     "ingest-growth": growth.ingest_growth,

@@ -17,15 +17,10 @@ import numpy as np
 import featurestore
 import ingest
 from benchmarks import data
-from benchmarks.harness import FOLDER, REPEATS, Line, agree, race, running, start, tuned, versus
-from benchmarks.script_ingest import QWEN_7B
+from benchmarks.harness import FOLDER, REPEATS, Line, agree, race, running, start, state_error, tuned, versus
 
 # The rivals stop their solvers early and use randomised PCA, so on hard tasks their AUCs differ a little.
 _AUC_BOUND = 0.06
-
-
-def _state_error(ours: Any, theirs: Any) -> float:
-    return float((np.linalg.norm(ours - theirs, axis=-1) / np.linalg.norm(theirs, axis=-1)).max())
 
 
 def _same_aucs(ours: Any, rival: Any) -> str:
@@ -34,7 +29,7 @@ def _same_aucs(ours: Any, rival: Any) -> str:
 
 
 def _useful_flops(prompts: Path) -> float:
-    """Two operations for each weight of the blocks and each distinct prefix."""
+    """Two operations for each weight of the decoder layers and each distinct prefix."""
     import transformers
 
     tokenizer, config = (
@@ -80,12 +75,10 @@ def extraction() -> Iterator[Line]:
                     ours,
                     script,
                     target,
-                    agree("states", _state_error(states, script.results["states"]), 1e-4),
+                    agree("states", state_error(states, script.results["states"]), 1e-4),
                 )
                 for tool in tools:  # its layer l is our l + 1, and its last has no final norm
-                    error = _state_error(
-                        states[:16, 1:-1], tool.results["states"].reshape(16, 30, -1)[:, :-1]
-                    )
+                    error = state_error(states[:16, 1:-1], tool.results["states"].reshape(16, 30, -1)[:, :-1])
                     yield versus(case, ours, tool, 5, agree("states", error, 1e-4))
         peak = 0.0
         for processes in (1, len(os.sched_getaffinity(0))):
@@ -101,23 +94,6 @@ def extraction() -> Iterator[Line]:
             "80%",
             reached >= 0.8 * peak,
         )
-
-
-def gpu(shape: dict[str, int] = QWEN_7B, anywhere: bool = False) -> Iterator[Line]:
-    import torch
-
-    case = "Ingest cot_chains, Qwen2.5-7B's shape, bfloat16"
-    if not (torch.cuda.is_available() or anywhere):
-        yield Line(case, "not run: no CUDA GPU")
-        return
-    settings: dict[str, Any] = {"model": data.MODEL, "shape": shape}
-    with running(
-        start("ours", "ours:extract", **settings), start("script", "script_ingest:extract", 1, **settings)
-    ) as both:
-        race(both, {"dataset": "cot_chains", "prompts": str(data.prompts_file("cot_chains", False))})
-        note = agree("states", _state_error(*(side.results["states"] for side in both)), 6e-2)
-        card = torch.cuda.get_device_name() if torch.cuda.is_available() else "the CPU"
-        yield versus(f"{case}, on {card}", *both, 1.5, note)
 
 
 def auc() -> Iterator[Line]:

@@ -12,8 +12,9 @@ import numpy as np
 import analyses
 import featurestore
 import ingest
-from benchmarks.harness import FOLDER
-from featurestore.disk.writing import write_derived
+from benchmarks.harness import FOLDER, prompts_of
+from featurestore.disk.records import LensRecord
+from featurestore.writing.small_entries import write_derived
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LAYERS, WIDTH = 29, 3584
@@ -68,18 +69,18 @@ def wide_store() -> Path:
         )
         (FOLDER / f"{name}.json").write_text(json.dumps(columns))
         if source != "cot_chains":
-            _copy_lens(small._snapshot(), store._snapshot(), name)
+            _copy_lens(small._repository.snapshot(), store._repository.snapshot(), name)
     done.touch()
     return path
 
 
 def _copy_lens(small: Any, wide: Any, name: str) -> None:
     """Each wide layer gets the lens of the last layer in its window."""
-    ((entry, record),) = small.entries(kind="lens", of=small.find(name, MODEL).states_id).items()
+    ((entry, record),) = small.derived(LensRecord, small.find(name, MODEL).states_id).items()
     names = [f"layer-{_first_of(layer) + _WINDOW - 1}.parquet" for layer in range(LAYERS)]
     files = {f"layer-{layer}.parquet": small.file(entry, own, name) for layer, own in enumerate(names)}
-    kept = {key: record[key] for key in ("top", "vocabulary")}
-    write_derived(wide.storage, "lens", "lens", wide.find(name, "wide").states_id, kept, files)
+    moved = record.model_copy(update={"of": wide.find(name, "wide").states_id})
+    write_derived(wide.storage, "lens", moved, files)
     tables = [small.table(entry, own, name) for own in names]
     np.savez(
         FOLDER / f"{name}-lens.npz",
@@ -93,9 +94,5 @@ def prompts_file(dataset: str, chat: bool) -> Path:
     if not path.exists():
         name = f"{dataset}-{chat}"
         ingest.run(dataset, name=name, store=FOLDER / "prompts", model=MODEL, chat=chat, layers=[0])
-        table = featurestore.open(FOLDER / "prompts").sql(
-            "SELECT any_value(prompt) AS prompt, list(token_index ORDER BY row) AS reads FROM examples "
-            f"JOIN chains USING (dataset, chain_id) WHERE dataset = '{name}' GROUP BY chain_id ORDER BY min(row)"
-        )
-        path.write_text(json.dumps(table.to_pylist()))
+        path.write_text(json.dumps(prompts_of(featurestore.open(FOLDER / "prompts"), name)))
     return path

@@ -39,7 +39,7 @@ class _SideBySide:
 
     def __getitem__(self, cut: slice) -> Any:
         places = np.arange(self.shape[0])[cut]
-        return self.rows._read(places, self.rows.layers).reshape(len(places), -1)[:, : data.WIDTH]
+        return self.rows.read_layers(places, self.rows.layers).reshape(len(places), -1)[:, : data.WIDTH]
 
 
 def probe_growth() -> Iterator[Line]:

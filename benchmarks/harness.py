@@ -16,9 +16,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import psutil
 
-from featurestore.util import cpu_count
+from featurestore.support.machine import cpu_count
 
 ROOT = Path(__file__).resolve().parent.parent
 FOLDER = ROOT / ".bench"
@@ -63,6 +62,8 @@ class Contender:
 
     def peak_bytes(self) -> int:
         """The high-water marks of the process and its children, added up. Linux only."""
+        import psutil
+
         family = [self.process.pid, *(child.pid for child in psutil.Process(self.process.pid).children(True))]
         marks = (re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text()) for pid in family)
         return sum(1024 * int(mark[1]) for mark in marks if mark)
@@ -72,6 +73,8 @@ class Contender:
         return f"{time}, {self.peak_bytes() / 1e9:.2f} GB" + (f" ({self.setting})" if self.setting else "")
 
     def stop(self) -> None:
+        import psutil
+
         family = psutil.Process(self.process.pid).children(True) if self.process.poll() is None else []
         for process in (*family, self.process):
             process.kill()
@@ -154,3 +157,15 @@ def agree(what: str, difference: float, bound: float) -> str:
             f"The results differ: {what} by {difference:.2g}, and at most {bound:g} is allowed."
         )
     return f"{what} within {difference:.1g}"
+
+
+def state_error(ours: Any, theirs: Any) -> float:
+    return float((np.linalg.norm(ours - theirs, axis=-1) / np.linalg.norm(theirs, axis=-1)).max())
+
+
+def prompts_of(store: Any, name: str) -> list[dict[str, Any]]:
+    """A stored dataset's prompts, and for each the tokens to read: what the rivals are given."""
+    return store.sql(
+        "SELECT any_value(prompt) AS prompt, list(token_index ORDER BY row) AS reads FROM examples "
+        f"JOIN chains USING (dataset, chain_id) WHERE dataset = '{name}' GROUP BY chain_id ORDER BY min(row)"
+    ).to_pylist()

@@ -20,23 +20,25 @@ from benchmarks.harness import FOLDER
 warnings.simplefilter("ignore", featurestore.FeatureStoreWarning)
 
 
-def extract(model, shape=None):
-    """Finding and loading the model and its tokenizer are remembered, as they are not part of the case."""
-    import ingest
-    from benchmarks.script_ingest import load
-    from ingest import identity, loading
+def remember_the_model():
+    """Finding and loading the model and its tokenizer are remembered, as they are not part of a case."""
+    from ingest.models import identity, loading
 
-    given = dict(zip(("model", "tokenizer"), load(model, shape), strict=True)) if shape else {"model": model}
     for module, name in (
         (identity, "identify"),
-        *((loading, f"load_{x}") for x in ("config", "tokenizer", "model")),
+        *((loading, f"load_{x}") for x in ("config", "tokenizer", "model", "end_tokens")),
     ):
         setattr(module, name, _remembered(getattr(module, name)))
 
+
+def extract(model):
+    import ingest
+
+    remember_the_model()
+
     def run(task):
         path = tempfile.mkdtemp(dir=FOLDER / "scratch")
-        dtype = {} if shape else {"dtype": "float32"}
-        ingest.run(task["dataset"], store=path, **given, **dtype, **task.get("options", {}))
+        ingest.run(task["dataset"], store=path, model=model, dtype="float32", **task.get("options", {}))
 
         def results():
             states = {} if task.get("forget") else {"states": featurestore.open(path).select().array()}
@@ -70,6 +72,7 @@ def auc(store):
     def run(task):
         if not task.get("again"):  # a cap above the slice's size changes nothing but the cache's key
             question.update(dataset=task["dataset"], layer=task["layer"], max_train=next(caps))
+            question["interval"] = task.get("interval", "test")
         answer = client.get("/auc", params=question).raise_for_status().json()
         return lambda: {"aucs": [answer[key] for key in ("auc", "ci_low", "ci_high")]}
 

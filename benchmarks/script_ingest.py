@@ -8,34 +8,18 @@ import numpy as np
 
 from benchmarks.pools import mapper
 
-QWEN_7B = {
-    "hidden_size": 3584,
-    "intermediate_size": 18944,
-    "num_hidden_layers": 28,
-    "num_attention_heads": 28,
-    "num_key_value_heads": 4,
-    "vocab_size": 152064,
-    "max_position_embeddings": 32768,
-}
 _loaded = {}
 
 
-def load(model, shape=None):
-    """The tokenizer of `model`, and its weights; or with `shape`, seeded random Qwen2 weights."""
-    import torch
+def _load(name):
     import transformers
 
-    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
-    if shape is None:
-        return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32), tokenizer
-    torch.manual_seed(0)
-    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
-        config = transformers.Qwen2Config(**shape)
-        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval(), tokenizer
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="float32")
+    _prepare(model, transformers.AutoTokenizer.from_pretrained(name))
 
 
-def _prepare(model, shape):
-    _loaded["model"], _loaded["tokenizer"] = load(model, shape)
+def _prepare(model, tokenizer):
+    _loaded.update(model=model, tokenizer=tokenizer)
     _batch([{"prompt": "Warm up the threads.", "reads": [1]}] * 16)
 
 
@@ -54,9 +38,15 @@ def _batch(rows):
     return np.split(states, np.cumsum([len(row["reads"]) for row in rows])[:-1])
 
 
-def extract(model, shape=None, processes=1):
-    each = mapper(processes, _prepare, model, shape)
+def extract(model, processes=1):
+    return _extractor(mapper(processes, _load, model))
 
+
+def with_loaded(model, tokenizer):
+    return _extractor(mapper(1, _prepare, model, tokenizer))
+
+
+def _extractor(each):
     def run(task):
         rows = json.loads(Path(task["prompts"]).read_text())[: task.get("n")]
         order = sorted(range(len(rows)), key=lambda index: rows[index]["reads"][-1])

@@ -74,3 +74,31 @@ def _probelab_fit(states, labels, pca):
 
 lmprobe_sweep = partial(script_probes.sweep, fitter=_lmprobe_fit)
 probelab_sweep = partial(script_probes.sweep, fitter=_probelab_fit)
+
+
+def probelab_chains(tokens, processes=1):
+    """A probe of whole chains at its default settings, on each of our folds."""
+    import probelab
+    import torch
+
+    given = dict(np.load(tokens))
+    sizes, labels, folds = given["sizes"], given["labels"], given["folds"]
+
+    def wrapped(is_kept):
+        states = torch.from_numpy(given["states"][np.repeat(is_kept, sizes)])
+        offsets, mask = (
+            torch.from_numpy(np.append(0, sizes[is_kept].cumsum())),
+            torch.ones(len(states), dtype=bool),
+        )
+        return probelab.Activations(states, dims="bsh", offsets=offsets, detection_mask=mask)
+
+    def run(task):
+        family = {"attention": probelab.probes.Attention, "multimax": probelab.probes.MultiMax}[task["probe"]]
+        scores = np.empty(len(labels))
+        for fold in np.unique(folds):
+            probe = family(seed=0).fit(wrapped(folds != fold), labels[folds != fold].tolist())
+            with torch.no_grad():
+                scores[folds == fold] = probe.predict_logits(wrapped(folds == fold)).numpy()
+        return lambda: {"scores": scores, "labels": labels}
+
+    return run

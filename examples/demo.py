@@ -1,61 +1,87 @@
-"""`make demo`: fill the store with the three built-in datasets, show AUC by layer, and run both studies."""
+"""`make demo`: audit a probe of the model's own mistakes, then fill the store for both papers' studies."""
 
 import sys
 import warnings
+from pathlib import Path
 
 import analyses
 import featurestore
 import ingest
 
-DATASETS = ("cot_chains", "arithmetic", "capitals")
+QUESTIONS = Path(__file__).with_name("questions.csv")
+TEMPLATE = (
+    "Q: Which fruit is cider made from?\nA: Apple\n\nQ: Who invented dynamite?\nA: Nobel\n\nQ: {text}\nA:"
+)
+ANSWERS = "questions:response"
 LARGER_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 
 
+def own_mistakes(store: featurestore.Store, model: str | None) -> tuple[str, str]:
+    """The model that answered, and a summary of the audit."""
+    print(
+        "The model answers 304 questions, and we ask whether its states show when it is wrong.\n", flush=True
+    )
+    made = ingest.generate(
+        QUESTIONS, store=store, model=model, template=TEMPLATE, stop="\n", max_new_tokens=8
+    )
+    report = analyses.study(store, "audit", train=ANSWERS, by="topic", out="reports/audit", model=made.model)
+    right, wrong = made.responses["right"], made.responses["wrong"]
+    lines = [
+        f"{made.model} got {right} answers right and {wrong} wrong. The AUC of each detector of wrong ones:\n"
+    ]
+    for name, own in report.to_dict()["detectors"].items():
+        bar = "█" * round(max(0, own["auc"] - 0.5) * 60)
+        lines.append(f"  {name:11} {own['auc']:.3f} ({own['ci_low']:.3f} to {own['ci_high']:.3f})  {bar}")
+    return made.model, "\n".join([*lines, "", report.verdict])
+
+
+def planted_errors(store: featurestore.Store, model: str) -> str:
+    """A summary of where probes find the errors of the built-in datasets."""
+    print("\nNext come the datasets of the two papers, whose errors are planted.\n", flush=True)
+    for name in ("capitals", "arithmetic", "cot_chains"):
+        ingest.run(name, store=store, model=model, confidence=name == "cot_chains")
+    positions, formats = (
+        analyses.study(store, name, out=f"reports/{name}", model=model, stride=3).tables
+        for name in ("cross-position", "cross-format")
+    )
+    capitals = max(formats["by_layer"].to_pylist(), key=lambda row: row["capitals, folds by group"])
+    sums = max(row["auc"] for row in positions["depth_profile"].to_pylist())
+    summary = (
+        f"At its best layer, {capitals['layer']}, a probe finds wrong capitals with AUC "
+        f"{capitals['capitals, folds by group']:.2f}. For wrong steps of a sum the best is {sums:.2f}."
+    )
+    if sums < 0.7:
+        summary += (
+            "\nThis model can hardly add. For one that can, try\n"
+            f"  ingest run --dataset cot_chains --confidence --model {LARGER_MODEL} --store store-1.7b\n"
+            "  featurestore study cross-position --store store-1.7b --out reports/1.7b"
+        )
+    return summary
+
+
 def main() -> None:
+    warnings.simplefilter("ignore", featurestore.FeatureStoreWarning)  # the reports list them
     store = featurestore.open(create=True)
     # Where the demo has run before, it keeps to the model that it used then.
     earlier = sorted((item["created"], item["model"]) for item in store.datasets())
-    model = earlier[0][1] if earlier else None
-    for name in DATASETS:
-        model = ingest.run(name, store=store, model=model).model
-    ingest.lens("arithmetic,capitals", store=store, model=model)
-
-    warnings.simplefilter("ignore", featurestore.FeatureStoreWarning)  # the reports list them
-    slices = ["capitals", "arithmetic", "cot_chains:final"]
-    cells = analyses.sweep(store, train=slices, model=model).cells
-    print(f"\nAUC of an error probe at each layer of {model}, cross-fitted. Chance is 0.5.\n")
-    print("layer" + "".join(f"  {name:24}" for name in slices))
-    for start in range(0, len(cells), len(slices)):
-        row = cells[start : start + len(slices)]
-        bars = (f"{cell.auc:.3f} " + "█" * round(max(0, cell.auc - 0.5) * 36) for cell in row)
-        print(f"{row[0].layer:5}" + "".join(f"  {bar:24}" for bar in bars).rstrip())
-    print(flush=True)
-    best = {name: max((c for c in cells if c.train == name), key=lambda c: c.auc) for name in slices}
-    for name in ("cross-position", "cross-format"):
-        analyses.study(store, name, out=f"reports/{name}", model=model)
-
-    print("\nBest layers: " + "; ".join(f"{name} {c.auc:.2f} at {c.layer}" for name, c in best.items()) + ".")
-    if cells[0].auc < 0.4:
-        print(
-            "capitals starts far below 0.5 because each city recurs in another fold with the opposite label."
-        )
-    if best["cot_chains:final"].auc < 0.7:
-        print(
-            "This model can hardly add, so it shows little or nothing for wrong sums. For a model that can, try\n"
-            f"  ingest run --dataset cot_chains --model {LARGER_MODEL} --store store-1.7b\n"
-            "  featurestore sweep --train final --store store-1.7b"
-        )
+    model, audit = own_mistakes(store, earlier[0][1] if earlier else None)
+    print(f"\n{audit}")
     print(
+        f"\n{planted_errors(store, model)}\n"
         "\nTry next, after `source .venv/bin/activate`:\n"
-        f"  featurestore auc --layer {best['capitals'].layer} --train capitals --metrics\n"
+        f"  featurestore sweep --train {ANSWERS}\n"
         '  featurestore sql "SELECT position, count(*), avg(label) FROM examples GROUP BY 1"\n'
         "  featurestore serve                      # the explorer, at http://127.0.0.1:8000\n"
-        "  ingest run --dataset YOURS.csv --dry-run\n"
-        "\nThe two papers' reports:\n  reports/cross-position/report.html\n  reports/cross-format/report.html"
+        "  ingest generate --dataset YOURS.csv --dry-run\n"
+        "  ingest lens --dataset arithmetic,capitals   # adds the black-box probe to `study cross-format`\n"
+        "\nThe reports:\n"
+        "  reports/audit/report.html               # the model's own mistakes\n"
+        "  reports/cross-position/report.html\n  reports/cross-format/report.html"
     )
 
 
 if __name__ == "__main__":
+    sys.stdout.reconfigure(errors="replace")  # not every encoding has the bars
     try:
         main()
     except featurestore.FeatureStoreError as error:

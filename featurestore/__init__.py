@@ -17,7 +17,8 @@ from featurestore.errors import (
     LimitError,
     NotFoundError,
 )
-from featurestore.lazy import lazy_names
+from featurestore.support.lazy import lazy_names
+from featurestore.support.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from featurestore.opening import open
@@ -26,7 +27,6 @@ if TYPE_CHECKING:
     from featurestore.selection import Selection
     from featurestore.store import Store
 
-__version__ = "0.1.0"
 __all__ = [
     "ConflictError",
     "DamageError",

@@ -1,10 +1,13 @@
-"""Every error that a user can cause or meet. A message gives the cause, then the remedy."""
+"""Every error and warning that a user can cause or meet. A message gives the cause, then the remedy."""
 
 from __future__ import annotations
 
 import difflib
+import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from enum import StrEnum, auto
+from typing import NamedTuple, TypedDict
 
 
 class FeatureStoreError(Exception):
@@ -37,6 +40,89 @@ class LimitError(FeatureStoreError, ValueError):
 
 class FeatureStoreWarning(UserWarning):
     """Something that may make a number mean less than it seems to."""
+
+
+class WarningCode(StrEnum):
+    """What a warning is about. Results and saved probes keep these names in lower case, so never rename one."""
+
+    OTHER = auto()  # in a probe that was saved without codes
+    # What the datasets do not have in common
+    DTYPE_DIFFERS = auto()
+    TEMPLATE_DIFFERS = auto()
+    READ_RULE_DIFFERS = auto()
+    LABEL_MEANING_DIFFERS = auto()
+    TOKEN_KIND_DIFFERS = auto()
+    LAYERS_LEFT_OUT = auto()
+    # Test rows that a fit has seen
+    SPLIT_IGNORES_GROUPS = auto()
+    GROUPS_LEAK = auto()
+    PCA_SEES_TEST_ROWS = auto()
+    CENTER_SEES_TEST_ROWS = auto()
+    TRAINED_ROWS_LEFT_OUT = auto()
+    # Too little data
+    FEW_OF_A_CLASS = auto()
+    FEW_GROUPS = auto()
+    ONE_ROW_DOMINATES = auto()
+    FEW_NEGATIVES = auto()
+    SHUFFLES_LEFT_OUT = auto()
+    TOO_FEW_TO_REFIT = auto()
+    # Figures that mislead
+    REVERSED = auto()
+    BASELINE_REVERSED = auto()
+    FOLDS_DISAGREE = auto()
+    UNLABELLED_ROWS_NOT_POOLED = auto()
+    LENGTH_PREDICTS_LABEL = auto()
+    NOT_ABOVE_CHANCE = auto()
+    MODEL_HARDLY_ANSWERS = auto()
+    NOT_CONVERGED = auto()
+    LEVELS_DIFFER = auto()
+    FPR_VARIES_WITH_LENGTH = auto()
+    TOKEN_CHOICE_LIMITED = auto()
+    # How a target was read, or a concept erased
+    TASK_ASSUMED = auto()
+    NUMBER_FORMAT_ASSUMED = auto()
+    VALUES_LEFT_OUT = auto()
+    CLASS_NAMES_DOUBTFUL = auto()
+    CLASS_NOT_TRAINED = auto()
+    CONCEPT_FOLLOWS_TARGET = auto()
+    ERASURE_INCOMPLETE = auto()
+    # What a picture shows
+    TRAINED_ROWS_DRAWN = auto()
+    LAYER_DIFFERS = auto()
+    # What was not done as asked
+    ROWS_SAMPLED = auto()
+    OPTION_HAS_NO_EFFECT = auto()
+    METRIC_LEFT_OUT = auto()
+    BASELINE_LEFT_OUT = auto()
+    BASELINE_INCOMPLETE = auto()
+    PROBE_COLUMN_MISSING = auto()
+    LABELS_INVERTED = auto()
+
+
+class Caution(NamedTuple):
+    """One warning: a code for programs, and a message for people, which may be reworded at any time."""
+
+    code: str
+    message: str
+
+
+class WarningFields(TypedDict):
+    """Warnings as a result or a saved probe holds them: the messages, and their codes in the same order."""
+
+    warnings: list[str]
+    warning_codes: list[str]
+
+
+def warning_fields(cautions: Iterable[Caution]) -> WarningFields:
+    """Each distinct warning once."""
+    distinct = dict.fromkeys(cautions)
+    return {"warnings": [c.message for c in distinct], "warning_codes": [str(c.code) for c in distinct]}
+
+
+def emit(messages: Iterable[str], stacklevel: int = 3) -> None:
+    """Raise Python warnings, by default at the line that called the caller."""
+    for message in messages:
+        warnings.warn(message, FeatureStoreWarning, stacklevel=stacklevel)
 
 
 def listing(names: Iterable[object], most: int = 20) -> str:

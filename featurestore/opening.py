@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TypeAlias
 
-from featurestore.errors import InputError
-from featurestore.store import Store
+from featurestore.history.options import HistoryOptions
+from featurestore.store import Store, history_of, repository_of
+from featurestore.support.locations import Location, default_location, is_server, local_location
+from featurestore.writing.repository import Repository
 
 if TYPE_CHECKING:
     from featurestore.remote import RemoteStore
 
-Location = str | os.PathLike[str] | None
-
-
-def default_location(location: Location) -> str:
-    return os.fspath(location) if location else os.environ.get("FEATURESTORE") or "store"
+# What every function takes as its `store`: an open one, or where one is.
+StoreLike: TypeAlias = "Store | RemoteStore | Location"
 
 
 def open(location: Location = None, *, create: bool = False, token: str | None = None) -> Store | RemoteStore:
@@ -25,22 +24,29 @@ def open(location: Location = None, *, create: bool = False, token: str | None =
     $FEATURESTORE_TOKEN.
     """
     location = default_location(location)
-    if location.startswith(("http://", "https://")):
+    if is_server(location):
         from featurestore.remote import RemoteStore
 
         return RemoteStore(location, token)
     return Store(location, create=create)
 
 
-def local_location(store: Store | RemoteStore | Location) -> str:
-    """Where a store's files are, for work that a server does not do."""
-    location = default_location(getattr(store, "location", store))  # type: ignore[arg-type]
-    if location.startswith(("http://", "https://")):
-        raise InputError(
-            f"{location} is a server, and this needs the store's files. Give its folder or s3://…."
-        )
-    return location
+def opened(store: StoreLike) -> Store | RemoteStore:
+    return open(store) if store is None or isinstance(store, str | os.PathLike) else store
 
 
-def open_local(store: Store | RemoteStore | Location, create: bool = False) -> Store:
+def open_local(store: StoreLike, create: bool = False) -> Store:
     return store if isinstance(store, Store) else Store(local_location(store), create=create)
+
+
+def history_rows(store: Store | RemoteStore, asked: HistoryOptions) -> list[dict[str, Any]]:
+    """The history as JSON holds it."""
+    if isinstance(store, Store):
+        return history_of(store).rows(repository_of(store).snapshot(), asked)
+    from featurestore.remote.store import connection_of, past_questions
+
+    return past_questions(connection_of(store), asked)
+
+
+def open_repository(store: StoreLike) -> Repository:
+    return repository_of(open_local(store))

@@ -7,10 +7,12 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, PlainValidator, model_validator
 
 from featurestore.options import LayerList, Options
-from featurestore.util import MAX_LAYER, parse_layers
+from featurestore.support.layer_lists import MAX_LAYER, parse_layers
 
-PROBES = ("logistic", "mass-mean", "lda", "ridge")
-_ProbeName = Literal["logistic", "mass-mean", "lda", "ridge"]
+# The probe families. Each is the FAMILY of the module of that name in analyses/probes/, with _ for a hyphen.
+CHAIN_PROBES = ("softmax", "attention", "rolling", "multimax")  # trained through a pooling of tokens
+PROBES = ("logistic", "mass-mean", "lda", "ridge", "mlp", *CHAIN_PROBES)
+SAME_QUESTION = "The two questions are the same. Give train, test or layer twice, or versus"
 _MOST_SLICES = 32
 
 
@@ -58,6 +60,20 @@ Names = Annotated[list[Name], Field(min_length=1, max_length=_MOST_SLICES), Befo
 OneOrTwo = Annotated[list[Name], Field(min_length=1, max_length=2), BeforeValidator(_as_list)]
 Seed = Annotated[int, Field(ge=0, lt=2**31)]
 Resamples = Annotated[int, Field(ge=0, le=20_000)]
+Pooling = Literal["none", "mean", "max", "last"]
+
+
+def _pools(option: str, value: Any) -> bool:
+    """Whether this option's value makes one score of a chain."""
+    return value in CHAIN_PROBES if option == "probe" else option in ("pool", "aggregate") and value != "none"
+
+
+def described(question: Options) -> dict[str, Any]:
+    """The question as plain data."""
+    options = dict(question)
+    if not isinstance(options.get("probe"), str | None):
+        options["probe"] = repr(options["probe"])
+    return options
 
 
 class Fitting(Options):
@@ -65,22 +81,80 @@ class Fitting(Options):
 
     dataset: Name | None = Field(None, description="Look for the slices only in these datasets.")
     train_where: Sql | None = Field(None, description="An SQL condition on the training rows.")
-    probe: Annotated[Any, PlainValidator(_probe, json_schema_input_type=_ProbeName)] = Field(
-        "logistic", description="logistic, mass-mean, lda or ridge."
+    probe: Annotated[Any, PlainValidator(_probe, json_schema_input_type=Literal[PROBES])] = Field(
+        "logistic",
+        description=f"{', '.join(PROBES[:-1])} or {PROBES[-1]}. For a number, logistic means ridge.",
+    )
+    pool: Pooling = Field("none", description="Pool each chain's states, and fit the probe on those.")
+    aggregate: Pooling = Field(
+        "none", description="Fit on rows, and pool each chain's scores before any metric."
     )
     C: Annotated[Any, PlainValidator(_strength, json_schema_input_type=float | Literal["cv"])] = Field(
-        1.0, description="Inverse strength of the L2 penalty, or cv to choose it inside the folds."
+        1.0,
+        description="Inverse strength of the L2 penalty, or cv to choose it inside the folds, as it is "
+        "for a number unless you give one.",
     )
-    balanced: bool = Field(True, description="Weigh the two classes equally.")
+    balanced: bool = Field(True, description="Weigh the classes equally.")
     pca: int = Field(256, ge=0, le=4096, description="Principal components to keep; 0 turns PCA off.")
     folds: int = Field(5, ge=2, le=50, description="Folds for cross-fitting.")
-    seed: Seed = Field(0, description="Seed for folds, caps and resamples.")
+    seed: Seed = Field(0, description="Seed for folds, caps, resamples and a classifier's randomness.")
     bootstrap: Resamples = Field(2000, description="Resamples for the 95% interval; 0 gives none.")
     resample: Literal["groups", "rows"] = Field("groups", description="What the bootstrap draws.")
     max_train: int | None = Field(None, ge=2, le=2**31, description="A seeded cap on each fit's rows.")
     target: Name = Field("label", description="The binary column, or SQL expression, to predict.")
     group_by: Sql | None = Field(None, description="An SQL expression to use in place of group_id.")
     flip: Name | None = Field(None, description="Datasets whose labels are inverted, with commas between.")
+    erase: Sql | None = Field(
+        None, description="A column or SQL expression to erase linearly from the states before each fit."
+    )
+    erase_on: Name | None = Field(
+        None, description="The slice to fit the eraser on, outside the test groups. Default: each fit's rows."
+    )
+
+    @property
+    def sets_C(self) -> bool:
+        """Whether C was given. Its default depends on the task."""
+        return "C" in self.model_fields_set
+
+    def settled(self, task: str) -> Self:
+        """With the defaults that depend on the kind of target, now that it is known."""
+        found: dict[str, Any] = {"task": task} if isinstance(self, AnyTarget) else {}
+        if task == "number" and self.probe in ("logistic", "ridge"):
+            found |= {"probe": "ridge", "C": self.C if self.sets_C else "cv"}
+        return self.model_copy(update=found)
+
+    @property
+    def fits_chains(self) -> bool:
+        """Whether a probe's examples are whole chains."""
+        return self.pool != "none" or self.probe in CHAIN_PROBES
+
+    @property
+    def scores_chains(self) -> bool:
+        return self.fits_chains or self.aggregate != "none"
+
+    @model_validator(mode="after")
+    def _pools_once(self) -> Self:
+        ways = [f"{name}={value}" for name, value in dict(self).items() if _pools(name, value)]
+        if len(ways) > 1:
+            raise ValueError(f"{' and '.join(ways)} each make one score of a chain. Choose one of them")
+        return self
+
+    @model_validator(mode="after")
+    def _erases_something(self) -> Self:
+        if self.erase_on and not self.erase:
+            raise ValueError("erase_on says where the eraser is fitted. Name what it removes with erase")
+        return self
+
+
+class AnyTarget(Fitting):
+    """For the questions whose target need not be binary."""
+
+    target: Name = Field(
+        "label", description="The column or SQL expression to predict. Numbers may be several, with commas."
+    )
+    task: Literal["auto", "binary", "classes", "number"] = Field(
+        "auto", description="What the target holds. auto tells by its values."
+    )
 
 
 class Question(Fitting):
@@ -99,14 +173,18 @@ class Question(Fitting):
     features: Literal["states", "tokens"] = Field(
         "states", description="Hidden states, or next-token probabilities from the logit lens."
     )
-    aggregate: Literal["none", "mean", "max", "last"] = Field(
-        "none", description="Pool each chain's test scores before any metric."
+    interval: Literal["test", "refit"] = Field(
+        "test", description="Intervals resample the test rows, or also refit on halves of the training rows."
     )
 
     @model_validator(mode="after")
     def _tokens_are_not_states(self) -> Self:
         if self.features == "tokens" and (self.center != "none" or self.pca_fit != "train"):
             raise ValueError("center and pca_fit apply to states, not to features=tokens. Leave them out")
+        if self.features == "tokens" and (self.fits_chains or self.probe == "mlp"):
+            raise ValueError("pool and the networks need states. With features=tokens, use a linear probe")
+        if self.features == "tokens" and self.erase:
+            raise ValueError("erase applies to states, not to features=tokens. Leave one of them out")
         return self
 
 
@@ -114,12 +192,14 @@ class _OneModel(Question):
     model: Name | None = Field(None, description="The model, where the store has several.")
 
 
-class _OnePair(_OneModel):
+class PairQuestion(_OneModel):
+    """A question about one train slice and one test slice."""
+
     train: Name = Field(description="The slice to train on.", examples=["final"])
     test: Name | None = Field(None, description="The slice to test on. Default: train.", examples=["answer"])
 
 
-class AucQuery(_OnePair):
+class AucQuery(PairQuestion):
     """How well a probe trained on one slice ranks another."""
 
     layer: Annotated[Any, PlainValidator(_layer_or_cv, json_schema_input_type=Layer | Literal["cv"])] = Field(
@@ -146,8 +226,12 @@ class AucQuery(_OnePair):
         return self
 
 
-class SweepQuery(Question):
-    """The AUC at each layer, for each train slice on each test slice."""
+class EvaluateQuery(AnyTarget, AucQuery):
+    """How well a probe predicts any target: two classes, many, or numbers."""
+
+
+class SweepQuery(AnyTarget, Question):
+    """The AUC, accuracy or R² at each layer, for each train slice on each test slice."""
 
     model: Names | None = Field(None, description="The model. Repeat it to compare several by depth.")
     train: Names = Field(description="A slice to train on. Repeat it for several.", examples=[["final"]])
@@ -155,7 +239,7 @@ class SweepQuery(Question):
     layers: LayerList = Field(None, description="Layers such as 0-8,27. Default: all.")
 
 
-class MatrixQuery(_OneModel):
+class MatrixQuery(AnyTarget, _OneModel):
     """Train layer × test layer for one pair of slices, or train slice × test slice at one layer."""
 
     over: Literal["layers", "slices"] = Field("layers", description="What the two axes are.")
@@ -179,7 +263,7 @@ class MatrixQuery(_OneModel):
         return self
 
 
-class EnsembleQuery(_OnePair):
+class EnsembleQuery(PairQuestion):
     """One AUC from several layers."""
 
     method: Literal["concat", "top", "mean"] = Field(
@@ -196,8 +280,8 @@ class EnsembleQuery(_OnePair):
         return self
 
 
-class CompareQuery(_OneModel):
-    """The first AUC minus the second. An option that is given once holds for both."""
+class CompareQuery(AnyTarget, _OneModel):
+    """The first AUC, accuracy or R² minus the second. An option that is given once holds for both."""
 
     train: OneOrTwo = Field(
         description="The train slice, once or twice.", examples=[["intermediate", "final"]]
@@ -212,28 +296,39 @@ class CompareQuery(_OneModel):
         None, description="OPTION=VALUE for the second question alone, such as features=tokens; repeatable."
     )
 
-    def questions(self) -> tuple[AucQuery, AucQuery]:
-        shared = {name: getattr(self, name) for name in _OneModel.model_fields}
+    def questions(self) -> tuple[EvaluateQuery, EvaluateQuery]:
+        names = {*_OneModel.model_fields, "task"} - (set() if self.sets_C else {"C"})
+        shared = {name: value for name, value in dict(self).items() if name in names}
         first, second = (
             {**shared, "train": self.train[i], "test": self.test and self.test[i], "layer": self.layer[i]}
             for i in (0, -1)
         )
+        changes: dict[str, str] = {}
         for change in self.versus or ():
             name, _, value = change.partition("=")
-            second[name.strip().replace("-", "_")] = value
-        return AucQuery.of(first), AucQuery.of(second)
+            if changes.setdefault(name.strip().replace("-", "_"), value) != value:
+                raise ValueError(f"versus gives {name} twice, and it takes one value")
+        if any(_pools(*change) for change in changes.items()):  # it takes the place of the first's pooling
+            second = {name: value for name, value in second.items() if not _pools(name, value)}
+        if changes.get("probe") in ("mlp", *CHAIN_PROBES):  # which have neither
+            second = {name: value for name, value in second.items() if name not in ("C", "pca")}
+        return EvaluateQuery.of(first), EvaluateQuery.of(second | changes)
 
     @model_validator(mode="after")
     def _differ(self) -> Self:
         first, second = self.questions()
-        if first == second:
-            raise ValueError("The two questions are the same. Give train, test or layer twice, or versus")
-        if any(getattr(first, name) != getattr(second, name) for name in ("bootstrap", "resample")):
-            raise ValueError("bootstrap and resample hold for the difference, so versus cannot change them")
+        if (dict(first), first.sets_C) == (dict(second), second.sets_C):
+            raise ValueError(SAME_QUESTION)
+        if any(
+            getattr(first, name) != getattr(second, name) for name in ("bootstrap", "resample", "interval")
+        ):
+            raise ValueError(
+                "bootstrap, resample and interval hold for the difference, so versus cannot change them"
+            )
         return self
 
 
-class ControlsQuery(_OnePair):
+class ControlsQuery(AnyTarget, PairQuestion):
     """A probe beside shuffled labels, random directions and baselines that see no states."""
 
     layer: Layer = Field(description="The layer.", examples=[27])
@@ -241,7 +336,67 @@ class ControlsQuery(_OnePair):
     directions: int = Field(199, ge=1, le=1000, description="Random directions.")
 
 
-class FitQuery(Fitting):
+class AuditQuery(Options):
+    """Whether a probe knows anything that the text, its length and the model's confidence do not."""
+
+    train: Name = Field(description="The labelled slice.", examples=["final"])
+    by: Sql | None = Field(None, description="A column or SQL expression whose values are kinds of row.")
+    probe: Literal[PROBES] = Field("logistic", description="The probe's family.")  # type: ignore[valid-type]
+    pool: Pooling = Field("none", description="Pool each chain's states, and fit the probe on those.")
+    aggregate: Pooling = Field("none", description="Fit on rows, and pool each chain's scores.")
+    layers: LayerList = Field(None, description="Candidate layers. Default: all, or fewer for large data.")
+    model: Name | None = Field(None, description="The model, where the store has several.")
+    dataset: Name | None = Field(None, description="Look for the slice only in these datasets.")
+    train_where: Sql | None = Field(None, description="An SQL condition on the slice's rows.")
+    target: Name = Field("label", description="The binary column, or SQL expression, to predict.")
+    group_by: Sql | None = Field(None, description="An SQL expression to use in place of group_id.")
+    flip: Name | None = Field(None, description="Datasets whose labels are inverted, with commas between.")
+    seed: Seed = Field(0, description="Seed for folds, halves, shuffles and resamples.")
+    bootstrap: int = Field(2000, ge=100, le=20_000, description="Resamples for the 95% intervals.")
+
+    def question(self) -> AucQuery:
+        """The cross-fit that it is about."""
+        fixed = {"layer": "cv", "interval": "refit", "test_where": self.train_where}
+        return AucQuery.of({**self.model_dump(exclude={"by"}), **fixed})
+
+
+class ProjectQuery(Options):
+    """A slice's states in two dimensions: principal components, or a saved probe's score against what remains."""
+
+    slice: Name = Field(description="The slice to draw.", examples=["final"])
+    layer: LayerList = Field(
+        None, description="The layer, or several such as 4,8,16 for a panel each.", examples=["27"]
+    )
+    model: Name | None = Field(None, description="The model, where the store has several.")
+    dataset: Name | None = Field(None, description="Look for the slices only in these datasets.")
+    where: Sql | None = Field(None, description="An SQL condition on the rows that are drawn.")
+    fit_on: Name | None = Field(
+        None, description="The slice to find the components on. Default: the rows drawn."
+    )
+    probe: Name | None = Field(
+        None, description="A saved probe, whose score is x. It gives the default layer."
+    )
+    color: Sql = Field("label", description="The column, or SQL expression, that colours the points.")
+    shape: Sql | None = Field(
+        None, description="One for their shape. Default: the dataset, if there are several."
+    )
+    center: Literal["none", "dataset", "position", "step"] = Field(
+        "none", description="Subtract the mean state of each dataset, position or step."
+    )
+    standardize: bool = Field(False, description="Scale each column to variance 1 first, as the probes do.")
+    max_points: int = Field(20_000, ge=3, le=200_000, description="A seeded cap on the rows, in each layer.")
+    seed: Seed = Field(0, description="Seed for that cap.")
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if not (self.layer or self.probe):
+            raise ValueError("Give layer, or a saved probe")
+        if self.probe and self.center != "none":
+            raise ValueError("A saved probe scores states as they are stored. Leave center out")
+        return self
+
+
+class FitQuery(AnyTarget):
     """A probe to save."""
 
     model: Name | None = Field(None, description="The model, where the store has several.")
@@ -249,7 +404,7 @@ class FitQuery(Fitting):
     layer: Layer = Field(description="The layer.")
     fpr: float = Field(0.05, gt=0, lt=1, description="The false-positive rate that sets the threshold.")
     per: Literal["step", "chain"] = Field(
-        "step", description="Whether that rate is of steps or whole chains."
+        "step", description="Whether that rate is of steps or whole chains. A pooling implies chains."
     )
 
 
@@ -271,11 +426,28 @@ class StudyOptions(Options):
     """The data that a study runs on, and its few choices."""
 
     model: Name | None = Field(None, description="The model, where the store has several.")
-    dataset: Name | None = Field(None, description="cross-position: the chains. Default: cot_chains.")
+    dataset: Name | None = Field(
+        None, description="cross-position: the chains, by default cot_chains. audit: where the slice lies."
+    )
     train: Name | None = Field(
-        None, description="cross-format: the dataset to train on. Default: arithmetic."
+        None, description="audit: the slice. cross-format: the dataset to train on, by default arithmetic."
     )
     test: Name | None = Field(None, description="cross-format: the other dataset. Default: capitals.")
+    by: Sql | None = Field(
+        None, description="audit: a column or SQL expression whose values are kinds of row."
+    )
+    layers: LayerList = Field(
+        None, description="audit: candidate layers. Default: all, or fewer for large data."
+    )
+    probe: Literal[PROBES] | None = Field(None, description="audit: the probe's family.")  # type: ignore[valid-type]
+    pool: Pooling | None = Field(None, description="audit: pool each chain's states.")
+    aggregate: Pooling | None = Field(None, description="audit: pool each chain's scores.")
+    train_where: Sql | None = Field(None, description="audit: an SQL condition on the slice's rows.")
+    target: Name | None = Field(
+        None, description="audit: a binary column or SQL expression in place of label."
+    )
+    group_by: Sql | None = Field(None, description="audit: an SQL expression to use in place of group_id.")
+    flip: Name | None = Field(None, description="audit: datasets whose labels are inverted.")
     stride: int = Field(1, ge=1, le=MAX_LAYER, description="Take every this many layers in the layer grid.")
     seed: Seed = Field(0, description="Seed for folds, caps and resamples.")
     bootstrap: int = Field(2000, ge=100, le=20_000, description="Resamples for the 95% intervals.")

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 import html
 import operator
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -16,16 +17,19 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from featurestore import slices
-from featurestore.dataset import Dataset
+from featurestore.disk.datasets import Dataset
 from featurestore.disk.states import BLOCK_ROWS, Floats, Rows, StatesArray
 from featurestore.disk.storage import Folder
-from featurestore.display import html_table
-from featurestore.errors import InputError, NotFoundError, needs_extra
-from featurestore.snapshot import Snapshot
-from featurestore.util import cpu_count, format_layers, parse_layers
+from featurestore.disk.tables import CHAINS
+from featurestore.errors import InputError, needs_extra
+from featurestore.reading import slices
+from featurestore.reading.frames import to_pandas
+from featurestore.reading.snapshot import Snapshot
+from featurestore.support.display import html_table
+from featurestore.support.layer_lists import Layers, format_layers, parse_layers
+from featurestore.support.machine import cpu_count
 
-Layers = str | Iterable[int] | None
+TEXT_COLUMNS = ["text", "prompt"]
 
 
 class Selection(ABC):
@@ -39,7 +43,12 @@ class Selection(ABC):
     def _read(self, places: Rows, layers: list[int]) -> Floats:
         """(len(places), len(layers), width), for places in this selection."""
 
+    def _texts(self, places: Rows) -> pa.Table:
+        """The `text` and `prompt` of the chain of each of these rising places, of which there is at least one."""
+        raise NotImplementedError
+
     def __len__(self) -> int:
+        """The number of rows."""
         return len(self.meta)
 
     def __repr__(self) -> str:
@@ -49,24 +58,9 @@ class Selection(ABC):
     def _repr_html_(self) -> str:
         return f"<p>{html.escape(repr(self))}</p>" + html_table(self.meta.slice(0, 5).to_pylist())
 
-    def _choose(self, layer: int | None, layers: Layers) -> list[int]:
-        if layer is not None and layers is not None:
-            raise InputError("Give layer= for one layer or layers= for several, not both.")
-        if layer is not None and not isinstance(layer, int | np.integer):
-            raise InputError(f"layer= takes one number, not {layer!r}. Use layers= for several.")
-        chosen = (
-            [int(layer)] if layer is not None else self.layers if layers is None else parse_layers(layers)
-        )
-        if absent := [item for item in chosen if item not in self.layers]:
-            raise NotFoundError(
-                f"These rows hold layers {format_layers(self.layers)}, not layer {format_layers(absent)}. "
-                "Choose one of those, or ingest again with other --layers."
-            )
-        return chosen
-
     def array(self, layer: int | None = None, *, layers: Layers = None) -> Floats:
         """float32 states: (n, width) for `layer`, else (n, layers, width) for `layers` or all of them."""
-        states = self._read(np.arange(len(self)), self._choose(layer, layers))
+        states = self._read(np.arange(len(self)), slices.choose_layers(self.layers, layer, layers))
         return states if layer is None else states[:, 0]
 
     def batches(
@@ -75,7 +69,7 @@ class Selection(ABC):
         """States and their `meta`, `size` rows at a time, in bounded memory."""
         if size < 1:
             raise InputError(f"A batch needs at least one row, not {size}.")
-        chosen = self._choose(layer, layers)
+        chosen = slices.choose_layers(self.layers, layer, layers)
         stride = size * max(1, BLOCK_ROWS // size)  # small batches share one read of their chunk
         for start in range(0, len(self), stride):
             states = self._read(np.arange(start, min(start + stride, len(self))), chosen)
@@ -92,17 +86,41 @@ class Selection(ABC):
         labels = self.meta["label"].take(places).fill_null(-1).to_pylist()
         return list(zip(self._read(places, self.layers), labels, strict=True))
 
+    def to_pandas(self) -> Any:
+        """`meta` as a DataFrame, with the fields of `extra` as typed columns."""
+        return to_pandas(self.meta)
+
     def to_xarray(self) -> Any:
         """A lazy DataArray (example, layer, width), with `meta`'s columns as coordinates."""
         with needs_extra("xarray"):
-            from featurestore.labelled import data_array
-        return data_array(self)
+            from featurestore.reading.lazy_xarray import data_array
+        return data_array(self.meta, self.layers, self.width, self._read)
 
-    def export(self, path: str | os.PathLike[str], *, replace: bool = False) -> Path:
-        """Write states and `meta` to a `.npz`, `.safetensors` or `.parquet` file, or `meta` alone to a `.csv`."""
-        from featurestore.export import export
+    def export(self, path: str | os.PathLike[str], *, replace: bool = False, text: bool = False) -> Path:
+        """Write states and `meta` to a `.npz`, `.safetensors` or `.parquet` file, or `meta` alone to a `.csv`.
 
-        return export(self, path, replace)
+        `text` adds the `text` and `prompt` of each row's chain.
+        """
+        from featurestore.reading.export import export
+
+        return export(self._with_text() if text else self, path, replace)
+
+    def _with_text(self) -> Selection:
+        """These rows with two more columns, dictionary-encoded so that a chain's text is in memory once."""
+        chains = _chain_keys(self.meta).combine_chunks().dictionary_encode().indices
+        firsts = np.unique(chains.to_numpy(), return_index=True)[1]
+        texts = self._texts(firsts) if len(self) else CHAINS.empty_table()
+        rows = copy.copy(self)
+        for name in TEXT_COLUMNS:
+            column = pa.DictionaryArray.from_arrays(
+                chains, texts[name].cast(pa.large_string()).combine_chunks()
+            )
+            rows.meta = rows.meta.append_column(name, column)
+        return rows
+
+
+def _taken(table: pa.Table, rows: Rows) -> pa.Table:
+    return table if np.array_equal(rows, np.arange(len(table))) else table.take(rows)
 
 
 class LocalSelection(Selection):
@@ -110,9 +128,10 @@ class LocalSelection(Selection):
         self.datasets = [dataset for dataset, _ in parts]
         slices.check_comparable(self.datasets)
         self.layers = slices.shared_layers(self.datasets, None if layers is None else parse_layers(layers))
-        self.width = self.datasets[0].states["width"]
-        self.meta = pa.concat_tables([snapshot.examples(dataset).take(rows) for dataset, rows in parts])
+        self.width = self.datasets[0].states.width
+        self.meta = pa.concat_tables([_taken(snapshot.examples(dataset), rows) for dataset, rows in parts])
         self.parts = parts
+        self._chains = [partial(dataset.table, snapshot.storage, "chains") for dataset in self.datasets]
         self._arrays: list[StatesArray] = [snapshot.array(dataset) for dataset in self.datasets]
 
     @cached_property
@@ -134,6 +153,15 @@ class LocalSelection(Selection):
         return out
 
     def _read(self, places: Rows, layers: list[int]) -> Floats:
+        return self.read_layers(places, layers)
+
+    def _texts(self, places: Rows) -> pa.Table:
+        chains = pa.concat_tables(read() for read in self._chains)
+        found = pc.index_in(_chain_keys(self.meta.take(places)), _chain_keys(chains))
+        return chains.select(TEXT_COLUMNS).take(found)
+
+    def read_layers(self, places: Rows, layers: list[int]) -> Floats:
+        """(len(places), len(layers), width), read on several threads."""
         out = np.empty((len(places), len(layers), self.width), dtype=np.float32)
         step = 4 * BLOCK_ROWS
         pieces = [(slice(at, at + step), i) for at in range(0, len(places), step) for i in range(len(layers))]
@@ -153,6 +181,17 @@ def select(
     where: str | None = None,
     layers: Layers = None,
 ) -> LocalSelection:
+    return LocalSelection(snapshot, chosen_rows(snapshot, name, dataset, model, label, where), layers)
+
+
+def chosen_rows(
+    snapshot: Snapshot,
+    name: str | None,
+    dataset: str | None,
+    model: str | None,
+    label: int | None,
+    where: str | None,
+) -> list[tuple[Dataset, Rows]]:
     slices.check_label(label)
     masks: dict[Dataset, Any] = {}
     for term in slices.resolve(slices.narrow(snapshot.datasets, dataset, model), name):
@@ -166,7 +205,11 @@ def select(
     if where is not None:
         for item, mask in masks.items():
             masks[item] = mask & _equal(snapshot.evaluate(item, f"({where}\n)::BOOLEAN"), True)
-    return LocalSelection(snapshot, [(item, np.flatnonzero(mask)) for item, mask in masks.items()], layers)
+    return [(item, np.flatnonzero(mask)) for item, mask in masks.items()]
+
+
+def _chain_keys(table: pa.Table) -> pa.ChunkedArray:
+    return pc.binary_join_element_wise(table["dataset"], table["model"], table["chain_id"], "\0")
 
 
 def _equal(column: pa.ChunkedArray, value: Any) -> Any:

@@ -4,15 +4,24 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from featurestore.lazy import lazy_names
+from featurestore.support.lazy import lazy_names
 
 if TYPE_CHECKING:
+    from ingest.checking import check
+    from ingest.generation import generate
     from ingest.logit_lens import lens
     from ingest.pipeline import run
     from ingest.scoring import Monitor, score
     from ingest.steering import steer
 
-__all__ = ["Monitor", "lens", "run", "score", "steer"]
+__all__ = ["Monitor", "check", "generate", "lens", "run", "score", "steer"]
 __getattr__, __dir__ = lazy_names(
-    __name__, run="pipeline", lens="logit_lens", score="scoring", Monitor="scoring", steer="steering"
+    __name__,
+    check="checking",
+    run="pipeline",
+    generate="generation",
+    lens="logit_lens",
+    score="scoring",
+    Monitor="scoring",
+    steer="steering",
 )

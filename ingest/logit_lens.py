@@ -8,16 +8,18 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 
-from featurestore import slices
-from featurestore.dataset import Dataset
+from featurestore.disk.commits import now
+from featurestore.disk.datasets import Dataset
 from featurestore.disk.entries import to_parquet
-from featurestore.disk.writing import write_derived
+from featurestore.disk.records import LensRecord
 from featurestore.errors import InputError, NotFiniteError, needs_extra
-from featurestore.maintenance import entry_damage
-from featurestore.opening import open_local
-from featurestore.progress import progress
-from featurestore.snapshot import Snapshot
-from ingest import identity
+from featurestore.opening import StoreLike, open_repository
+from featurestore.reading import slices
+from featurestore.reading.snapshot import Snapshot
+from featurestore.support.progress import progress
+from featurestore.writing.small_entries import write_derived
+from featurestore.writing.verifying import entry_damage
+from ingest.models import identity
 
 if TYPE_CHECKING:
     from featurestore.disk.states import Floats
@@ -28,7 +30,7 @@ TOP = 50
 def lens(
     dataset: str,
     *,
-    store: Any = None,
+    store: StoreLike = None,
     model: Any = None,
     tokenizer: Any = None,
     device: str | None = None,
@@ -39,10 +41,10 @@ def lens(
     `dataset` may name several, with commas between. `model` chooses among the store's models, or is the loaded
     model that made the states. Returns `stored` or `unchanged` for each dataset.
     """
-    opened = open_local(store)
-    snapshot = opened._snapshot()
+    repository = open_repository(store)
+    snapshot = repository.snapshot()
     given = None if model is None or isinstance(model, str) else identity.identify(model, tokenizer)
-    candidates = [d for d in snapshot.datasets if not given or d.states["weights_id"] == given.weights_id]
+    candidates = [d for d in snapshot.datasets if not given or d.states.weights_id == given.weights_id]
     if given and not candidates:
         raise InputError(
             "No dataset of the store was made with this model's weights. Ingest one with it first."
@@ -51,55 +53,48 @@ def lens(
     datasets = [slices.one_dataset(candidates, name.strip(), named) for name in dataset.split(",")]
     statuses, loaded = {}, {}
     for item in datasets:
-        if item.states["site"] != "residual":
+        if item.states.site != "residual":
             raise InputError(
-                f"{item.title} holds {item.states['site']} outputs, and the output head reads the residual "
+                f"{item.title} holds {item.states.site} outputs, and the output head reads the residual "
                 "stream. Ingest it with --site residual."
             )
-        held = snapshot.entries(kind="lens", of=item.states_id)
+        held = snapshot.derived(LensRecord, item.states_id)
         is_held = held and not any(entry_damage(snapshot.storage, snapshot.commit, entry) for entry in held)
         statuses[item.name] = "unchanged" if is_held and not replace else "stored"
         if statuses[item.name] == "unchanged":
             continue
-        ref = given or identity.recorded(item.model, item.states["source"])
-        if ref.weights_id != item.states["weights_id"]:
+        ref = given or identity.recorded(item.model, item.states.source)
+        if ref.weights_id != item.states.weights_id:
             raise InputError(
                 f"The weights of {item.model} have changed since {item.name} was stored. Ingest it again."
             )
         with needs_extra("ingest"):
-            from ingest import loading
+            from ingest.models import inference, loading
 
-            if (key := (ref.weights_id, item.states["dtype"])) not in loaded:
-                loaded = {key: loading.load_model(ref, device, item.states["dtype"])}
-            loading.require_head(loaded[key])
-            with loading.evaluating(loaded[key]):
+            if (key := (ref.weights_id, item.states.dtype)) not in loaded:
+                loaded = {key: loading.load_model(ref, device, item.states.dtype)}
+            inference.require_head(loaded[key])
+            with inference.evaluating(loaded[key]):
                 _store(snapshot, item, loaded[key])
-        opened._committed()
+        repository.refresh()
     return statuses
 
 
 def _reader(model: Any) -> Callable[[Floats, bool], Any]:
-    """From states to logits. They go through the model's own top, so that any scale or soft cap applies."""
+    """From states, and whether they have had the final norm, to logits."""
     import torch
 
-    from ingest.anatomy import Anatomy
+    from ingest.models.anatomy import Anatomy
+    from ingest.models.devices import device_of
+    from ingest.models.head import output_head
 
     anatomy = Anatomy(model)
-    norm = anatomy.part(anatomy.decoder, "final norm")
-    one_token = torch.zeros((1, 1), dtype=torch.long, device=model.get_input_embeddings().weight.device)
-    head = model.get_output_embeddings()
-
-    def whole_top(hidden: Any) -> Any:
-        with anatomy.listening([anatomy.n_blocks], "residual", lambda *_: hidden):
-            return model(input_ids=one_token, use_cache=False).logits
-
-    # Where the top is no more than the head, the pass through the blocks is saved.
-    trial = torch.linspace(-50, 50, head.weight.shape[1]).to(head.weight.device, model.dtype)[None, None]
-    top = head if torch.equal(head(trial).float().cpu(), whole_top(trial).float().cpu()) else whole_top
+    norm, head = anatomy.part(anatomy.decoder, "final norm"), output_head(anatomy)
+    device = device_of(model.get_output_embeddings())
 
     def logits(states: Floats, is_normed: bool) -> Any:
-        hidden = torch.from_numpy(states).to(head.weight.device, model.dtype)[None]
-        return top(hidden if is_normed else norm(hidden))[0]
+        hidden = torch.from_numpy(states).to(device, model.dtype)
+        return head(hidden if is_normed else norm(hidden[None])[0])
 
     return logits
 
@@ -115,7 +110,7 @@ def _store(snapshot: Snapshot, dataset: Dataset, model: Any) -> None:
                 array.read(np.array(array.rows_of(block)), layer, states)
                 # Equal states, as at layer 0, are computed once, and so get exactly equal probabilities.
                 _, first, inverse = np.unique(states.view(f"V{4 * array.width}")[:, 0], True, True)
-                logits = read(states[first], layer == dataset.states["last_layer"]).float()
+                logits = read(states[first], layer == dataset.states.last_layer).float()
                 vocabulary = logits.shape[1]
                 top = logits.softmax(-1).topk(min(TOP, vocabulary))
                 if not top.values.isfinite().all():
@@ -130,7 +125,7 @@ def _store(snapshot: Snapshot, dataset: Dataset, model: Any) -> None:
                 for name, parts in (("ids", ids), ("probabilities", probabilities))
             }
             files[f"layer-{layer}.parquet"] = to_parquet(pa.table(columns))
-    record = {"top": min(TOP, vocabulary), "vocabulary": vocabulary}
-    write_derived(
-        snapshot.storage, f"the logit lens of {dataset.name!r}", "lens", dataset.states_id, record, files
+    record = LensRecord(
+        kind="lens", of=dataset.states_id, created=now(), top=min(TOP, vocabulary), vocabulary=vocabulary
     )
+    write_derived(snapshot.storage, f"the logit lens of {dataset.name!r}", record, files)

@@ -1,21 +1,39 @@
-"""The options of `ingest run` and `ingest steer`, for the shell and Python alike."""
+"""The options of `ingest`'s commands, for the shell and Python alike."""
 
 from __future__ import annotations
 
+import datetime
 import json
 import re
-from typing import Annotated, Any, Literal
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, field_validator
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
-from featurestore.labels import meaning
 from featurestore.options import LayerList, Options
+from featurestore.support.labels import meaning
 
 READS = ("span", "step-end", "last", "every", "mean")
 
 
+Dtype = Literal["float32", "bfloat16", "float16"]
+Device = Annotated[
+    str | None, Field(description="cpu, mps, cuda, cuda:N, or spread for all GPUs. Default: best.")
+]
+Attention = Annotated[
+    Literal["sdpa", "eager", "flex_attention", "flash_attention_2", "flash_attention_3"] | None,
+    Field(
+        description="Which of transformers' attention kernels runs. Default: sdpa where it is exact, else eager."
+    ),
+]
+
+
 def _split(value: Any) -> Any:
-    return [piece.strip() for piece in value.split(",")] if isinstance(value, str) else value
+    """`a,b` as a list. A repeated flag gives several such texts."""
+    texts = [value] if isinstance(value, str) else value
+    if not (isinstance(texts, list) and all(isinstance(text, str) for text in texts)):
+        return value
+    return [piece.strip() for text in texts for piece in text.split(",")]
 
 
 def _known_read(read: str | None) -> str | None:
@@ -30,24 +48,43 @@ def _known_read(read: str | None) -> str | None:
     return read
 
 
-class ReadOptions(Options):
-    """How to understand a file or table."""
+def _unescaped(text: str) -> str:
+    """A shell passes `\\n` as two characters. LaTeX such as `\\neq` needs its backslash doubled."""
+    return re.sub(r"\\([n\\])", lambda m: "\n" if m[1] == "n" else "\\", text)
 
-    text: str | None = Field(
-        None, description="The column with the text, or a dotted path. Default: by name."
+
+Columns = str | list[str] | None
+Roles = Annotated[list[str] | None, BeforeValidator(_split)]
+
+
+class _ChatOptions(Options):
+    system: str | None = Field(
+        None, description="The column with a chat's system turn, or none. Default: by name."
     )
-    label: str | None = Field(
-        None, description="The column with the label, or a dotted path. Default: by name."
+    tools: str | None = Field(None, description="The column with a chat's tools, or none. Default: by name.")
+
+
+class _ColumnOptions(_ChatOptions):
+    """Columns that are named in the same way for an ingest and for scoring a file."""
+
+    completion: str | None = Field(
+        None, description="The column with what follows the prompt, and is read. Default: completion."
     )
-    group: str | None = Field(None, description="The column whose values never straddle train and test.")
-    steps: str | None = Field(
-        None, description="The column with a list of reasoning steps. Default: by name."
+    pair: Columns = Field(
+        None, description="Two columns, RIGHT,WRONG: two chains labelled 0 and 1. Default: chosen,rejected."
     )
-    positive: str | None = Field(
-        None, description="The label value that counts as 1.", coerce_numbers_to_str=True
+    choices: Columns = Field(None, description="The column or columns of choices: one chain for each.")
+    spans: str | None = Field(
+        None, description="The column of spans: objects, pairs of offsets or strings. Default: spans."
     )
-    label_means: Annotated[str, AfterValidator(meaning)] | None = Field(
-        None, description="What label 1 means: error, true, or your own words."
+
+
+class _TableOptions(_ChatOptions):
+    """What applies to any file or table, whatever its columns hold."""
+
+    group: Columns = Field(
+        None,
+        description="The column whose values never straddle train and test, or several, such as city,year.",
     )
     template: str | None = Field(
         None, description="The prompt around the text, with {text} and {column} fields."
@@ -56,7 +93,44 @@ class ReadOptions(Options):
     skip_bad: bool = Field(False, description="Go on without bad rows, and record which they were.")
 
 
-class RunOptions(ReadOptions):
+class ReadOptions(_TableOptions, _ColumnOptions):
+    """How to understand a file or table."""
+
+    text: str | None = Field(
+        None, description="The column with the text, or a dotted path. Default: by name."
+    )
+    label: str | None = Field(
+        None, description="The column with the label, or a dotted path. Default: by name."
+    )
+    task: Literal["binary", "classes", "number"] = Field(
+        "binary", description="What the label column holds. For numbers, label may name several columns."
+    )
+    label_turns: Literal["all", "last"] | None = Field(
+        None, description="Which of the turns that are read take a chat's label. Default: all."
+    )
+    steps: str | None = Field(
+        None, description="The column with a list of reasoning steps. Default: by name."
+    )
+    steps_from: int | None = Field(
+        None, ge=0, le=1, description="1 if the index of the first wrong step counts from 1. Default: 0."
+    )
+    independent_steps: bool = Field(False, description="Keep the labels of the steps after the first error.")
+    positive: str | None = Field(
+        None, description="The label value that counts as 1.", coerce_numbers_to_str=True
+    )
+    label_means: Annotated[str, AfterValidator(meaning)] | None = Field(
+        None, description="What label 1 means: error, true, or your own words."
+    )
+
+    def has(self, name: str) -> bool:
+        """Whether an option differs from its default."""
+        value, default = getattr(self, name), type(self).model_fields[name].default
+        return value != default if isinstance(default, str) else value is not default
+
+
+class IngestOptions(_TableOptions):
+    """What `run` and `generate` share."""
+
     name: str | None = Field(
         None, description="The dataset's name. Default: the built-in name or the file's stem."
     )
@@ -64,18 +138,13 @@ class RunOptions(ReadOptions):
         None, ge=1, description="Chains to generate, or to sample from a file in whole groups."
     )
     seed: int = Field(0, ge=0, description="Seed for generating and sampling.")
-    temperature: float = Field(0.0, ge=0, description="Sampling temperature for cot_generated; 0 is greedy.")
     chat: bool = Field(False, description="Put the text through the model's chat template.")
     chat_args: dict[str, Any] | None = Field(None, description="Chat-template arguments, as a JSON object.")
-    roles: Annotated[list[str] | None, BeforeValidator(_split)] = Field(
-        None, description="The chat turns to read, such as user,assistant. Default: assistant."
-    )
-    read: Annotated[str | None, AfterValidator(_known_read)] = Field(
-        None,
-        description="span, step-end, last, every, mean or regex:PATTERN. Default: span; last for statements.",
+    chat_date: datetime.date | None = Field(
+        None, description="The day that a chat template prints as today, as YYYY-MM-DD. Default: 2026-01-01."
     )
     site: Literal["residual", "attention", "mlp"] = Field(
-        "residual", description="What to read in each block."
+        "residual", description="What to read in each decoder layer."
     )
     layers: LayerList = Field(None, description="Layers to keep, such as 0-8,27. Default: all.")
     revision: str | None = Field(None, description="The model's branch, tag or commit on the hub.")
@@ -83,10 +152,9 @@ class RunOptions(ReadOptions):
     model_name: str | None = Field(
         None, description="What the store calls the model. Default: its id or folder."
     )
-    device: str | None = Field(
-        None, description="cpu, mps, cuda, cuda:N, or spread for all GPUs. Default: best."
-    )
-    dtype: Literal["float32", "bfloat16", "float16"] | None = Field(
+    device: Device = None
+    attention: Attention = None
+    dtype: Dtype | None = Field(
         None,
         description="Default: as already stored for the model, else bfloat16 on CUDA and float32 elsewhere.",
     )
@@ -98,6 +166,11 @@ class RunOptions(ReadOptions):
     replace: bool = Field(False, description="Replace a stored dataset that differs. Held states are reused.")
     repair: bool = Field(False, description="Check every stored chunk, and recompute the damaged blocks.")
     dry_run: bool = Field(False, description="Show the chosen tokens and the disk needed. Loads no weights.")
+    show_prompt: str | None = Field(
+        None,
+        description="With --dry-run, show the whole prompt of this chain: its id, first or all.",
+        coerce_numbers_to_str=True,
+    )
 
     @field_validator("chat_args", mode="before")
     @classmethod
@@ -110,8 +183,70 @@ class RunOptions(ReadOptions):
     @field_validator("template")
     @classmethod
     def _line_breaks(cls, template: str | None) -> str | None:
-        """A shell passes `\\n` as two characters. LaTeX such as `\\neq` needs its backslash doubled."""
-        return template and re.sub(r"\\([n\\])", lambda m: "\n" if m[1] == "n" else "\\", template)
+        return template and _unescaped(template)
+
+
+class RunOptions(IngestOptions, ReadOptions):
+    confidence: bool = Field(
+        False, description="Also keep the model's log-probabilities. On a stored dataset it adds only those."
+    )
+    temperature: float = Field(0.0, ge=0, description="Sampling temperature for cot_generated; 0 is greedy.")
+    roles: Roles = Field(
+        None, description="The chat turns to read, such as user,assistant. Default: assistant."
+    )
+    read: Annotated[str | None, AfterValidator(_known_read)] = Field(
+        None,
+        description="span, step-end, last, every, mean or regex:PATTERN. Default: span; last for statements.",
+    )
+
+
+class GenerateOptions(IngestOptions):
+    question: str | None = Field(
+        None, description="The column with the question, as text or messages. Default: by name."
+    )
+    answer: str | None = Field(
+        None, description="The column with one or several references. Default: by name."
+    )
+    grade: str | Callable[..., Any] = Field(
+        "contains",
+        description="contains, exact, number, choice, none, or a function such as file.py:function.",
+    )
+    choices: Columns = Field(
+        None, description="The column or columns of choices, which are listed below the question."
+    )
+    response: str | None = Field(
+        None, description="The column with responses made elsewhere. Nothing is generated."
+    )
+    max_new_tokens: int = Field(64, ge=1, description="The most tokens of a response.")
+    stop: Annotated[
+        list[Annotated[str, Field(min_length=1), AfterValidator(_unescaped)]] | None,
+        BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
+    ] = Field(None, description="Text that ends a response, and is not part of it. Repeat it for several.")
+    temperature: float = Field(0.0, ge=0, description="Sampling temperature; 0 is greedy.")
+    samples: int = Field(1, ge=1, description="Responses to each question.")
+    read: Literal["span", "every"] = Field(
+        "span",
+        description="span reads the prompt's last token and the response's first and last; every adds the rest.",
+    )
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.response and (
+            self.temperature or self.samples > 1 or "max_new_tokens" in self.model_fields_set
+        ):
+            raise ValueError(
+                "with --response nothing is generated. Leave out --temperature, --samples and --max-new-tokens"
+            )
+        if self.samples > 1 and not self.temperature:
+            raise ValueError(
+                "greedy responses to one question are all the same. Give --samples a --temperature"
+            )
+        return self
+
+    def as_run(self) -> RunOptions:
+        """The options of the ingest that stores the responses."""
+        shared = {name: getattr(self, name) for name in IngestOptions.model_fields}
+        return RunOptions(confidence=True).model_copy(update=shared)
 
 
 class SteerOptions(Options):
@@ -130,15 +265,46 @@ class SteerOptions(Options):
     replace: bool = Field(False, description="Replace a stored measurement that had other options.")
     model: str | None = Field(None, description="Where the probe's model is, if it has moved.")
     seed: int = Field(0, ge=0, description="Seed for the sample and the random directions.")
-    device: str | None = Field(None, description="cpu, mps, cuda, cuda:N, or spread for all GPUs.")
+    device: Device = None
 
 
-class ScoreOptions(Options):
-    """How to understand text that is to be scored. Template and chat settings are the probe's own."""
+class MonitorOptions(Options):
+    """Where a saved probe reads new text. Template and chat settings are the probe's own."""
 
     read: Annotated[str | None, AfterValidator(_known_read)] = Field(
         None, description="Where to read, such as every for each token. Default: as the probe was trained."
     )
+    roles: Roles = Field(
+        None, description="The chat turns to read, such as user,assistant. Default: as the probe was trained."
+    )
+
+
+class LiveOptions(MonitorOptions):
+    max_new_tokens: int = Field(200, ge=1, description="The most tokens that the model writes.")
+    stop_on_flag: bool = Field(False, description="Stop writing at the first flag.")
+    temperature: float = Field(0.0, ge=0, description="Sampling temperature; 0 is greedy.")
+    seed: int = Field(0, ge=0, lt=2**63, description="Seed for sampling.")
+
+
+class ScoreOptions(MonitorOptions, _ColumnOptions):
+    """How to understand text that is to be scored."""
+
+    prompt_tokens: int | None = Field(
+        None,
+        ge=1,
+        description="How many of the token ids are the prompt's. Default: found from the template.",
+    )
     text: str | None = Field(None, description="In a file, the column with the text. Default: by name.")
     steps: str | None = Field(None, description="In a file, the column with the steps. Default: by name.")
     encoding: str | None = Field(None, description="The file's encoding. Default: detected.")
+
+
+class CheckOptions(Options):
+    adapter: str | None = Field(None, description="A LoRA adapter for the model, by hub name or folder.")
+    device: Device = None
+    dtype: Dtype | None = Field(None, description="Default: bfloat16 on CUDA, and float32 elsewhere.")
+    attention: Attention = None
+    folder: str | None = Field(
+        None,
+        description="A folder on the store's disk, where the writer is timed. Default: the temporary one.",
+    )

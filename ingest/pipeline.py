@@ -1,44 +1,44 @@
-"""`ingest run`: from labelled text to a committed dataset."""
+"""`ingest run`: from labelled text to a committed dataset.
+
+A repeat of a stored ingest is known before torch is imported, so the stages that need torch are imported on use.
+"""
 
 from __future__ import annotations
 
 import time
-import uuid
 import warnings
 from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
-from featurestore import __version__
-from featurestore.dataset import Dataset, check_name
 from featurestore.disk import commits
-from featurestore.disk.commits import Record
+from featurestore.disk.datasets import Dataset, check_name
+from featurestore.disk.records import StatesRecord
 from featurestore.disk.storage import connect
-from featurestore.disk.writing import DatasetWriter, NewDataset, states_record
-from featurestore.errors import FeatureStoreWarning, InputError, NotFoundError, needs_extra
-from featurestore.maintenance import entry_damage
-from featurestore.opening import local_location
+from featurestore.errors import DamageError, FeatureStoreWarning, InputError, needs_extra
+from featurestore.opening import StoreLike
 from featurestore.options import takes
-from featurestore.progress import progress, say
-from featurestore.snapshot import Snapshot
-from featurestore.store import Store
-from featurestore.util import digest, format_layers, versions
-from ingest import identity, preview, sources
-from ingest.chains import BadRow, Source, refuse
-from ingest.identity import ModelRef
+from featurestore.reading.snapshot import Snapshot
+from featurestore.support.locations import local_location
+from featurestore.support.progress import say
+from featurestore.writing.repository import Repository
+from ingest.models.defaults import choose_dtype, choose_model
 from ingest.options import RunOptions
-from ingest.prompts import PromptSettings
+from ingest.planning import preview, repeats
+from ingest.planning.command import with_command
+from ingest.planning.prompts import PromptSettings, prompt_settings
+from ingest.planning.request import Request
+from ingest.sources.builtin.capitals import stored_edition
+from ingest.sources.chains import Source, refuse
+from ingest.sources.datasets import load_source
 
 if TYPE_CHECKING:
-    from ingest.loading import Shape
-    from ingest.plan import Plan
-
-# A repeated ingest reads a dataset up to this size back to check it. A larger one waits for --repair.
-_ALWAYS_CHECKED_BYTES = 2**30
-_GENERATED_CHAINS = 400
+    from ingest.planning.plan import Plan
 
 
 @dataclass(frozen=True)
 class IngestResult:
+    """What `run` did."""
+
     dataset: str
     model: str
     status: str  # stored, unchanged, repaired or dry-run
@@ -52,245 +52,176 @@ class IngestResult:
     skipped: list[dict[str, str]] = field(default_factory=list)
     disk_bytes: int = 0  # an estimate
     tokens: list[dict[str, Any]] = field(default_factory=list, repr=False)  # of a dry run
+    prompts: list[dict[str, Any]] = field(default_factory=list, repr=False)  # of one with show_prompt
 
 
 @takes(RunOptions)
 def run(
-    dataset: Any, *, store: Any = None, model: Any = None, tokenizer: Any = None, **options: Any
+    dataset: Any, *, store: StoreLike = None, model: Any = None, tokenizer: Any = None, **options: Any
 ) -> IngestResult:
     """Run a model over a dataset once, and store its states.
 
     `dataset` is a built-in name, a file, a list of dicts, a pandas or Arrow table, or a Hugging Face Dataset.
     `model` is a hub id, a folder, or a loaded transformers model, with its `tokenizer` if that is not found.
     """
+    location, asked = local_location(store), RunOptions.of(options)
     with needs_extra("ingest"):
-        return _Ingest(dataset, local_location(store), RunOptions.of(options)).run(model, tokenizer)
-
-
-class _Ingest:
-    def __init__(self, data: Any, location: str, options: RunOptions) -> None:
-        self.options = options
-        self.storage = connect(location)
-        # The store is not created until there is something to write to it.
-        commit = commits.latest(self.storage) if commits.exists(self.storage) else commits.Commit()
-        self.before = Snapshot(self.storage, commit)
-        self.source: Source = sources.load_source(data, options)
-        self.settings: PromptSettings = sources.prompt_settings(self.source, options)
-        if not (options.name or self.source.name):
-            raise InputError("Data from Python needs a name for its dataset. Pass name=.")
-        self.name = check_name(options.name or self.source.name or "")
-        self.loaded_model: Any = None
-
-    def run(self, model: Any, tokenizer: Any) -> IngestResult:
-        options = self.options
-        ref = self._model(model, tokenizer)
-        old = self.before.find(self.name, ref.name)
-        dtype = self._dtype(ref, old)
-        request = self._request(ref, dtype)
-        if (
-            old
-            and request
-            and old.metadata.get("request") == request
-            and not options.dry_run
-            and self._is_whole(old)
-        ):
-            if self.source.bad and not options.skip_bad:
-                raise refuse(self.source.bad)
-            Store(self.storage.url)._committed()  # its writer may have died just after the commit
-            say(f"{old.title} is already stored, with the same content and settings. Nothing to do.")
-            return self._result(ref, old.states, old.metadata["n_chains"], "unchanged")
-
-        from ingest import loading
-
-        shape = loading.shape_of(loading.load_config(ref))
-        layers, tokenizer = self._layers(shape), loading.load_tokenizer(ref)
-        if not self.source.chains:
-            self._generate(ref, dtype, tokenizer)
-        plan = self._plan(ref, tokenizer, shape)
-        states = states_record(
-            n_rows=len(plan.examples),
-            layers=layers,
-            width=shape.width,
-            content=plan.content(),
-            weights_id=ref.weights_id,
-            dtype=dtype,
-            site=options.site,
-            prompt=self.settings.record(),
-            last_layer=shape.n_blocks,
-            source=ref.source,
-            versions=versions("torch", "transformers"),
-            **self._hooks(ref, old),
-        )
-        if options.dry_run:
-            result = self._result(ref, states, len(plan.chains), "dry-run")
-            return replace(result, tokens=preview.chosen_tokens(plan, tokenizer))
-        result = self._store(ref, plan, states, request, old)
-        del plan  # the catalog needs as much memory again
-        Store(self.storage.url)._committed()
+        before = snapshot_of(location)
+        request = _request(dataset, model, tokenizer, asked, before)
+        old = before.find(request.name, request.model.name)
+        if old and not asked.dry_run and is_repeat(request, old, before):
+            result = repeated(request, old)
+        else:
+            result = _ingest(with_command(request, "run", dataset, asked), old, before)
+        if not asked.dry_run:  # here, as the catalog needs as much memory as the plan did
+            Repository(location).refresh()
         return result
 
-    def _model(self, model: Any, tokenizer: Any) -> ModelRef:
-        options = self.options
-        named = [item for item in self.before.datasets if isinstance(model, str) and item.model == model]
-        # A name that only the store knows, such as one from --model-name, means what it meant before.
-        alias = named and named[0].states["source"] and named[0].states["source"]["model"] != model
-        if model is None or alias:
-            if known := identity.store_model(named or self.before.datasets):
-                say(f"Using {known.model}, the store's model.")
-                ref = identity.recorded(options.model_name or known.model, known.states["source"])
-                if not (options.revision or options.adapter):
-                    return ref
-                model = known.states["source"]["model"]
-            else:
-                model, reason = identity.default_model(options.device)
-                say(f"Using {model}: {reason}.")
-        return identity.identify(model, tokenizer, options.revision, options.adapter, options.model_name)
 
-    def _dtype(self, ref: ModelRef, old: Dataset | None) -> str:
-        """By default what the store has, so that a change of device alone changes nothing."""
-        if ref.loaded:
-            actual = str(ref.loaded[0].dtype).removeprefix("torch.")
-            if self.options.dtype not in (None, actual) or self.options.device:
-                raise InputError(
-                    "A loaded model runs as it is. Move it with model.to(…), not dtype= or device=."
-                )
-            return actual
-        peers = [old] if old else [item for item in self.before.datasets if item.model == ref.name]
-        if dtype := self.options.dtype or next(
-            (p.states["dtype"] for p in peers if p.states["source"]), None
-        ):
-            return str(dtype)
-        from ingest.devices import default_dtype
+def snapshot_of(location: str) -> Snapshot:
+    """The store is not created until there is something to write to it."""
+    storage = connect(location)
+    return Snapshot(storage, commits.latest(storage) if commits.exists(storage) else commits.Commit())
 
-        return default_dtype(self.options.device)
 
-    def _request(self, ref: ModelRef, dtype: str) -> str | None:
-        """A hash of all that was asked for, by which a repeat is known before torch is even imported."""
-        if (tokenizer_id := ref.tokenizer_id()) is None:
-            return None
-        options, source = self.options, self.source
-        content = (
-            sources.source_hash(source) if source.chains else (options.n, options.seed, options.temperature)
+def _request(data: Any, model: Any, tokenizer: Any, options: RunOptions, before: Snapshot) -> Request:
+    source = load_source(data, options)
+    is_capitals = isinstance(data, str) and data == "capitals"
+    return request_for(
+        source, prompt_settings(source, options), model, tokenizer, options, before, is_capitals
+    )
+
+
+def request_for(
+    source: Source,
+    settings: PromptSettings,
+    model: Any,
+    tokenizer: Any,
+    options: RunOptions,
+    before: Snapshot,
+    is_capitals: bool = False,
+) -> Request:
+    if options.show_prompt and not options.dry_run:
+        raise InputError("--show-prompt is part of a dry run. Add --dry-run, or leave it out.")
+    if not (options.name or source.name):
+        raise InputError("Data from Python needs a name for its dataset. Pass name=.")
+    name = check_name(options.name or source.name or "")
+    ref = choose_model(model, tokenizer, options, before.datasets)
+    old = before.find(name, ref.name)
+    if old and not options.replace and is_capitals:
+        source = _capitals_as_stored(source, old, before)
+    if old and old.metadata.confidence:  # once a dataset has it, it keeps it
+        options = options.model_copy(update={"confidence": True})
+    peers = [old] if old else [item for item in before.datasets if item.model == ref.name]
+    return Request.of(name, source, settings, ref, choose_dtype(ref, options, peers), options)
+
+
+def _capitals_as_stored(source: Source, old: Dataset, before: Snapshot) -> Source:
+    try:
+        kept = stored_edition(source, before.examples(old)["group_id"].to_pylist())
+    except DamageError:  # the edition cannot be told, and the current one repairs or replaces it
+        kept = source
+    if kept is not source:
+        warnings.warn(
+            f"{old.title} is the first edition of capitals, and is kept. In it each city recurs in another fold "
+            "with the opposite label, which pulls AUCs down. Pass --replace to store the corrected edition.",
+            FeatureStoreWarning,
+            stacklevel=5,
         )
-        asked = (options.site, sorted(options.layers or ()), options.skip_bad, self.settings.record())
-        return digest(__version__, ref.weights_id, tokenizer_id, dtype, content, source.label_means, asked)
+    return kept
 
-    def _hooks(self, ref: ModelRef, old: Dataset | None) -> dict[str, str]:
-        """What a hook does cannot be hashed, so states made under one get a mark that no others share."""
-        from ingest.anatomy import has_hooks
 
-        is_hooked = ref.loaded is not None and has_hooks(ref.loaded[0])
-        if old is None or self.options.replace:
-            return {"hooks": uuid.uuid4().hex} if is_hooked else {}
-        if is_hooked or "hooks" in old.states:
-            warnings.warn(
-                f"{old.title} is already stored, and whether the model had the same hooks then cannot be told. "
-                "Pass replace=True to compute it again, or choose another name.",
-                FeatureStoreWarning,
-                stacklevel=4,
-            )
-        return {"hooks": old.states["hooks"]} if "hooks" in old.states else {}
+def is_repeat(request: Request, old: Dataset, before: Snapshot) -> bool:
+    is_same = bool(request.key) and old.metadata.as_written(request.options.replace).request == request.key
+    lacks_confidence = request.options.confidence and not old.metadata.confidence
+    return is_same and not lacks_confidence and repeats.is_whole(old, before, request.options)
 
-    def _is_whole(self, old: Dataset) -> bool:
-        thorough = (
-            self.options.repair
-            or old.states["n_rows"] * len(old.layers) * old.states["width"] * 4 <= _ALWAYS_CHECKED_BYTES
-        )
-        entries = (old.states_id, old.metadata_id)
-        return not any(entry_damage(self.storage, self.before.commit, entry, thorough) for entry in entries)
 
-    def _layers(self, shape: Shape) -> list[int]:
-        possible = range(0 if self.options.site == "residual" else 1, shape.n_blocks + 1)
-        layers = sorted(self.options.layers or possible)
-        if absent := [layer for layer in layers if layer not in possible]:
-            raise NotFoundError(
-                f"The model has {self.options.site} layers {format_layers(possible)}, not layer "
-                f"{format_layers(absent)}. Change --layers."
-            )
-        return layers
+def repeated(request: Request, old: Dataset) -> IngestResult:
+    if request.source.bad and not request.options.skip_bad:
+        raise refuse(request.source.bad)
+    say(f"{old.title} is already stored, with the same content and settings. Nothing to do.")
+    if old.metadata.relabelled:
+        say("It keeps the labels that `relabel` gave it. --replace brings back the source's.")
+    return _result(request, old.states, old.metadata.n_chains, "unchanged")
 
-    def _generate(self, ref: ModelRef, dtype: str, tokenizer: Any) -> None:
-        from ingest import loading
-        from ingest.builtin.generated import cot_generated
 
-        options, n = self.options, self.options.n or _GENERATED_CHAINS
-        model = self.loaded_model = loading.load_model(ref, options.device, dtype)
-        loading.require_head(model)
-        with loading.evaluating(model), progress("Generating", n, "chains") as advance:
-            self.source = cot_generated(model, tokenizer, n, options.seed, options.temperature, advance)
-        if not self.source.chains:
-            raise InputError(f"{self.source.notes[0]} None is left: choose a more capable model.")
+def _ingest(request: Request, old: Dataset | None, before: Snapshot) -> IngestResult:
+    from ingest.models import loading
+    from ingest.planning import dataset_plan
 
-    def _plan(self, ref: ModelRef, tokenizer: Any, shape: Shape) -> Plan:
-        from ingest.plan import make_plan
+    shape, weights = loading.load_shape(request.model), None
+    layers, tokenizer = (
+        dataset_plan.layers_to_keep(request.options, shape),
+        loading.load_tokenizer(request.model),
+    )
+    if not request.source.chains:
+        request, weights = _written_by_the_model(request, tokenizer)
+    request = repeats.settle(request, tokenizer, old, before)
+    plan = dataset_plan.plan_source(request, tokenizer, shape)
+    states = dataset_plan.describe_states(request, plan, layers, shape, old)
+    if request.options.dry_run:
+        return previewed(request, plan, states, tokenizer)
+    return stored(request, plan, states, before, weights, {})
 
-        source = self.source
-        plan = make_plan(source.chains, self.settings, tokenizer, shape, self.name, ref.name)
-        source.bad = sorted(source.bad + plan.bad, key=BadRow.place)
-        if source.bad and not (self.options.skip_bad and len(plan.examples)):
-            raise refuse(source.bad)
-        for note in source.notes:
-            say(note)
-        skipped = [f"Skipped {row.origin}: {row.reason}" for row in source.bad[:10]]
-        if len(source.bad) > 10:
-            skipped.append(
-                f"Skipped {len(source.bad)} rows in all. `featurestore show {self.name}` lists them."
-            )
-        for message in source.warnings + skipped:
-            warnings.warn(message, FeatureStoreWarning, stacklevel=4)
-        labels = plan.examples["label"].to_numpy()
-        meaning = (
-            source.label_means if source.label_means != "unknown" else "unknown: say what with --label-means"
-        )
+
+def previewed(request: Request, plan: Plan, states: StatesRecord, tokenizer: Any) -> IngestResult:
+    result = _result(request, states, len(plan.chains), "dry-run")
+    prompts = preview.whole_prompts(plan, wanted) if (wanted := request.options.show_prompt) else []
+    return replace(result, tokens=preview.chosen_tokens(plan, tokenizer), prompts=prompts)
+
+
+def _written_by_the_model(request: Request, tokenizer: Any) -> tuple[Request, Any]:
+    """The request with the chains of `cot_generated`, and the model that was loaded to write them."""
+    from ingest.forward.decoding import Decoder
+    from ingest.models import loading
+    from ingest.sources.builtin.generated import cot_generated
+
+    options = request.options
+    weights = loading.load_model(request.model, options.device, request.dtype, options.attention)
+    decode = Decoder(weights, options.batch_tokens, say).run
+    source = cot_generated(decode, tokenizer, options.n, options.seed, options.temperature)
+    return replace(request, source=source), weights
+
+
+def stored(
+    request: Request,
+    plan: Plan,
+    states: StatesRecord,
+    before: Snapshot,
+    weights: Any,
+    files: dict[str, bytes],
+) -> IngestResult:
+    from ingest.filling.storing import store
+    from ingest.models.devices import choose_device
+
+    if not request.options.scheduler:
+        choose_device(request.options.device)
+    began = time.monotonic()
+    status, computed = store(request, plan, states, before, weights, files)
+    n_chains, title = len(plan.chains), f"Dataset {request.name!r} of {request.model.name}"
+    if status != "unchanged":
         say(
-            f"{self.name}: {len(labels)} examples in {len(plan.chains)} chains; {(labels == 1).sum()} labelled 1, "
-            f"{(labels == 0).sum()} labelled 0. Label 1 means {meaning}."
+            f"{title} is {status}: {states.n_rows} × {len(states.layers)} × {states.width} in "
+            f"{time.monotonic() - began:.1f} s. Computed {computed} chains and reused {n_chains - computed}."
         )
-        return plan
+    else:
+        say(f"{title} is already stored" + (", by another process." if computed else ". Nothing to do."))
+    result = _result(request, states, n_chains, status)
+    return replace(result, computed_chains=computed, reused_chains=n_chains - computed)
 
-    def _store(
-        self, ref: ModelRef, plan: Plan, states: Record, request: str | None, old: Dataset | None
-    ) -> IngestResult:
-        from ingest.devices import choose_device
-        from ingest.execution import fill
 
-        if not self.options.scheduler:
-            choose_device(self.options.device)
-        began, source = time.monotonic(), self.source
-        notes = {"request": request, "notes": source.notes, "skipped": [asdict(row) for row in source.bad]}
-        new = NewDataset(self.name, ref.name, states, plan.examples, plan.chains, source.label_means, notes)
-        Store(self.storage.url, create=True)
-        writer = DatasetWriter(self.storage, new, self.options.replace)
-        was_stored = old is not None and old.metadata["fingerprint"] == writer.fingerprint
-        was_whole = old is not None and was_stored and self._is_whole(old)
-        computed = 0 if was_whole else fill(writer, plan, ref, self.before, self.options, self.loaded_model)
-        landed = writer.commit()
-
-        n_chains, title = len(plan.chains), f"Dataset {self.name!r} of {ref.name}"
-        status = "stored" if landed else "repaired" if was_stored and not was_whole else "unchanged"
-        if status != "unchanged":
-            say(
-                f"{title} is {status}: {states['n_rows']} × {len(states['layers'])} × {states['width']} in "
-                f"{time.monotonic() - began:.1f} s. Computed {computed} chains and reused {n_chains - computed}."
-            )
-        else:
-            say(
-                f"{title} is already stored" + (". Nothing to do." if was_stored else ", by another process.")
-            )
-        result = self._result(ref, states, n_chains, status)
-        return replace(result, computed_chains=computed, reused_chains=n_chains - computed)
-
-    def _result(self, ref: ModelRef, states: Record, n_chains: int, status: str) -> IngestResult:
-        return IngestResult(
-            dataset=self.name,
-            model=ref.name,
-            status=status,
-            n_examples=states["n_rows"],
-            n_chains=n_chains,
-            layers=states["layers"],
-            width=states["width"],
-            label_means=self.source.label_means,
-            reused_chains=n_chains if status == "unchanged" else 0,
-            skipped=[asdict(row) for row in self.source.bad],
-            disk_bytes=preview.disk_bytes(states),
-        )
+def _result(request: Request, states: StatesRecord, n_chains: int, status: str) -> IngestResult:
+    return IngestResult(
+        dataset=request.name,
+        model=request.model.name,
+        status=status,
+        n_examples=states.n_rows,
+        n_chains=n_chains,
+        layers=states.layers,
+        width=states.width,
+        label_means=request.source.label_means,
+        reused_chains=n_chains if status == "unchanged" else 0,
+        skipped=[asdict(row) for row in request.source.bad],
+        disk_bytes=preview.disk_bytes(states),
+    )

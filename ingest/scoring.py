@@ -1,31 +1,31 @@
-"""Scoring new text with a saved probe. It takes the path that an ingest takes, so the scores are the same."""
+"""A saved probe with its model: scoring finished text, and text while the model writes it."""
 
 from __future__ import annotations
 
-import os
-import re
 import warnings
-from dataclasses import replace
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
-from featurestore.errors import FeatureStoreWarning, InputError, NotFiniteError, NotFoundError
-from featurestore.opening import open_local
+from featurestore.errors import FeatureStoreWarning, InputError
+from featurestore.opening import StoreLike, open_local
 from featurestore.options import takes
 from featurestore.probes import SavedProbe
-from featurestore.progress import say
-from ingest import loading, probed_model, readers, templates
-from ingest.chains import Chain, Source, Span
-from ingest.forward import Extractor
-from ingest.options import ReadOptions, ScoreOptions
-from ingest.plan import make_plan
-from ingest.prompts import PromptSettings, trimmed
+from featurestore.probes.saved import flagging
+from featurestore.support.progress import say
+from ingest.forward.decoding import Decoder
+from ingest.forward.extractor import Extractor
+from ingest.models import probed_model
+from ingest.models.inference import require_head
+from ingest.models.loading import end_tokens
+from ingest.models.shapes import shape_of
+from ingest.monitoring import openings, texts
+from ingest.monitoring.finished import score_source
+from ingest.monitoring.following import Follower
+from ingest.monitoring.live import Generation, write
+from ingest.monitoring.reading import Reading
+from ingest.monitoring.watching import Watch
+from ingest.options import LiveOptions, MonitorOptions, ScoreOptions
 from ingest.scored import Scored
-
-_ROWS_AT_ONCE = 4096
-_FILE_NAME = re.compile(r"\S+\.(csv|tsv|jsonl?|parquet|txt)(\.gz)?", re.IGNORECASE)
 
 
 class Monitor:
@@ -35,11 +35,15 @@ class Monitor:
     model in memory. Monitors of one model share its weights.
     """
 
+    probe: SavedProbe
+    model: Any
+    tokenizer: Any
+
     def __init__(
         self,
         probe: str | SavedProbe,
         *,
-        store: Any = None,
+        store: StoreLike = None,
         model: Any = None,
         tokenizer: Any = None,
         device: str | None = None,
@@ -50,136 +54,58 @@ class Monitor:
                 f"Probe {self.probe.name!r} was fitted on states made elsewhere, so it is not known where to read "
                 "new text. Make the states in the same way, and give them to store.probes[name].score."
             )
-        weights, self._tokenizer = probed_model.load(self.probe, model, tokenizer, device)
-        self._shape = loading.shape_of(weights.config)
-        self._extractor = Extractor(weights, [self.probe.layer], self.probe.site, None, say)
+        self.model, self.tokenizer = probed_model.load(self.probe, model, tokenizer, device)
+        self._extractor = Extractor(self.model, [self.probe.layer], self.probe.site, None, say)
 
     @takes(ScoreOptions)
     def score(self, data: Any, **options: Any) -> Scored:
-        """Score a text, a list of texts, or a file or table of any kind that `ingest.run` reads."""
+        """Score a text, a conversation, token ids, a list of any one of those, or a file or table."""
         asked = ScoreOptions.of(options)
-        if isinstance(data, str) and not _is_file(data) and _FILE_NAME.fullmatch(data):
-            raise NotFoundError(f"There is no file {data}. Check the path.")
-        is_text = isinstance(data, str) and not _is_file(data)
-        is_list = (
-            isinstance(data, list | tuple) and bool(data) and all(isinstance(item, str) for item in data)
-        )
-        is_text_file = not is_text and isinstance(data, str | os.PathLike) and Path(data).suffix == ".txt"
-        if (is_text or is_list or is_text_file) and (
-            asked.text or asked.steps or (asked.encoding and not is_text_file)
-        ):
-            raise InputError(
-                "--text, --steps and --encoding describe a file or table, and this is plain text. Leave them out."
-            )
-        if is_text or is_text_file:
-            return self.score_text(
-                data if is_text else _read_text(Path(data).expanduser(), asked.encoding), asked.read
-            )
-        if is_list:
-            return self._score(self._from_texts(list(data)), asked.read)
-        template = self.probe.prompt["template"]
-        reading = ReadOptions(text=asked.text, steps=asked.steps, encoding=asked.encoding)
-        return self._score(
-            readers.read(data, reading.model_copy(update={"template": template}), labels_required=False),
-            asked.read,
+        reading = self._reading(asked)
+        return score_source(
+            texts.source_of(data, asked, reading), reading, self._extractor, asked.prompt_tokens
         )
 
-    def score_text(self, text: str, read: str | None = None) -> Scored:
+    def score_text(self, text: str, read: str | None = None, roles: str | list[str] | None = None) -> Scored:
         """Score a text, never taken for a file's name. For a probe of one-line statements, each line is one."""
-        by_line = self.probe.prompt["kind"] == "statements" and not self.probe.training["has_line_breaks"]
-        texts = [line for line in text.splitlines() if line.strip()] if by_line else []
-        return self._score(self._from_texts(texts or [text]), ScoreOptions.of({"read": read}).read)
+        reading = self._reading(MonitorOptions.of({"read": read, "roles": roles}))
+        return score_source(texts.from_text(text, reading), reading, self._extractor, None)
 
-    def _from_texts(self, texts: list[str]) -> Source:
-        prompt = self.probe.prompt
-        if fields := [name for name in templates.field_names(prompt["template"] or "") if name != "text"]:
-            raise InputError(
-                f"The probe's template has the field {{{fields[0]}}}. Give a file or table with it."
-            )
-        chains = [_chain(str(number), text, prompt) for number, text in enumerate(texts, start=1)]
-        has_question = prompt["kind"] in ("steps", "chats") and not prompt["preamble"]
-        notes = ["The first line is taken for the question, and is not scored."] * has_question
-        return Source(None, prompt["kind"], chains, warnings=notes)
+    @takes(LiveOptions)
+    def generate(self, prompt: Any, **options: Any) -> Generation:
+        """Let the model respond to a text or a conversation. Iterate over the result for each token and its score."""
+        asked = LiveOptions.of(options)
+        reading = self._live_reading(asked)
+        follower = Follower(openings.from_prompt(texts.prompt_of(prompt, reading), reading), reading)
+        for message in follower.warnings:
+            warnings.warn(message, FeatureStoreWarning, stacklevel=2)
+        steps = write(follower, reading, self._extractor.anatomy, Decoder(self.model, None, say), asked)
+        return Generation(follower, steps)
 
-    def _score(self, source: Source, read: str | None) -> Scored:
-        probe, trained, notes = self.probe, PromptSettings(**self.probe.prompt), list(source.warnings)
-        settings = replace(trained, read=read or trained.read, kind=source.kind)
-        if (auc := probe.metrics["auc"])["value"] <= 0.5 or (auc["ci_low"] or 1) <= 0.5:
-            notes.append(
-                f"The probe is not above chance out of fold (AUC {auc['value']:.3f}), so flags mean little."
-            )
-        if any(
-            warning.startswith(("The template differs", "The read rule differs"))
-            for warning in probe.warnings
-        ):
-            first = probe.training["datasets"][0]["dataset"]
-            notes.append(
-                f"The probe's datasets were read in different ways. This text is read as {first} was."
-            )
-        if source.kind == "chats" and not trained.chat:
-            settings = replace(settings, chat=True, template=None)
-            notes.append("The probe was fitted on plain text, and these chats go through the chat template.")
-        if settings.read != trained.read:
-            notes.append(
-                f"The probe was fitted with --read {trained.read}, so its threshold and probabilities do not "
-                f"hold for --read {settings.read}."
-            )
-        plan = make_plan([*source.chains], settings, self._tokenizer, self._shape, "scored", probe.model)
-        if bad := source.bad + plan.bad:
-            raise InputError(
-                "\n".join(["This cannot be scored:", *(f"  {r.origin}: {r.reason}" for r in bad[:50])])
-            )
-        scores = np.empty(len(plan.examples))
-        for start in range(0, len(scores), _ROWS_AT_ONCE):
-            rows = np.arange(start, min(start + _ROWS_AT_ONCE, len(scores)))
-            states = np.empty((len(rows), 1, self._shape.width), dtype=np.float32)
-            self._extractor.run(plan.items(rows, start), states)
-            scores[rows] = probe.score(states[:, 0])
-        if not np.isfinite(scores).all():
-            raise NotFiniteError(
-                "The model's states for this text are NaN or infinite. Check its weights and dtype."
-            )
-        notes += probe._unfamiliar(plan.examples["token"].to_pylist())
-        return Scored.of(probe, plan, scores, notes)
+    @takes(MonitorOptions)
+    def watch(self, prompts: Sequence[Any] = (), **options: Any) -> Watch:
+        """Score what `monitor.model.generate` writes inside a `with` block.
 
+        The turns of a conversation are found from its token ids. Where they cannot be, give the list of `prompts`,
+        each a text or a conversation, and generate from `watch.inputs`.
+        """
+        reading = self._live_reading(MonitorOptions.of(options))
+        if not isinstance(prompts, list | tuple) or any(isinstance(p, dict) and "role" in p for p in prompts):
+            prompts = [prompts]
+        known = [openings.from_prompt(texts.prompt_of(prompt, reading), reading) for prompt in prompts]
+        return Watch(reading, self._extractor.anatomy, known)
 
-def _is_file(text: str) -> bool:
-    return "\n" not in text and os.path.isfile(os.path.expanduser(text))
+    def _reading(self, asked: MonitorOptions) -> Reading:
+        config = self.model.config
+        ends = end_tokens(getattr(self.model, "generation_config", None), config, self.tokenizer)
+        return Reading(self.probe, self.tokenizer, shape_of(config), frozenset(ends), asked)
 
-
-def _read_text(path: Path, encoding: str | None) -> str:
-    try:
-        return path.read_text(encoding or "utf-8-sig")
-    except (UnicodeError, LookupError) as error:
-        raise InputError(f"{path} cannot be decoded ({error}). Name its encoding with --encoding.") from None
-
-
-def _chain(number: str, text: str, prompt: dict[str, Any]) -> Chain:
-    """Plain text in the shape of the probe's training data: a statement, a reply, or one step on each line."""
-    kind, preamble, origin = prompt["kind"], prompt["preamble"], f"text {number}"
-    text = text.replace("\r\n", "\n").strip("\n")
-    if not text.strip():
-        raise InputError(f"{origin.capitalize()} is empty. Give something to score.")
-    if kind == "statements":
-        return Chain(number, number, text, origin=origin)
-    if preamble and text.partition("\n")[0].strip() != preamble:
-        text = f"{preamble}\n{text}"
-    question, _, reply = text.partition("\n")
-    has_question = bool(preamble or kind in ("steps", "chats"))
-    if has_question and not reply.strip():
-        raise InputError(
-            "This probe reads what follows a question. Put that on the first line, and the rest below it."
-        )
-    if kind == "chats":
-        turns = [{"role": "user", "content": question}, {"role": "assistant", "content": reply}]
-        return Chain(number, number, messages=turns, origin=origin)
-    start = len(question) + 1 if has_question else 0
-    bounds = [trimmed(text, *line.span()) for line in re.compile(r".*\S.*").finditer(text, start)]
-    spans = [
-        Span(*bound, step=step, position="final" if step == len(bounds) else "intermediate")
-        for step, bound in enumerate(bounds, start=1)
-    ]
-    return Chain(number, number, text, spans, reply_start=start or None, origin=origin)
+    def _live_reading(self, asked: MonitorOptions) -> Reading:
+        flagging(self.probe)  # live scores are there to be flagged
+        require_head(self.model)
+        if reason := self.probe.token_choice.why_not(live=True):
+            raise InputError(reason)
+        return self._reading(asked)
 
 
 @takes(ScoreOptions)
@@ -187,13 +113,13 @@ def score(
     data: Any,
     *,
     probe: str | SavedProbe,
-    store: Any = None,
+    store: StoreLike = None,
     model: Any = None,
     tokenizer: Any = None,
     device: str | None = None,
     **options: Any,
 ) -> Scored:
-    """Load a saved probe's model, and score a text, a list of texts, a file or a table. See also `Monitor`."""
+    """Load a saved probe's model, and score a text, a conversation, a list, a file or a table. See also `Monitor`."""
     ScoreOptions.of(options)
     scored = Monitor(probe, store=store, model=model, tokenizer=tokenizer, device=device).score(
         data, **options

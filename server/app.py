@@ -12,15 +12,15 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.security import HTTPBearer
 from starlette.exceptions import HTTPException
 
-from featurestore import __version__
 from featurestore.options import explain
-from server.guards import Guards
+from featurestore.support.version import __version__
 from server.limits import Limits
-from server.parameters import NoOptions, documented, parse
-from server.problems import respond
-from server.routes import catalog, page, questions, rows, scoring
-from server.schemas import Health, Problem
-from server.service import Service
+from server.routes import catalog, history, page, probes, questions, rows, scoring
+from server.routes.service import Service
+from server.web.guards import Guards
+from server.web.parameters import NoOptions, documented, parse
+from server.web.problems import respond
+from server.web.schemas import Health, Problem
 
 _DESCRIPTION = """Probe questions, SQL and hidden states from one store. Options have the same names, and give the same
 numbers, as in Python and the shell. An unknown parameter is refused. [The explorer](./) uses only these routes."""
@@ -34,10 +34,12 @@ async def _invalid_body(_: Request, error: Any) -> Response:
     return respond(Problem(status=422, error="InputError", detail=detail.encode(errors="replace").decode()))
 
 
-async def _no_route(_: Request, error: Any) -> Response:
-    kind = "NotFoundError" if error.status_code == 404 else "InputError"
+async def _no_route(request: Request, error: Any) -> Response:
+    kind, cause = "NotFoundError" if error.status_code == 404 else "InputError", error.detail
+    if error.status_code == 404 and request.url.path == "/score":
+        cause = "This server loads no model, so it scores no text. Start it with --with-model"
     response = respond(
-        Problem(status=error.status_code, error=kind, detail=f"{error.detail}. /docs lists the routes.")
+        Problem(status=error.status_code, error=kind, detail=f"{cause}. /docs lists the routes.")
     )
     response.headers.update(error.headers or {})
     return response
@@ -67,6 +69,7 @@ def create_app(
         description=_DESCRIPTION,
         docs_url=None,  # the usual page loads its scripts from the internet
         redoc_url=None,
+        servers=[{"url": "."}],  # relative, so that it holds behind a proxy's path prefix
         lifespan=lifespan,
         generate_unique_id_function=lambda route: route.name,
         exception_handlers={RequestValidationError: _invalid_body, HTTPException: _no_route},
@@ -75,7 +78,7 @@ def create_app(
         Guards, token=token, loopback=loopback, limits=service.limits, problems=service.problems
     )
     described = [Security(HTTPBearer(auto_error=False))] if token else []  # Guards checks it
-    for routes in (questions, catalog, rows, *([scoring] if with_model else [])):
+    for routes in (questions, catalog, rows, history, probes, *([scoring] if with_model else [])):
         app.include_router(routes.router(service), dependencies=described)
 
     @app.get("/health", tags=["server"], **documented(NoOptions))

@@ -1,12 +1,17 @@
 import os
 
 import pytest
+from store_tools import NO_AWS_ACCOUNT
 from support import SMOL, planted_store
 
 # Tests run side by side, and torch's threads stall when they have to share cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 for name in ("FEATURESTORE", "FEATURESTORE_TOKEN"):
     os.environ.pop(name, None)
+# No test may find the developer's AWS account, or ask a cloud machine for its role.
+for name in [name for name in os.environ if name.startswith("AWS_")]:
+    del os.environ[name]
+os.environ.update(NO_AWS_ACCOUNT)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -7,12 +7,23 @@ from typing import Any
 import altair as alt
 
 from analyses import charts
-from analyses.judging import REVERSAL, is_reversed
-from analyses.results import Cell
+from analyses.data.examples import but_last
+from analyses.evaluation.diagnostics import REVERSAL, is_reversed
+from analyses.results import Cell, chart_rows
 from analyses.studies.report import PUBLISHED
-from analyses.studies.runner import Runner, but_last, dots, figure, gap, gap_row, is_above_chance, row
-from featurestore.errors import InputError
-from featurestore.util import format_layers
+from analyses.studies.runner import (
+    AUDIT_OPTIONS,
+    TEST_NOTE,
+    Runner,
+    dots,
+    figure,
+    gap,
+    gap_row,
+    is_above_chance,
+    row,
+)
+from featurestore.errors import InputError, WarningCode
+from featurestore.support.layer_lists import format_layers
 
 # The paper's table by layer: arithmetic and capitals in format, arithmetic → capitals, capitals → arithmetic.
 PAPER_LAYERS = {
@@ -38,6 +49,7 @@ class _Curves:
         cells = run.ask("sweep", train=[source, target], split="rows", **options).cells
         for train, test in (self.forward, self.back):
             cells = cells + run.ask("sweep", train=train, test=test, **options).cells
+        self.answers = list(run.report.sections[-1].answers)
         self.of: dict[Direction, Curve] = {}
         for cell in cells:
             self.of.setdefault((cell.train, cell.test), {})[cell.layer] = cell
@@ -45,13 +57,13 @@ class _Curves:
 
     def ranked(self, direction: Direction, layers: list[int]) -> list[int]:
         """Best first by the train dataset's own cross-validation, which never sees the test dataset."""
-        return sorted(layers, key=lambda layer: -self.of[direction[0], direction[0]][layer].auc)
+        return sorted(layers, key=lambda layer: -self.of[direction[0], direction[0]][layer].value)
 
     def peak(self, direction: Direction) -> Cell:
-        return max(self.of[direction].values(), key=lambda cell: cell.auc)
+        return max(self.of[direction].values(), key=lambda cell: cell.value)
 
     def rows(self, direction: Direction, series: str) -> list[dict[str, Any]]:
-        return charts.cell_rows(list(self.of[direction].values()), series=series)
+        return chart_rows(list(self.of[direction].values()), series=series)
 
 
 def _name(direction: Direction) -> str:
@@ -59,7 +71,7 @@ def _name(direction: Direction) -> str:
 
 
 def cross_format(run: Runner) -> None:
-    run.refuse("dataset")
+    run.refuse("dataset", *AUDIT_OPTIONS)
     source, target = run.options.train or "arithmetic", run.options.test or "capitals"
     if source == target:
         raise InputError("--train and --test name the same dataset. Choose two.")
@@ -68,8 +80,9 @@ def cross_format(run: Runner) -> None:
     run.probe["pca"] = 0
     if {dataset["label_means"] for dataset in datasets} == {"error", "true"}:
         run.probe["flip"] = next(item["dataset"] for item in datasets if item["label_means"] == "true")
-        run.report.warnings.append(
-            f"The labels of {run.probe['flip']} are inverted, so that 1 means error in both."
+        run.report.warn(
+            WarningCode.LABELS_INVERTED,
+            f"The labels of {run.probe['flip']} are inverted, so that 1 means error in both.",
         )
     run.report.title, run.report.headline = "Does an error probe transfer across formats?", "chosen_layers"
     run.report.method = (
@@ -83,8 +96,9 @@ def cross_format(run: Runner) -> None:
     distributions(run, curves, chosen, datasets[1]["label_means"] in ("error", "true"))
     if missing := [item["dataset"] for item in datasets if not item["lens"]]:
         command = run.command("lens", ",".join(missing), run.report.model)
-        run.report.warnings.append(
-            f"The black-box baseline and the logit lens are left out. For them, run: {command}"
+        run.report.warn(
+            WarningCode.BASELINE_LEFT_OUT,
+            f"The black-box baseline and the logit lens are left out. For them, run: {command}",
         )
     else:
         black_box(run, curves, last, chosen)
@@ -105,11 +119,11 @@ def by_layer(run: Runner, source: str, target: str, last: int | None) -> _Curves
     for layer in curves.layers:
         own: dict[str, Any] = {"layer": layer}
         for name in (source, target):
-            own[f"{name} in format"] = curves.of[name, name][layer].auc
-            own[f"{name}, folds by group"] = grouped[name, layer].auc
+            own[f"{name} in format"] = curves.of[name, name][layer].value
+            own[f"{name}, folds by group"] = grouped[name, layer].value
         for direction in (curves.forward, curves.back):
             cell, name = curves.of[direction][layer], _name(direction)
-            own.update({name: cell.auc, f"{name} ci_low": cell.ci_low, f"{name} ci_high": cell.ci_high})
+            own.update({name: cell.value, f"{name} ci_low": cell.ci_low, f"{name} ci_high": cell.ci_high})
         rows.append(own)
     section.table("by_layer", rows)
     names = ("arithmetic in format", "capitals in format", "arithmetic → capitals", "capitals → arithmetic")
@@ -123,21 +137,27 @@ def by_layer(run: Runner, source: str, target: str, last: int | None) -> _Curves
     if run.report.quotes_paper:
         section.table("by_layer_published", published)
     lines = [line for direction in curves.of for line in curves.rows(direction, _name(direction))]
-    section.figure("by_layer", charts.styled(charts.curves(lines)))
+    section.figure("by_layer", charts.curves(lines), TEST_NOTE)
     for direction in (curves.forward, curves.back):
         above = [layer for layer, cell in curves.of[direction].items() if is_above_chance(cell)]
         where = f"layers {format_layers(above)}" if above else "no layer"
-        section.find(f"The interval of {_name(direction)} lies above 0.5 at {where}.")
+        section.find(f"The test interval of {_name(direction)} lies above 0.5 at {where}.")
     for name in (source, target):
         if low := [
-            layer for layer, cell in curves.of[name, name].items() if is_reversed(cell.auc, cell.ci_high)
+            layer for layer, cell in curves.of[name, name].items() if is_reversed(cell.value, cell.ci_high)
         ]:
-            section.find(f"{name} in format is far below 0.5 at layers {format_layers(low)}. {REVERSAL}")
+            least = min(grouped[name, layer].auc for layer in low)
+            section.find(
+                f"{name} in format is far below 0.5 at layers {format_layers(low)}. {REVERSAL} These folds ignore "
+                f"groups, and with folds by group the least AUC there is {least:.3f}."
+            )
     if last in curves.layers:
         section.find(
             f"At the last hidden state, {_name(curves.forward)} is {figure(curves.of[curves.forward][last])}."
         )
-    name, layer = max(grouped, key=lambda key: abs(grouped[key].auc - curves.of[key[0], key[0]][key[1]].auc))
+    name, layer = max(
+        grouped, key=lambda key: abs(grouped[key].value - curves.of[key[0], key[0]][key[1]].value)
+    )
     section.find(
         f"The two kinds of folds differ most for {name} at layer {layer}: {curves.of[name, name][layer].auc:.3f} "
         f"stratified, {grouped[name, layer].auc:.3f} by group."
@@ -157,14 +177,14 @@ def matrix(run: Runner, curves: _Curves) -> None:
             "matrix", train=direction[0], test=direction[1], stride=run.options.stride, bootstrap=0
         )
         grid += result.table.select(["train", "test", "layer", "test_layer", "auc"]).to_pylist()
-        maps.append(charts.heat_map(charts.cell_rows(result.cells), "layers", title=_name(direction)))
+        maps.append(charts.heat_map(chart_rows(result.cells), "layers", title=_name(direction)))
         cells = {"diagonal": result.best_diagonal, "off-diagonal": result.best_off_diagonal}
         for (where, cell), paper in zip(cells.items(), papers, strict=True):
             if cell:
                 figures = {
                     "layer": cell.layer,
                     "test_layer": cell.test_layer,
-                    "auc": cell.auc,
+                    "auc": cell.value,
                     PUBLISHED: paper,
                 }
                 best.append({"best cell": f"{_name(direction)}, {where}", **figures})
@@ -173,7 +193,7 @@ def matrix(run: Runner, curves: _Curves) -> None:
                 )
     section.table("best_cells", best)
     section.table("layer_grid", grid)
-    section.figure("layer_grid", charts.styled(alt.hconcat(*maps)))
+    section.figure("layer_grid", alt.hconcat(*maps))
 
 
 def ensembles(run: Runner, curves: _Curves, last: int | None) -> None:
@@ -199,21 +219,22 @@ def ensembles(run: Runner, curves: _Curves, last: int | None) -> None:
         rows.append(row(name, result, paper, layers=format_layers(sorted(layers))))
         section.find(f"{name.capitalize()}: {figure(result)}.")
     section.table("ensembles", rows)
-    section.figure("ensembles", charts.styled(charts.intervals(dots(rows))))
+    section.figure("ensembles", charts.intervals(dots(rows)), TEST_NOTE)
 
 
 def chosen_layers(run: Runner, curves: _Curves, last: int | None) -> int:
     section = run.section(
         "Choosing a layer",
         "The layer with the best in-format AUC on the training dataset never sees the target's labels. The peak is "
-        "chosen on them, so it is optimistic.",
+        "chosen on them, so it is optimistic. Refits keep the chosen layer.",
     )
     rows, chosen = [], {}
     for direction, papers in ((curves.forward, (0.96, 0.9817)), (curves.back, (None, 0.828))):
         curve, name, peak = curves.of[direction], _name(direction), curves.peak(direction)
         chosen[direction] = layer = curves.ranked(direction, but_last(curves.layers, last))[0]
+        cell = run.ask("auc", train=direction[0], test=direction[1], layer=layer, interval="refit")
         rows += [
-            row(f"{name}, chosen on the source", curve[layer], papers[0]),
+            row(f"{name}, chosen on the source", cell, papers[0]),
             row(
                 f"{name}, chosen on the source, last state allowed",
                 curve[curves.ranked(direction, curves.layers)[0]],
@@ -221,12 +242,12 @@ def chosen_layers(run: Runner, curves: _Curves, last: int | None) -> int:
             row(f"{name}, peak (optimistic)", peak, papers[1]),
         ]
         section.find(
-            f"{name}: the source chooses layer {layer}, which gives {figure(curve[layer])}. The optimistic peak is "
+            f"{name}: the source chooses layer {layer}, which gives {figure(cell)}. The optimistic peak is "
             f"{peak.auc:.3f}, at layer {peak.layer}."
         )
     section.table("chosen_layers", rows)
     sides = {"train": list(curves.forward), "test": list(curves.back)}
-    fair = run.ask("compare", layer=list(chosen.values()), **sides)
+    fair = run.ask("compare", layer=list(chosen.values()), interval="refit", **sides)
     peaks = run.ask("compare", layer=[curves.peak(direction).layer for direction in chosen], **sides)
     gaps = [gap_row("forward minus back, layers chosen on the source", fair)]
     section.table(
@@ -257,7 +278,7 @@ def distributions(run: Runner, curves: _Curves, chosen: int, is_about_errors: bo
             f"Layer {layer}, {why}: the mean score is {means[0]:.2f} for {names[0]} and {means[1]:.2f} for {names[1]}."
         )
     section.table("scores", rows)
-    section.figure("score_distributions", charts.styled(alt.hconcat(*panels)))
+    section.figure("score_distributions", alt.hconcat(*panels))
 
 
 def black_box(run: Runner, states: _Curves, last: int | None, chosen: int) -> None:
@@ -275,7 +296,7 @@ def black_box(run: Runner, states: _Curves, last: int | None, chosen: int) -> No
         ).properties(width=330, height=200, title=_name(direction))
         for direction in states.of
     ]
-    section.figure("logit_lens", charts.styled(alt.concat(*panels, columns=2)))
+    section.figure("logit_lens", alt.concat(*panels, columns=2), TEST_NOTE, also=states.answers)
     section.table(
         "logit_lens", [row(_name(d), cell) for d, curve in tokens.of.items() for cell in curve.values()]
     )

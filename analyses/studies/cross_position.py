@@ -5,12 +5,24 @@ from __future__ import annotations
 import altair as alt
 
 from analyses import charts
-from analyses.results import Cell
+from analyses.data.examples import but_last
+from analyses.evaluation.baselines.confidence import FIELDS
+from analyses.results import Cell, chart_rows, interval, interval_note
 from analyses.studies.report import PUBLISHED
-from analyses.studies.runner import Runner, but_last, dots, figure, gap, gap_row, is_above_chance, row
-from featurestore.catalog import literal
+from analyses.studies.runner import (
+    AUDIT_OPTIONS,
+    TEST_NOTE,
+    Runner,
+    dots,
+    figure,
+    gap,
+    gap_row,
+    is_above_chance,
+    row,
+)
 from featurestore.errors import InputError
-from featurestore.util import format_layers
+from featurestore.reading.catalog_file import literal
+from featurestore.support.layer_lists import format_layers
 
 FINAL, STEPS, ANSWER = "final", "intermediate", "answer"
 BOTH = [FINAL, STEPS]
@@ -33,7 +45,7 @@ def _name(cell: Cell) -> str:
 
 
 def cross_position(run: Runner) -> None:
-    run.refuse("train", "test")
+    run.refuse("train", "test", *AUDIT_OPTIONS)
     (dataset,) = run.datasets(run.options.dataset or "cot_chains")
     positions = {part["slice"] for part in dataset["slices"] if part["kind"] == "position"}
     if not set(BOTH) <= positions:
@@ -47,6 +59,9 @@ def cross_position(run: Runner) -> None:
     )
     layer = depth_profile(run, dataset["last_layer"])
     headline(run, layer)
+    beside_confidence(
+        run, layer, [name for name in (FINAL, STEPS, ANSWER) if name in positions], dataset["dataset"]
+    )
     capped(run, layer)
     single_steps(run, dataset["dataset"], layer)
     centred(run, layer)
@@ -65,16 +80,16 @@ def depth_profile(run: Runner, last: int | None) -> int:
     cells = run.ask("sweep", train=BOTH, test=BOTH).cells
     at = {(cell.layer, cell.train, cell.test): cell for cell in cells}
     layers = sorted({cell.layer for cell in cells})
-    layer: int = max(but_last(layers, last), key=lambda x: sum(at[x, side, side].auc for side in BOTH))
+    layer: int = max(but_last(layers, last), key=lambda x: sum(at[x, side, side].value for side in BOTH))
     section.table("depth_profile", [row(_name(cell), cell) for cell in cells])
-    rows = [own for cell in cells for own in charts.cell_rows([cell], series=_name(cell))]
-    section.figure("depth_profile", charts.styled(charts.curves(rows, marked=layer)))
+    rows = [own for cell in cells for own in chart_rows([cell], series=_name(cell))]
+    section.figure("depth_profile", charts.curves(rows, marked=layer), TEST_NOTE)
     clear = [x for x in layers if all(is_above_chance(at[x, side, side]) for side in BOTH)]
     section.find(f"The headline layer is {layer}, of {format_layers(layers)}.")
     section.find(
-        f"Both in-position intervals lie above 0.5 at layers {format_layers(clear)}."
+        f"Both in-position test intervals lie above 0.5 at layers {format_layers(clear)}."
         if clear
-        else "At no layer do both in-position intervals lie above 0.5, so there is little here to transfer."
+        else "At no layer do both in-position test intervals lie above 0.5, so there is little here to transfer."
     )
     if last in layers:
         section.find(
@@ -88,11 +103,14 @@ def headline(run: Runner, layer: int) -> None:
     section = run.section(
         "The headline layer",
         "The paper does not say whether its components were fitted in each fold or once on all rows, so both are "
-        "shown. The layer was chosen on these in-position AUCs, which makes them slightly optimistic.",
+        "shown. The layer was chosen on these in-position AUCs, which makes them slightly optimistic. Refits keep "
+        "that layer.",
     )
     rows = []
-    for pca_fit, words in (("train", "per fold"), ("all", "on all rows")):
-        cells = run.ask("matrix", over="slices", layer=layer, train=BOTH, pca_fit=pca_fit).cells
+    for pca_fit, words, kind in (("train", "per fold", "refit"), ("all", "on all rows", "test")):
+        cells = run.ask(
+            "matrix", over="slices", layer=layer, train=BOTH, pca_fit=pca_fit, interval=kind
+        ).cells
         cells = sorted(cells, key=lambda cell: cell.train != cell.test)
         rows += [row(_name(cell), cell, PAPER[cell.train, cell.test], pca=words) for cell in cells]
         for cell in cells if pca_fit == "train" else ():
@@ -100,9 +118,40 @@ def headline(run: Runner, layer: int) -> None:
     section.table("headline", rows)
     largest = max(abs(one["auc"] - other["auc"]) for one, other in zip(rows[:4], rows[4:], strict=True))
     section.find(f"Fitting the components on all rows moves an AUC by at most {largest:.3f}.")
-    asymmetry = run.ask("compare", layer=layer, train=[STEPS, FINAL], test=[FINAL, STEPS])
+    asymmetry = run.ask("compare", layer=layer, train=[STEPS, FINAL], test=[FINAL, STEPS], interval="refit")
     section.table("asymmetry", [gap_row("intermediate → final minus final → intermediate", asymmetry, 0.1)])
     section.find(gap(asymmetry, "intermediate → final", "final → intermediate"))
+
+
+def beside_confidence(run: Runner, layer: int, positions: list[str], dataset: str) -> None:
+    section = run.section(
+        "Beside the model's confidence",
+        "At each position, the probe and the model's own log-probability of what it read, which needs no probe.",
+    )
+    known = " OR ".join(f"(extra ->> '{field}') IS NOT NULL" for field in FIELDS)
+    where = f"dataset = {literal(dataset)} AND model = {literal(run.report.model)} AND ({known})"
+    if not len(run.store.sql(f"SELECT row FROM examples WHERE {where} LIMIT 1")):
+        command = run.command("run", dataset, run.report.model)
+        return section.find(f"The dataset has no log-probabilities. To add them, run: {command} --confidence")
+    rows = []
+    for name in positions:
+        result = run.ask("controls", train=name, layer=layer, shuffles=1, directions=1, interval="refit")
+        if own := next((own for own in result.controls if own.control == "model confidence"), None):
+            figures = {"auc": own.auc, "ci_low": own.low, "ci_high": own.high, "auc_within_folds": None}
+            rows += [
+                row(f"{name}: probe", result.probe),
+                {**row(f"{name}: confidence", result.probe), **figures},
+            ]
+            section.find(
+                f"At {name}, the probe scores {result.probe.auc:.3f} and the model's confidence {own.auc:.3f}; the "
+                f"probe's lead is {own.lead:+.3f} "
+                f"(refit interval {interval(own.lead_low, own.lead_high) or 'unknown'})."
+            )
+        else:
+            section.find(f"At {name}, most rows have no log-probability.")
+    if rows:
+        section.table("confidence", rows)
+        section.figure("confidence", charts.intervals(dots(rows)), interval_note("refit"))
 
 
 def capped(run: Runner, layer: int) -> None:
@@ -147,7 +196,7 @@ def single_steps(run: Runner, dataset: str, layer: int) -> None:
         return section.find("No single step has enough rows.")
     section.table("single_steps", rows)
     section.table("single_step_asymmetry", gaps)
-    section.figure("single_steps", charts.styled(charts.intervals(dots(rows))))
+    section.figure("single_steps", charts.intervals(dots(rows)), TEST_NOTE)
 
 
 def centred(run: Runner, layer: int) -> None:
@@ -168,7 +217,7 @@ def centred(run: Runner, layer: int) -> None:
         rows += [
             row(_name(cell), cell, published.get(center), center=center) for center, cell in cells.items()
         ]
-        moved[f"{train} → {test}"] = [cell.auc for cell in cells.values()]
+        moved[f"{train} → {test}"] = [cell.value for cell in cells.values()]
     section.table("centred", rows)
     for name, (plain, by_position, by_step) in moved.items():
         section.find(
@@ -184,7 +233,7 @@ def answer_token(run: Runner, layer: int) -> None:
     section.table(
         "from_answer", [row(_name(cell), cell) for cell in cells if cell.train == ANSWER != cell.test]
     )
-    section.figure("positions", charts.styled(charts.heat_map(charts.cell_rows(cells), "slices")))
+    section.figure("positions", charts.heat_map(chart_rows(cells), "slices"), TEST_NOTE)
     for cell in on_answer:
         section.find(f"{_name(cell)}: {figure(cell)}.")
 
@@ -199,9 +248,9 @@ def grid(run: Runner) -> None:
     cells = run.ask("matrix", train=FINAL, test=STEPS, stride=run.options.stride, bootstrap=0).cells
     keys = ("layer", "test_layer", "auc", "auc_within_folds")
     section.table("layer_grid", [{key: getattr(cell, key) for key in keys} for cell in cells])
-    kinds, rows = {"auc": "pooled", "auc_within_folds": "within folds"}, charts.cell_rows(cells)
+    kinds, rows = {"auc": "pooled", "auc_within_folds": "within folds"}, chart_rows(cells)
     maps = [charts.heat_map(rows, "layers", key, words.capitalize()) for key, words in kinds.items()]
-    section.figure("layer_grid", charts.styled(alt.hconcat(*maps)))
+    section.figure("layer_grid", alt.hconcat(*maps))
     best = []
     for where, on_diagonal, paper in (("diagonal", True, 0.879), ("off-diagonal", False, 0.637)):
         for key, words in kinds.items():

@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import csv
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from html import escape
 from importlib.resources import files
@@ -13,10 +14,13 @@ from typing import Any
 
 import pyarrow as pa
 
-from featurestore.display import html_table, visible
-from featurestore.errors import NotFoundError, listing
-from featurestore.export import inert
-from featurestore.util import now
+from analyses import charts
+from analyses.results import captions
+from featurestore.disk.commits import now
+from featurestore.errors import NotFoundError, WarningCode, listing
+from featurestore.reading.export import inert
+from featurestore.reading.frames import to_pandas
+from featurestore.support.display import html_table, visible
 
 PUBLISHED = "published (Qwen2.5-7B-Instruct)"
 _ABOUT_PUBLISHED = (
@@ -24,13 +28,14 @@ _ABOUT_PUBLISHED = (
     "other number was computed in this run from stored states."
 )
 _ABOUT_INTERVALS = (
-    "An interval resamples the test rows under fixed probes. In a transfer, a probe fitted to shuffled labels can "
-    "land far from 0.5 too: the last section shows how far."
+    "Intervals are 95%. A test interval resamples the test rows under fixed probes, and leaves out the luck of the "
+    "training rows, often the larger part in a transfer. A refit interval counts both."
 )
 _FOLDED_ROWS = 16  # a longer table is shown on request
 _FILE_ONLY_ROWS = 200
 
-Rows = list[dict[str, Any]]
+Row = dict[str, Any]
+Rows = list[Row]
 
 
 @dataclass
@@ -42,7 +47,10 @@ class Section:
     figures: dict[str, Any] = field(default_factory=dict)
     cautions: list[str] = field(default_factory=list)
     questions: Rows = field(default_factory=list)
+    answers: Rows = field(default_factory=list)  # of those questions
+    earlier: Rows = field(default_factory=list)  # the answers of the last section before it that asked any
     quotes_paper: bool = False
+    is_brief: bool = False  # its findings and figures say it all, so its tables are shown on request
 
     def find(self, sentence: str) -> None:
         self.findings.append(sentence)
@@ -53,8 +61,10 @@ class Section:
             {k: v for k, v in row.items() if self.quotes_paper or k != PUBLISHED} for row in rows
         ]
 
-    def figure(self, name: str, chart: Any) -> None:
-        self.figures[name] = chart
+    def figure(self, name: str, chart: Any, note: Sequence[str] = (), also: Sequence[Row] = ()) -> None:
+        """It shows what the section has asked so far, or else the section before it; and the answers `also`."""
+        shown = [*also, *(self.answers or self.earlier)]
+        self.figures[name] = charts.styled(chart, self.title, [*captions.caption(shown), *note], shown)
 
 
 @dataclass(repr=False)
@@ -73,19 +83,36 @@ class Report:
     sections: list[Section] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     created: str = field(default_factory=now)
+    warning_codes: list[str] = field(default_factory=list)
+    verdict: str = ""  # the audit's, in words
+    results: dict[str, Any] = field(default_factory=dict)  # what results.json opens with
     _drawn: dict[str, str] = field(default_factory=dict)
+
+    def warn(self, code: WarningCode, message: str) -> None:
+        """Add a warning, once."""
+        self.warnings.append(message)
+        self.warning_codes.append(code.value)
 
     @property
     def tables(self) -> dict[str, pa.Table]:
+        """Every table, by name."""
         return {
             name: pa.Table.from_pylist(rows) for part in self.sections for name, rows in part.tables.items()
         }
 
     @property
     def table(self) -> pa.Table:
+        """The headline table."""
         return self.tables[self.headline]
 
+    def to_pandas(self, name: str | None = None) -> Any:
+        """One table by its name, as a DataFrame. By default the headline table."""
+        if name is not None and name not in self.tables:
+            raise NotFoundError(f"The study has no table {name!r}. It has: {listing(self.tables)}.")
+        return to_pandas(self.tables[name or self.headline])
+
     def plot(self, name: str | None = None) -> Any:
+        """One figure by its name, as an Altair chart."""
         figures = {key: chart for part in self.sections for key, chart in part.figures.items()}
         if name is not None and name not in figures:
             raise NotFoundError(f"The study has no figure {name!r}. It has: {listing(figures)}.")
@@ -93,32 +120,34 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         """What `results.json` holds."""
-        keys = ("study", "model", "created", "datasets", "options", "versions", "warnings")
+        keys = ("study", "model", "created", "datasets", "options", "versions", "warnings", "warning_codes")
         parts = ("title", "method", "findings", "cautions", "questions")
         return {
+            **self.results,
             **{key: getattr(self, key) for key in keys},
             "sections": [
                 {**{k: getattr(s, k) for k in parts}, "tables": list(s.tables)} for s in self.sections
             ],
             "tables": {name: rows for part in self.sections for name, rows in part.tables.items()},
+            "answers": [answer for part in self.sections for answer in part.answers],
         }
 
     def __repr__(self) -> str:
-        lines = [f"{self.title} {self.model}"]
+        lines = [f"{self.title} {self.model}", *filter(None, [self.verdict])]
         for part in self.sections:
             lines += ["", part.title, *(f"  {sentence}" for sentence in part.findings)]
         return "\n".join(map(visible, lines))
 
     def _svg(self, name: str) -> str:
-        import vl_convert
-
         if name not in self._drawn:
-            self._drawn[name] = vl_convert.vegalite_to_svg(self.plot(name).to_dict(validate=False))
+            self._drawn[name] = charts.rendered(self.plot(name), "svg").decode()
         return self._drawn[name]
 
     def _repr_html_(self) -> str:
         parts = [
-            f"<h1>{escape(self.title)}</h1><p class=lead>{escape(self.model)}</p><p>{escape(self.method)}</p>",
+            f"<h1>{escape(self.title)}</h1><p class=lead>{escape(self.model)}</p>",
+            *([f"<p class=verdict>{escape(self.verdict)}</p>"] if self.verdict else []),
+            f"<p>{escape(self.method)}</p>",
             *([f"<p>{_ABOUT_PUBLISHED}</p>"] if self.quotes_paper else []),
             f"<p>{_ABOUT_INTERVALS}</p>",
             *(f"<p class=warning>{escape(warning)}</p>" for warning in self.warnings),
@@ -155,8 +184,9 @@ class Report:
                 }
                 for row in rows
             ]
-            table = f"<div class=table>{html_table(shown)}</div>"
-            is_long = len(rows) > _FOLDED_ROWS
+            kind = "table text" if "text" in rows[0] and "row" in rows[0] else "table"
+            table = f'<div class="{kind}">{html_table(shown)}</div>'
+            is_long = section.is_brief or len(rows) > _FOLDED_ROWS
             parts.append(f"<details><summary>Table: {name}</summary>{table}</details>" if is_long else table)
         if section.cautions:
             parts.append(
@@ -166,8 +196,6 @@ class Report:
 
     def save(self, folder: str | Path) -> None:
         """Write report.html, results.json, tables/*.csv, and figures/*.png and *.pdf."""
-        import vl_convert
-
         folder = Path(folder)
         for name in ("tables", "figures"):
             (folder / name).mkdir(parents=True, exist_ok=True)
@@ -180,10 +208,9 @@ class Report:
                         [[inert(value) for value in line] for line in lines]
                     )
             for name in section.figures:
-                (folder / "figures" / f"{name}.png").write_bytes(
-                    vl_convert.svg_to_png(self._svg(name), ppi=216)
-                )
-                (folder / "figures" / f"{name}.pdf").write_bytes(vl_convert.svg_to_pdf(self._svg(name)))
+                for kind in ("png", "pdf"):
+                    content = charts.rendered(self.plot(name), kind, self._svg(name))
+                    (folder / "figures" / f"{name}.{kind}").write_bytes(content)
         style = files(__package__).joinpath("report.css").read_text("utf-8")
         (folder / "report.html").write_text(
             '<!doctype html><html lang=en><meta charset=utf-8><meta name=viewport content="width=device-width">'

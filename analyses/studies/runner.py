@@ -5,34 +5,42 @@ from __future__ import annotations
 import os
 import shlex
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from analyses.api import ask
-from analyses.results import Cell, CompareResult, interval
+from analyses.operations import OPERATIONS
+from analyses.results import Cell, CompareResult, interval, interval_note
 from analyses.studies.report import PUBLISHED, Report, Section
-from analyses.work import Work
-from featurestore import slices
-from featurestore.errors import ConflictError, InputError, NotFoundError, listing
-from featurestore.opening import default_location
-from featurestore.progress import say
+from analyses.support.execution import Execution
+from featurestore.errors import ConflictError, InputError, NotFoundError, WarningCode, listing
 from featurestore.query import StudyOptions
-from featurestore.util import versions
+from featurestore.reading import slices
+from featurestore.support.locations import default_location
+from featurestore.support.progress import say
+from featurestore.support.version import versions
+
+if TYPE_CHECKING:
+    from featurestore import RemoteStore, Store
 
 _PACKAGES = ("numpy", "scipy", "scikit-learn", "duckdb", "zarr", "altair")
+AUDIT_OPTIONS = ("by", "layers", "train_where", "target", "group_by", "flip")
+TEST_NOTE = interval_note("test", is_transfer=True)
 
 
 class Runner:
     def __init__(
-        self, store: Any, name: str, options: StudyOptions, out: str | os.PathLike[str] | None
+        self, store: Store | RemoteStore, name: str, options: StudyOptions, out: str | os.PathLike[str] | None
     ) -> None:
         self.store, self.options, self._out = store, options, out
         self.report = Report(name, options.model_dump(), versions(*_PACKAGES))
         self.probe: dict[str, Any] = {}  # the options that all of the study's questions share
-        self._work = Work()
-        self._work.fitted = {}
+        self._execution = Execution()
+        self._execution.fitted = {}
 
     def refuse(self, *names: str) -> None:
-        if given := [f"--{name}" for name in names if getattr(self.options, name) is not None]:
+        if given := [
+            "--" + name.replace("_", "-") for name in names if getattr(self.options, name) is not None
+        ]:
             raise InputError(f"The {self.report.study} study does not take {listing(given)}. Leave it out.")
 
     def command(self, verb: str, dataset: str, model: str | None) -> str:
@@ -62,10 +70,7 @@ class Runner:
             if self.report.study == "cross-format":
                 commands.append(self.command("lens", ",".join(names), model))
             raise NotFoundError("\n  ".join([f"The study needs {listing(missing)}. Run:", *commands]))
-        if self._out is not None:  # found out now, rather than after the work
-            if Path(self._out).is_file():
-                raise InputError(f"{self._out} is a file. Give a folder as --out.")
-            Path(self._out).mkdir(parents=True, exist_ok=True)
+        self.check_out()
         self.report.model = str(model)
         self.report.quotes_paper = names in (("cot_chains",), ("arithmetic", "capitals"))
         self.report.datasets = [{k: v for k, v in found[name].items() if k != "slices"} for name in names]
@@ -73,30 +78,54 @@ class Runner:
         self.probe = {"model": model, "dataset": ",".join(names), **shared}
         return [found[name] for name in names]
 
+    def check_out(self) -> None:
+        """Before the work, rather than after it."""
+        if self._out is not None:
+            if Path(self._out).is_file():
+                raise InputError(f"{self._out} is a file. Give a folder as --out.")
+            Path(self._out).mkdir(parents=True, exist_ok=True)
+
     def section(self, title: str, method: str) -> Section:
         say(f"{self.report.study}: {title}")
-        self.report.sections.append(Section(title, method, quotes_paper=self.report.quotes_paper))
+        earlier = next((part.answers for part in reversed(self.report.sections) if part.answers), [])
+        self.report.sections.append(
+            Section(title, method, earlier=earlier, quotes_paper=self.report.quotes_paper)
+        )
         return self.report.sections[-1]
 
     def ask(self, operation: str, **options: Any) -> Any:
-        result = ask(operation, self.store, {**self.probe, **options}, work=self._work)
+        if "task" in OPERATIONS[operation].query.model_fields:
+            options["task"] = "binary"  # the reports are about AUCs
+        result = ask(operation, self.store, {**self.probe, **options}, execution=self._execution)
+        if not self.report.datasets:  # a study of one question is about whatever that read
+            read = {(item["fingerprint"], item["dataset"]) for item in result.datasets}
+            stored = [
+                item for item in self.store.datasets() if (item["fingerprint"], item["dataset"]) in read
+            ]
+            self.report.datasets = [{k: v for k, v in item.items() if k != "slices"} for item in stored]
+            self.report.model = result.datasets[0]["model"]
         known = {item["fingerprint"] for item in self.report.datasets}
         if any(item["fingerprint"] not in known for item in result.datasets):
             raise ConflictError("A dataset was replaced while the study ran. Run the study again.")
         section = self.report.sections[-1]
         section.questions.append({"operation": operation, **result.query})
+        section.answers.append(result.to_record())
         section.cautions += [warning for warning in result.warnings if warning not in section.cautions]
         return result
 
     def controls(self, train: str, test: str, layer: int) -> None:
         section = self.section(
             "Controls",
-            f"{train} → {test} at layer {layer}, beside refits on shuffled labels, random directions, and a "
-            "classifier that sees only the text. For shuffles and directions, low to high is the middle 95%.",
+            f"{train} → {test} at layer {layer}, beside refits on shuffled labels, random directions, a "
+            "classifier that sees only the text, and the model's confidence where it is stored. "
+            "For shuffles and directions, low to high is the middle 95%.",
         )
         result = self.ask("controls", train=train, test=test, layer=layer)
         section.table("controls", result.table.to_pylist())
-        section.figure("controls", result.plot())
+        section.figures["controls"] = result.plot()
+        for code, message in result.cautions:
+            if code == WarningCode.BASELINE_LEFT_OUT:
+                section.find(message)
         for control in result.controls:
             if control.p_value is not None:
                 doubt = (
@@ -112,18 +141,21 @@ class Runner:
                 bounds = interval(control.lead_low, control.lead_high)
                 section.find(
                     f"The {control.control} baseline scores {control.auc:.3f}; "
-                    f"the probe's lead is {control.lead:+.3f} ({bounds})."
+                    f"the probe's lead is {control.lead:+.3f} ({result.probe.interval} interval {bounds})."
                 )
 
 
 def row(name: str, cell: Cell, published: float | None = None, **more: Any) -> dict[str, Any]:
-    figures = {key: getattr(cell, key) for key in ("auc", "ci_low", "ci_high", "auc_within_folds", "n_test")}
+    figures = {
+        key: getattr(cell, key)
+        for key in ("auc", "ci_low", "ci_high", "interval", "auc_within_folds", "n_test")
+    }
     return {"analysis": name, "layer": cell.layer, **more, **figures, PUBLISHED: published}
 
 
 def gap_row(name: str, result: CompareResult, published: float | None = None) -> dict[str, Any]:
     figures = {key: getattr(result, key) for key in ("difference", "ci_low", "ci_high", "paired")}
-    return {"comparison": name, **figures, PUBLISHED: published}
+    return {"comparison": name, **figures, "interval": result.first.interval, PUBLISHED: published}
 
 
 def dots(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -138,18 +170,19 @@ def is_above_chance(cell: Cell) -> bool:
 
 def figure(cell: Cell) -> str:
     """An AUC in words, with where its interval lies."""
+    if cell.ci_low is None:
+        return f"{cell.auc:.3f} (too few groups for an interval)"
     is_below = cell.ci_high is not None and cell.ci_high < 0.5
     verdict = "above 0.5" if is_above_chance(cell) else "below 0.5" if is_below else "includes 0.5"
-    return f"{cell.auc:.3f} ({interval(cell.ci_low, cell.ci_high)}, {verdict})"
+    return f"{cell.auc:.3f} ({cell.interval} interval {interval(cell.ci_low, cell.ci_high)}, {verdict})"
 
 
 def gap(result: CompareResult, first: str, second: str) -> str:
     """A comparison as a sentence."""
-    bounds = f"{result.difference:+.3f}, interval {interval(result.ci_low, result.ci_high)}"
+    kind, ends = result.first.interval, interval(result.ci_low, result.ci_high)
+    bounds = f"{result.difference:+.3f}, " + (
+        f"{kind} interval {ends}" if ends else "too few groups for an interval"
+    )
     if (result.ci_low or 0) > 0 or (result.ci_high or 0) < 0:
         return f"{first} is {'higher' if result.difference > 0 else 'lower'} than {second} ({bounds})."
     return f"{first} and {second} cannot be told apart ({bounds})."
-
-
-def but_last(layers: list[int], last: int | None) -> list[int]:
-    return [layer for layer in layers if layer != last] or layers

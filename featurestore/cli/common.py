@@ -1,7 +1,9 @@
-"""What all commands share: `--store`, `--json`, and errors without tracebacks."""
+"""What all commands share: `--store`, `--json`, the rule for repeated flags, and errors without tracebacks."""
 
 from __future__ import annotations
 
+import copy
+import io
 import json
 import math
 import os
@@ -10,9 +12,10 @@ import warnings
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup, TyperOption
 
-from featurestore.errors import FeatureStoreError, FeatureStoreWarning
-from featurestore.progress import say
+from featurestore.errors import FeatureStoreError, FeatureStoreWarning, InputError
+from featurestore.support.progress import say
 
 StoreOption = Annotated[
     str | None,
@@ -25,8 +28,39 @@ JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 ModelOption = Annotated[str | None, typer.Option(help="The model, where the store has several.")]
 
 
-def new_app(description: str | None = None, **settings: Any) -> typer.Typer:
+class Commands(TyperGroup):
+    """A group whose commands refuse two values for a flag that takes one. Typer would keep the last."""
+
+    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        name, command, rest = super().resolve_command(ctx, args)
+        if command is not None and not isinstance(command, TyperGroup):
+            _refuse_repeats(command, ctx, rest)
+        return name, command, rest
+
+
+def _refuse_repeats(command: Any, parent: Any, arguments: list[str]) -> None:
+    """Parse once as if every flag took a list. Other mistakes are left for the real parse to report."""
+    collecting = copy.copy(command)
+    collecting.params = [copy.copy(parameter) for parameter in command.params]
+    single = [p for p in collecting.params if isinstance(p, TyperOption) and not p.multiple]
+    for option in single:
+        option.multiple = True
+    context = typer.Context(collecting, parent, resilient_parsing=True)
+    given = collecting.make_parser(context).parse_args(list(arguments))[0]
+    for option in single:
+        if len(set(values := given.get(option.name, ()))) == 1 or not values:
+            continue
+        if option.is_flag:
+            raise InputError(f"{option.opts[0]} and {option.secondary_opts[0]} are both given. Drop one.")
+        raise InputError(
+            f"{option.opts[0]} is given {len(values)} times, and here it takes one value. Give it once; "
+            "where it can name several datasets or slices, put commas between them."
+        )
+
+
+def new_app(description: str | None = None, cls: type[Commands] = Commands, **settings: Any) -> typer.Typer:
     return typer.Typer(
+        cls=cls,
         help=description,
         no_args_is_help=True,
         add_completion=False,
@@ -58,6 +92,8 @@ def run_app(app: typer.Typer, name: str) -> None:
             usual(message, category, *where)
 
     warnings.showwarning = show  # type: ignore[assignment]
+    if isinstance(sys.stdout, io.TextIOWrapper):  # escape what its encoding lacks, as standard error does
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name=name)
     except BrokenPipeError:  # as after `| head`

@@ -10,7 +10,6 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 import typer
 from pydantic.fields import FieldInfo
 
-from featurestore.errors import InputError
 from featurestore.options import Options
 
 Command = Callable[..., None]
@@ -30,7 +29,7 @@ def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
     choices = [choice for kind in kinds if get_origin(kind) is Literal for choice in get_args(kind)]
     default = None if field.is_required() else field.default
     shown = ",".join(map(str, default)) if isinstance(default, list) else str(default)
-    kind: Any = list[str] | None
+    kind: Any = list[str] | None if any(get_origin(kind) is list for kind in kinds) else str | None
     if field.annotation is bool:
         kind = bool | None
         names = f"{flag(name)}/{flag('no_' + name)}" if default else flag(name)
@@ -65,13 +64,8 @@ def with_flags(model: type[Options]) -> Callable[[Command], Command]:
 
         @functools.wraps(command)
         def run(**given: Any) -> None:
-            for name, field in fields.items():
+            for name in fields:
                 value = given.pop(name)
-                takes_several = any(get_origin(kind) is list for kind in _kinds(field.annotation))
-                if isinstance(value, list) and len(value) > 1 and not takes_several:
-                    raise InputError(
-                        f"{flag(name)} is given {len(value)} times, and here it takes one value."
-                    )
                 if value is not None and value != []:
                     given[name] = value[0] if isinstance(value, list) and len(value) == 1 else value
             command(**given)

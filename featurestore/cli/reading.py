@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 import featurestore
-from featurestore import slices
 from featurestore.cli.common import JsonOption, ModelOption, StoreOption, print_json
-from featurestore.display import columns_text, text_table, visible
-from featurestore.opening import open_local
-from featurestore.progress import say
-from featurestore.util import format_layers
+from featurestore.opening import open_repository
+from featurestore.support.column_names import distinct_names
+from featurestore.support.display import columns_text, text_table, visible
+from featurestore.support.layer_lists import format_layers
+from featurestore.support.progress import say
 
 
 def ls(store: StoreOption = None, json: JsonOption = False) -> None:
@@ -28,8 +28,8 @@ def ls(store: StoreOption = None, json: JsonOption = False) -> None:
             "dataset": item["dataset"],
             "model": item["model"],
             "examples": item["n_examples"],
-            "label 1": item["n_positive"],
-            "1 means": item["label_means"],
+            "label 1": None if item.get("target") else item["n_positive"],
+            "1 means": f"({item['task']}: {item['target']})" if item.get("target") else item["label_means"],
             "layers": format_layers(item["layers"]),
             "width": item["width"],
             "positions": ", ".join(part["slice"] for part in item["slices"] if part["kind"] == "position"),
@@ -40,26 +40,19 @@ def ls(store: StoreOption = None, json: JsonOption = False) -> None:
 
 
 def show(name: str, model: ModelOption = None, store: StoreOption = None, json: JsonOption = False) -> None:
-    """Show a dataset's settings, slices, first examples and skipped rows."""
-    snapshot = open_local(store)._snapshot()
-    dataset = slices.one_dataset(snapshot.datasets, name, model)
-    facts = {**dataset.row(), "versions": dataset.states["versions"]}
-    columns = ["row", "chain_id", "step", "position", "label", "token"]
-    lists: dict[str, list[dict[str, Any]]] = {
-        "slices": dataset.slices(),
-        "examples": snapshot.examples(dataset).select(columns).slice(0, 5).to_pylist(),
-        "skipped": dataset.metadata.get("skipped", []),
-    }
-    notes = dataset.metadata.get("notes", [])
+    """Show a dataset's settings, the command that made it, its slices, first examples and skipped rows."""
+    facts = featurestore.open(store).show(name, model=model)
     if json:
-        return print_json({**facts, **lists, "notes": notes})
+        return print_json(facts)
+    lists = {key: facts.pop(key) for key in ("slices", "examples", "skipped")}
+    notes, origin = facts.pop("notes"), facts.pop("origin") or {}
     facts["layers"] = format_layers(facts["layers"])
     facts["versions"] = ", ".join(f"{package} {number}" for package, number in facts["versions"].items())
-    for key, value in facts.items():
+    lines = [*facts.items(), ("command", origin.get("command"))]
+    lines += [("source", f"{file['path']}, SHA-256 {file['sha256']}") for file in origin.get("files", ())]
+    for key, value in (*lines, *(("note", note) for note in notes)):
         if value is not None:
             print(f"{key:12} {visible(str(value))}")
-    for note in notes:
-        print(f"{'note':12} {visible(note)}")
     for title, rows in lists.items():
         if rows:
             print(f"\n{'First examples' if title == 'examples' else title.capitalize()}\n{text_table(rows)}")
@@ -69,12 +62,16 @@ def sql(query: str, store: StoreOption = None, json: JsonOption = False) -> None
     """Run one SELECT on the tables examples, chains and datasets."""
     opened = featurestore.open(store)
     if isinstance(opened, featurestore.Store):  # without pyarrow, which is slow to import
-        names, rows = opened._snapshot().catalog.query(query, lambda found: (found.columns, found.fetchall()))
+        names, rows = (
+            open_repository(opened)
+            .snapshot()
+            .catalog.query(query, lambda found: (found.columns, found.fetchall()))
+        )
     else:
         table = opened.sql(query)
         names, rows = table.column_names, list(zip(*(c.to_pylist() for c in table.columns), strict=True))
     if json:
-        keys = [name if name not in names[:i] else f"{name}_{i}" for i, name in enumerate(names)]
+        keys = distinct_names(names)
         return print_json([dict(zip(keys, row, strict=True)) for row in rows])
     print(columns_text(names, rows, digits=6))
 
@@ -84,20 +81,28 @@ def export(
         Path, typer.Option(help="A .npz, .safetensors or .parquet file; .csv for metadata alone.")
     ],
     name: Annotated[str | None, typer.Argument(help="The slice. Default: every dataset.")] = None,
-    layers: Annotated[str | None, typer.Option(help="Layers such as 0-8,27. Default: all.")] = None,
+    layers: Annotated[list[str] | None, typer.Option(help="Layers such as 0-8,27. Default: all.")] = None,
     dataset: Annotated[str | None, typer.Option(help="Look for the slice only in these datasets.")] = None,
     model: ModelOption = None,
     label: Annotated[int | None, typer.Option(help="Only rows with this label.")] = None,
     where: Annotated[str | None, typer.Option(help="An SQL condition on the rows.")] = None,
+    text: Annotated[
+        bool, typer.Option("--text", help="Add the text and prompt of each row's chain.")
+    ] = False,
     replace: Annotated[bool, typer.Option("--replace", help="Write over an existing file.")] = False,
     store: StoreOption = None,
     json: JsonOption = False,
 ) -> None:
     """Write a slice's states and metadata to a file."""
     rows = featurestore.open(store).select(
-        name, dataset=dataset, model=model, label=label, where=where, layers=layers
+        name,
+        dataset=dataset,
+        model=model,
+        label=label,
+        where=where,
+        layers=",".join(layers) if layers else None,
     )
-    rows.export(out, replace=replace)
+    rows.export(out, replace=replace, text=text)
     if json:
         return print_json(
             {"path": str(out), "n_examples": len(rows), "layers": rows.layers, "width": rows.width}

@@ -6,12 +6,11 @@ from functools import cache
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperGroup
 
-from featurestore import __version__
-from featurestore.cli import reading, upkeep
-from featurestore.cli.common import new_app, run_app
+from featurestore.cli import history, reading, upkeep
+from featurestore.cli.common import Commands, new_app, run_app
 from featurestore.errors import suggestion
+from featurestore.support.version import __version__
 
 
 @cache
@@ -21,7 +20,7 @@ def _added() -> dict[str, Any]:
     return {point.name: point for point in entry_points(group="featurestore.commands")}
 
 
-class _Commands(TyperGroup):
+class _Commands(Commands):
     def list_commands(self, ctx: Any) -> list[str]:
         return [*self.commands, *(name for name in _added() if name not in self.commands)]
 
@@ -51,7 +50,7 @@ def _root(version: Annotated[bool, typer.Option("--version", help="Print the ver
 
 
 for _command in (
-    *(reading.ls, reading.show, reading.sql, reading.export),
+    *(reading.ls, reading.show, reading.sql, reading.export, history.history),
     *(upkeep.verify, upkeep.rm, upkeep.gc, upkeep.copy),
 ):
     app.command()(_command)

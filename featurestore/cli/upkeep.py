@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from dataclasses import asdict
 from typing import Annotated
 
 import typer
 
 from featurestore.cli.common import JsonOption, ModelOption, StoreOption, print_json
-from featurestore.display import text_table
 from featurestore.errors import DamageError, listing
 from featurestore.opening import open_local
-from featurestore.util import human_bytes
+from featurestore.support.display import human_bytes, text_table
 
 
 def verify(
@@ -27,8 +27,9 @@ def verify(
         print(text_table(found) or "Every file matches its checksum.")
     if found:
         raise DamageError(
-            f"Damaged files: {len(found)}. For a dataset, run its ingest command again with --repair, which "
-            "recomputes only what is lost. For a commit, run `featurestore verify --repair`."
+            f"Damaged files: {len(found)}. For a dataset, run `featurestore copy BACKUP STORE`, or its ingest command "
+            "with --repair, which recomputes only what is lost. For a commit, run `featurestore verify --repair`. "
+            "`featurestore gc` deletes damaged answers of the history."
         )
 
 
@@ -45,16 +46,28 @@ def gc(
     unfinished: Annotated[
         bool, typer.Option("--unfinished", help="Also delete the blocks of running and resumable ingests.")
     ] = False,
+    history_before: Annotated[
+        str | None, typer.Option(metavar="DAY", help="Also delete the answers from before this day, in UTC.")
+    ] = None,
     store: StoreOption = None,
     json: JsonOption = False,
 ) -> None:
     """Delete the files that nothing uses any more."""
-    garbage = open_local(store).gc(dry_run=dry_run, unfinished=unfinished)
+    from featurestore.history.records import FOLDER
+
+    garbage = open_local(store).gc(dry_run=dry_run, unfinished=unfinished, history_before=history_before)
     if json:
         return print_json([asdict(item) for item in garbage])
     if not garbage:
         return print("Nothing to delete.")
-    print(text_table([{"path": g.path, "size": human_bytes(g.bytes), "reason": g.reason} for g in garbage]))
+    sizes = defaultdict(list)
+    for item in garbage:  # a year's answers are one line
+        sizes[FOLDER if item.path.startswith(f"{FOLDER}/") else item.path, item.reason].append(item.bytes)
+    rows = [
+        {"path": path + f" ({len(own)})" * (path == FOLDER), "size": human_bytes(sum(own)), "reason": reason}
+        for (path, reason), own in sizes.items()
+    ]
+    print(text_table(rows))
     print(f"{'Would free' if dry_run else 'Freed'} {human_bytes(sum(item.bytes for item in garbage))}.")
 
 
@@ -62,14 +75,20 @@ def copy(
     source: str,
     destination: str,
     dataset: Annotated[
-        str | None, typer.Option(help="Only these datasets. Default: all, and probes.")
+        str | None, typer.Option(help="Only these datasets, with commas between. Default: all, and probes.")
     ] = None,
     model: ModelOption = None,
+    result: Annotated[
+        str | None,
+        typer.Option(metavar="ID_OR_FILE", help="Only the datasets, layers and probes behind this result."),
+    ] = None,
     replace: Annotated[bool, typer.Option("--replace", help="Replace datasets that differ.")] = False,
     json: JsonOption = False,
 ) -> None:
-    """Copy datasets from one store to another, folder or s3://…."""
-    copied = open_local(source).copy_to(destination, dataset=dataset, model=model, replace=replace)
+    """Copy datasets from one store to another, folder or s3://…, and mend any that are damaged there."""
+    copied = open_local(source).copy_to(
+        destination, dataset=dataset, model=model, replace=replace, result=result
+    )
     if json:
         return print_json({"copied": copied})
     print(f"Copied {listing(copied)}." if copied else "The destination already has all of it.")

@@ -6,7 +6,9 @@ because zarr reads a missing chunk as fill values and does not flush what it wri
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import hashlib
+import struct
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,12 +18,16 @@ from numcodecs import blosc
 from numpy.typing import NDArray
 
 from featurestore.disk.entries import damage, entry_key
+from featurestore.disk.records import StatesRecord
 from featurestore.disk.storage import Storage
 from featurestore.errors import NotFiniteError
 
 BLOCK_ROWS = 256
 GROUP = "hidden.zarr"
 _LEVEL = 5
+_SEAL_BYTES = 8
+_HEADER = struct.Struct("<BBBBIII")  # Blosc's: two versions, flags, item size, and raw, block and frame bytes
+_COPIED, _UNSPLIT = 0x02, 0x10  # flags
 
 Floats = NDArray[np.float32]
 Rows = NDArray[np.int64]
@@ -39,6 +45,7 @@ class StatesArray:
     layers: tuple[int, ...]
     width: int
     block_rows: int
+    sealed_with: str | None = None  # the states' fingerprint, if each chunk is tied to its place
 
     @property
     def n_blocks(self) -> int:
@@ -50,15 +57,20 @@ class StatesArray:
     def chunk_key(self, block: int, index: int) -> str:
         return entry_key(self.entry, f"{GROUP}/hidden/c/{block}/{index}/0")
 
-    def chunk_keys(self) -> list[str]:
-        return [self.chunk_key(b, i) for b in range(self.n_blocks) for i in range(len(self.layers))]
+    def places(self) -> list[tuple[int, int]]:
+        """The block and the layer's index of every chunk."""
+        return [(block, index) for block in range(self.n_blocks) for index in range(len(self.layers))]
 
-    def metadata_files(self, attributes: dict[str, Any]) -> dict[str, bytes]:
+    def _seal(self, block: int, index: int) -> bytes:
+        return hashlib.sha256(f"{self.sealed_with}/{block}/{index}".encode()).digest()[:_SEAL_BYTES]
+
+    def metadata_files(self, record: StatesRecord) -> dict[str, bytes]:
         """Every file of the group except the chunks of `hidden`."""
         import zarr
         from zarr.codecs import BloscCodec, Crc32cCodec
 
         files: dict[str, Any] = {}
+        attributes = record.model_dump(include={"weights_id", "dtype", "site", "prompt"})
         group = zarr.create_group(zarr.storage.MemoryStore(files), attributes=attributes)
         group.create_array(
             "hidden",
@@ -75,24 +87,36 @@ class StatesArray:
         )
         return {f"{GROUP}/{name}": content.to_bytes() for name, content in files.items()}
 
-    def write_block(self, block: int, states: Floats, overwrite: bool = False) -> None:
-        """Write (rows, layers, width). Without `overwrite`, a chunk that another writer finished stays."""
-        for index, layer in enumerate(self.layers):
-            chunk = np.ascontiguousarray(states[:, index], dtype="<f4")
-            if not np.isfinite(chunk).all():
-                row = self.rows_of(block)[int(np.argmin(np.isfinite(chunk).all(axis=1)))]
-                raise NotFiniteError(
-                    f"Row {row} has NaN or infinite states at layer {layer}, so nothing was stored. float16 "
-                    "overflows in many models: use bfloat16 or float32, and check the weights."
-                )
-            if len(chunk) < self.block_rows:
-                fill = np.full((self.block_rows - len(chunk), self.width), np.nan, dtype="<f4")
-                chunk = np.concatenate([chunk, fill])
-            packed = blosc.compress(chunk, b"lz4", _LEVEL, blosc.SHUFFLE)
-            data = packed + google_crc32c.value(packed).to_bytes(4, "little")
-            (self.storage.put if overwrite else self.storage.create)(self.chunk_key(block, index), data)
+    def write_chunk(self, block: int, index: int, states: Floats, overwrite: bool = False) -> None:
+        """Write (rows, width). Without `overwrite`, a chunk that another writer finished stays."""
+        chunk = np.ascontiguousarray(states, dtype="<f4")
+        require_finite(chunk[:, None], block * self.block_rows, [self.layers[index]])
+        if len(chunk) < self.block_rows:
+            fill = np.full((self.block_rows - len(chunk), self.width), np.nan, dtype="<f4")
+            chunk = np.concatenate([chunk, fill])
+        packed = blosc.compress(chunk, b"lz4", _LEVEL, blosc.SHUFFLE)
+        if self.sealed_with:
+            packed = _ending_in(packed, self._seal(block, index))
+        data = packed + google_crc32c.value(packed).to_bytes(4, "little")
+        (self.storage.put if overwrite else self.storage.create)(self.chunk_key(block, index), data)
 
-    def chunk_fault(self, data: bytes | None) -> str | None:
+    def copy_chunk(self, source: StatesArray, block: int, index: int) -> None:
+        """From an array that has the same rows, and this layer among its own."""
+        layer = self.layers[index]
+        if (source.sealed_with, source.layers) == (self.sealed_with, self.layers):
+            self.storage.put(self.chunk_key(block, index), source.whole_chunk(block, index))
+        else:
+            rows = np.array(self.rows_of(block))
+            source.read(rows, layer, states := np.empty((len(rows), self.width), dtype="float32"))
+            self.write_chunk(block, index, states, overwrite=True)
+
+    def whole_chunk(self, block: int, index: int) -> bytes:
+        data = self.storage.get(key := self.chunk_key(block, index))
+        if fault := self.chunk_fault(data, block, index):
+            raise damage(self.storage, self.entry, self.owner, key, fault)
+        return data or b""
+
+    def chunk_fault(self, data: bytes | None, block: int, index: int) -> str | None:
         if not data:
             return "missing" if data is None else "empty"
         # The CRC of any bytes followed by their own CRC is this constant, which saves a copy.
@@ -100,15 +124,17 @@ class StatesArray:
             return "truncated or corrupt (its checksum does not match)"
         if int.from_bytes(data[4:8], "little") != self.block_rows * self.width * 4:
             return "a chunk of another array"
+        if self.sealed_with and data[-4 - _SEAL_BYTES : -4] != self._seal(block, index):
+            return "a chunk that belongs in another place"
         return None
 
     def faults(self, blocks: Iterable[int] | None = None) -> list[tuple[int, str, str]]:
         """Block, key and fault of each bad chunk."""
         return [
-            (block, key, fault)
+            (block, self.chunk_key(block, index), fault)
             for block in (range(self.n_blocks) if blocks is None else blocks)
-            for key in (self.chunk_key(block, index) for index in range(len(self.layers)))
-            if (fault := self.chunk_fault(self.storage.get(key)))
+            for index in range(len(self.layers))
+            if (fault := self.chunk_fault(self.storage.get(self.chunk_key(block, index)), block, index))
         ]
 
     def unwritten_blocks(self) -> list[int]:
@@ -125,11 +151,7 @@ class StatesArray:
         order = np.argsort(blocks, kind="stable")
         buffer = np.empty((self.block_rows, self.width), dtype="<f4")
         for places in np.split(order, np.flatnonzero(np.diff(blocks[order])) + 1):
-            key = self.chunk_key(int(blocks[places[0]]), index)
-            data = self.storage.get(key)
-            if fault := self.chunk_fault(data):
-                raise damage(self.storage, self.entry, self.owner, key, fault)
-            packed = memoryview(data or b"")[:-4]
+            packed = memoryview(self.whole_chunk(int(blocks[places[0]]), index))[:-4]
             within = rows[places] % self.block_rows
             run = out[places[0] : places[-1] + 1]
             whole = len(run) == self.block_rows and np.array_equal(within, np.arange(self.block_rows))
@@ -138,3 +160,29 @@ class StatesArray:
             else:
                 blosc.decompress(packed, buffer)
                 out[places] = buffer[within]
+
+
+def require_finite(states: Floats, first_row: int, layers: Sequence[int]) -> None:
+    """`states` is (rows, layers, width)."""
+    if not (is_finite := np.isfinite(states)).all():
+        row, index = np.argwhere(~is_finite.all(axis=2))[0]
+        raise NotFiniteError(
+            f"Row {first_row + row} has NaN or infinite states at layer {layers[index]}, so nothing was stored. "
+            "float16 overflows in many models: use bfloat16 or float32, and check the weights."
+        )
+
+
+def _ending_in(frame: bytes, seal: bytes) -> bytes:
+    """A valid Blosc frame with the same content, and `seal` after its last block, where no decoder looks."""
+    version, codec_version, flags, item, n_raw, n_block, _ = _HEADER.unpack_from(frame)
+    start = b""
+    if flags & _COPIED:  # such a frame has a fixed length, so it becomes one block that is stored as it is
+        flags, n_block, start = flags & 0xE0 | _UNSPLIT, n_raw, struct.pack("<II", _HEADER.size + 4, n_raw)
+    n_frame = len(frame) + len(start) + len(seal)
+    header = _HEADER.pack(version, codec_version, flags, item, n_raw, n_block, n_frame)
+    return b"".join([header, start, memoryview(frame)[_HEADER.size :], seal])
+
+
+def states_array(storage: Storage, entry: str, record: StatesRecord, owner: str) -> StatesArray:
+    shape = record.n_rows, tuple(record.layers), record.width, record.block_rows
+    return StatesArray(storage, entry, owner, *shape, record.fingerprint if record.sealed else None)

@@ -5,16 +5,20 @@ from __future__ import annotations
 import errno
 import os
 import shutil
+import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
+from typing import Literal
 
-from featurestore.errors import FeatureStoreError, InputError
+from featurestore.disk.aws_profiles import s3_settings
+from featurestore.errors import ConflictError, FeatureStoreError, InputError
 
 STAGING = "staging"
+_RETRIES = 8
 
 
 class Storage(ABC):
@@ -35,7 +39,7 @@ class Storage(ABC):
 
     @abstractmethod
     def children(self, prefix: str) -> list[str]:
-        """Names directly below a prefix."""
+        """Names directly below a prefix, in order."""
 
     @abstractmethod
     def sizes(self, prefix: str) -> dict[str, int]:
@@ -78,22 +82,23 @@ class Folder(Storage):
             return None
 
     def put(self, key: str, data: bytes) -> None:
-        with self._written(key, data) as temporary:
-            os.replace(temporary, self.root / key)
+        self._write(key, data, os.replace)
 
     def create(self, key: str, data: bytes) -> bool:
-        with self._written(key, data) as temporary:
-            try:
-                os.link(temporary, self.root / key)
-            except FileExistsError:
-                return False
-            except OSError as error:
-                if error.errno not in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS):
-                    raise
-                raise InputError(
-                    f"{self.root} is on a file system without hard links, which atomic commits need. "
-                    "Write to a local disk, NFS or s3://, and copy the finished store there."
-                ) from error
+        return self._write(key, data, self._link)
+
+    def _link(self, temporary: Path, path: Path) -> bool:
+        try:
+            os.link(temporary, path)
+        except FileExistsError:
+            return False
+        except OSError as error:
+            if error.errno not in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS):
+                raise
+            raise InputError(
+                f"{self.root} is on a file system without hard links, which atomic commits need. "
+                "Write to a local disk, NFS or s3://, and copy the finished store there."
+            ) from error
         return True
 
     def scratch(self) -> Path:
@@ -101,24 +106,40 @@ class Folder(Storage):
         self._make(self.root / STAGING)
         return self.root / STAGING / f"{uuid.uuid4().hex}.tmp"
 
-    @contextmanager
-    def _written(self, key: str, data: bytes) -> Iterator[Path]:
-        temporary = self.scratch()
-        try:
-            with temporary.open("wb") as file:
-                file.write(data)
-                file.flush()
-                os.fsync(file.fileno())
-            self._make((self.root / key).parent)
-            yield temporary
-            flush((self.root / key).parent)
-        finally:
-            temporary.unlink(missing_ok=True)
+    def _write(self, key: str, data: bytes, place: Callable[[Path, Path], bool | None]) -> bool:
+        if os.name == "nt":
+            raise InputError(
+                "Windows cannot flush a folder, which a safe commit needs. Write the store from WSL."
+            )
+        path = self.root / key
+        for _ in range(_RETRIES):
+            temporary = self.scratch()
+            try:
+                with temporary.open("wb") as file:
+                    file.write(data)
+                    file.flush()
+                    os.fsync(file.fileno())
+                self._make(path.parent)
+                is_placed = place(temporary, path)
+                flush(path.parent)
+                return bool(is_placed)
+            except FileNotFoundError:  # `gc --unfinished` took the scratch file or the folder
+                continue
+            finally:
+                temporary.unlink(missing_ok=True)
+        raise ConflictError(
+            f"{path} was deleted each time that it was written, probably by `gc --unfinished`. When that has "
+            "ended, run the same command again."
+        )
 
     def _make(self, folder: Path) -> None:
         if not folder.is_dir():
             self._make(folder.parent)
-            folder.mkdir(exist_ok=True)
+            try:
+                folder.mkdir()
+            except FileExistsError:  # made meanwhile, and perhaps deleted again
+                if folder.is_file() or (folder.is_symlink() and not folder.is_dir()):
+                    raise
             flush(folder.parent)
 
     def children(self, prefix: str) -> list[str]:
@@ -143,25 +164,35 @@ class Folder(Storage):
         if not path.parent.resolve().is_relative_to(self.root.resolve()) or path.name == "..":
             raise InputError(f"{key} leads outside the store, so it was not deleted. Remove it by hand.")
         if path.is_dir() and not path.is_symlink():
-            with suppress(FileNotFoundError):
-                shutil.rmtree(path)
+            _delete_tree(path)
         else:
             path.unlink(missing_ok=True)
 
 
+def _delete_tree(path: Path) -> None:
+    """What a writer keeps adding meanwhile is left for the next time."""
+    for _ in range(_RETRIES):
+        try:
+            return shutil.rmtree(path)
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.ENOTEMPTY):
+                raise
+
+
 class S3(Storage):
-    """An S3 prefix. Endpoint, region and credentials come from the usual AWS_* variables."""
+    """An S3 prefix. Endpoint, region and credentials come from the usual AWS_* variables, or from a profile."""
 
     def __init__(self, url: str) -> None:
         from obstore.store import S3Store
 
         self.url = url.rstrip("/")
-        endpoint = os.environ.get("AWS_ENDPOINT_URL") or os.environ.get("AWS_ENDPOINT") or ""
+        settings = s3_settings()
         with self._explained():
             self._bucket = S3Store.from_url(
                 self.url,
-                client_options={"allow_http": endpoint.startswith("http://")},
-                retry_config={"max_retries": 8, "retry_timeout": timedelta(minutes=2)},
+                client_options={"allow_http": settings.get("endpoint", "").startswith("http://")},
+                retry_config={"max_retries": _RETRIES, "retry_timeout": timedelta(minutes=2)},
+                **settings,
             )
 
     @contextmanager
@@ -173,7 +204,7 @@ class S3(Storage):
         except (BaseError, FileNotFoundError) as error:
             raise FeatureStoreError(
                 f"S3 refused or did not answer: {str(error).splitlines()[0]}. Check that the bucket exists, "
-                "and AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY, AWS_REGION and AWS_ENDPOINT_URL."
+                "and AWS_PROFILE, or AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY, AWS_REGION and AWS_ENDPOINT_URL."
             ) from error
 
     def get(self, key: str) -> bytes | None:
@@ -182,19 +213,27 @@ class S3(Storage):
         return None
 
     def put(self, key: str, data: bytes) -> None:
-        with self._explained():
-            self._bucket.put(key, data)
+        self._write(key, data, "overwrite")
 
     def create(self, key: str, data: bytes) -> bool:
+        return self._write(key, data, "create")
+
+    def _write(self, key: str, data: bytes, mode: Literal["create", "overwrite"]) -> bool:
         from obstore.exceptions import AlreadyExistsError
 
-        with self._explained():
-            try:
-                self._bucket.put(key, data, mode="create")
-            except AlreadyExistsError:
+        for attempt in range(_RETRIES + 1):
+            # obstore also says this for a 409, which means that nothing was written and S3 wants a retry.
+            with self._explained(), suppress(AlreadyExistsError):
+                self._bucket.put(key, data, mode=mode)
+                return True
+            if mode == "create" and (found := self.get(key)) is not None:
                 # A retry whose first attempt landed unacknowledged collides with its own write.
-                return self.get(key) == data
-        return True
+                return found == data
+            time.sleep(0.02 * 2**attempt)
+        raise FeatureStoreError(
+            f"S3 kept answering that another request conflicts with writing {key}, so it was not written. "
+            "Run the same command again."
+        )
 
     def children(self, prefix: str) -> list[str]:
         with self._explained():

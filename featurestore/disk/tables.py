@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import pyarrow as pa
@@ -40,6 +40,18 @@ CHAINS = pa.schema(
         ("tokens_hash", pa.string()),
     ]
 )
+
+
+# What SQL on a dataset's rows means by these names, whatever fields `extra` has.
+RESERVED = frozenset({*EXAMPLES.names, "text", "prompt"})
+
+
+def free_field_name(name: str, taken: Collection[str]) -> str:
+    """A name under which SQL sees a target in `extra`: its own where that is free."""
+    name = "target" if name.lower() in RESERVED or not name.isprintable() else name
+    while name.lower() in {other.lower() for other in taken}:
+        name += "_"
+    return name
 
 
 def conform(columns: Mapping[str, Any], schema: pa.Schema, n_rows: int) -> pa.Table:
@@ -91,7 +103,7 @@ def summarise(examples: pa.Table) -> dict[str, Any]:
     return {
         "counts": _counts(len(examples), len(labels), int(labels.sum())),
         "slices": slices,
-        "extra_types": _extra_types(examples["extra"].unique().to_pylist()),
+        "extra_types": extra_types(examples["extra"].unique().to_pylist()),
     }
 
 
@@ -99,7 +111,8 @@ def _counts(total: int, labelled: int, positive: int) -> dict[str, int]:
     return {"n_examples": total, "n_positive": positive, "n_negative": labelled - positive}
 
 
-def _extra_types(documents: list[str]) -> dict[str, str]:
+def extra_types(documents: list[str]) -> dict[str, str]:
+    """The SQL type of each field."""
     seen: dict[str, set[str]] = {}
     for document in documents:
         for name, value in json.loads(document).items():

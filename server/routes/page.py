@@ -13,8 +13,9 @@ from fastapi import FastAPI, Request, Response
 from fastapi.responses import FileResponse
 from fastapi.staticfiles import StaticFiles
 
-from featurestore.util import digest, versions
-from server.service import Service
+from featurestore.support.hashing import digest
+from featurestore.support.version import versions
+from server.routes.service import Service
 
 _STATIC = Path(__file__).parent.parent / "static"
 # In another process: the bundler holds the GIL for seconds, and keeps its memory.

@@ -12,14 +12,16 @@ from pydantic import ConfigDict, Field
 from analyses.operations import OPERATIONS
 from featurestore.errors import ConflictError, InputError, listing
 from featurestore.options import Options
-from server import schemas
-from server.jobs import Job, Jobs
-from server.parameters import NoOptions, documented, parse
-from server.problems import respond
-from server.service import Service
+from server.answers.jobs import Job, Jobs
+from server.routes.figures import FILES, FigureOptions, drawn, figure_response
+from server.routes.service import Service
+from server.web import schemas
+from server.web.parameters import NoOptions, documented, parse, refuse_repeated_keys
+from server.web.pool import hung_up
+from server.web.problems import respond
 
 _JSON = "application/json"
-_ACCEPTED = {202: {"model": schemas.Job, "description": "Not finished yet. Follow the job at Location."}}
+ACCEPTED = {202: {"model": schemas.Job, "description": "Not finished yet. Follow the job at Location."}}
 _NOT_DONE = {409: {"model": schemas.Problem, "description": "The job has no result."}}
 
 
@@ -50,8 +52,7 @@ async def _wait_while_connected(jobs: Jobs, job: Job, request: Request, seconds:
     """A caller that hangs up before it has learnt the job's id could never cancel it, so that is done here."""
 
     async def cancel_on_disconnect() -> None:
-        while (await request.receive())["type"] != "http.disconnect":
-            pass
+        await hung_up(request)
         jobs.cancel(job)
 
     if job.ended is not None:
@@ -62,21 +63,27 @@ async def _wait_while_connected(jobs: Jobs, job: Job, request: Request, seconds:
             watcher.cancel()
 
 
+async def answer_to(service: Service, name: str, question: Options, request: Request) -> Response:
+    """The result, its problem, or with status 202 the job that is still computing it."""
+    jobs = service.jobs
+    job, answer = await jobs.start(name, question)
+    await _wait_while_connected(jobs, job, request, service.limits.request_seconds)
+    described = job.describe()
+    if described.state == "done":
+        return Response(answer or await jobs.answer(job), 200, {"X-Cache": job.source}, _JSON)
+    if described.state == "cancelled":
+        raise ConflictError("The question was cancelled on the server. Ask again.")
+    if described.problem:
+        return respond(described.problem)
+    jobs.remember(job)
+    return await _status(jobs, job, pending=202)
+
+
 def _add_question(routes: APIRouter, service: Service, name: str) -> None:
-    operation, jobs = OPERATIONS[name], service.jobs
+    operation = OPERATIONS[name]
 
     async def ask(request: Request) -> Response:
-        job, answer = await jobs.start(name, parse(operation.query, request))
-        await _wait_while_connected(jobs, job, request, service.limits.request_seconds)
-        described = job.describe()
-        if described.state == "done":
-            return Response(answer or await jobs.answer(job), 200, {"X-Cache": job.source}, _JSON)
-        if described.state == "cancelled":
-            raise ConflictError("The question was cancelled on the server. Ask again.")
-        if described.problem:
-            return respond(described.problem)
-        jobs.remember(job)
-        return await _status(jobs, job, pending=202)
+        return await answer_to(service, name, parse(operation.query, request), request)
 
     routes.get(
         f"/{name}",
@@ -84,15 +91,15 @@ def _add_question(routes: APIRouter, service: Service, name: str) -> None:
         tags=["probes"],
         summary=operation.query.__doc__,
         response_model=operation.result,
-        **documented(operation.query, _ACCEPTED),
+        **documented(operation.query, ACCEPTED),
     )(ask)
 
 
-def _chart(service: Service, job: Job, answer: bytes) -> bytes:
-    key = f"{job.computation.key}-chart"
+def _chart(service: Service, job: Job, answer: bytes, format: str) -> bytes:
+    key = f"{job.computation.key}-chart-{format}"
     if (chart := service.cache.get(key)) is None:
         result = OPERATIONS[job.operation].result.model_validate(json.loads(answer))
-        chart = json.dumps(result.plot().to_dict(validate=False), allow_nan=False).encode()
+        chart = drawn(result, format)
         service.cache.put(key, chart)
     return chart
 
@@ -102,10 +109,11 @@ def router(service: Service) -> APIRouter:
     for name in OPERATIONS:
         _add_question(routes, service, name)
 
-    @routes.post("/jobs", tags=["jobs"], response_model=schemas.Job, **documented(Waiting, _ACCEPTED))
+    @routes.post("/jobs", tags=["jobs"], response_model=schemas.Job, **documented(Waiting, ACCEPTED))
     async def start_job(body: JobRequest, request: Request) -> Response:
         """Start a probe question. One that is cached, or ends within `wait`, comes back with its result."""
         seconds = parse(Waiting, request).wait
+        await refuse_repeated_keys(request)
         if body.operation not in OPERATIONS:
             raise InputError(f"operation: {body.operation!r:.60} is not one of {listing(OPERATIONS)}.")
         job, answer = await jobs.start(body.operation, OPERATIONS[body.operation].query.of(body.query))
@@ -134,15 +142,17 @@ def router(service: Service) -> APIRouter:
         return job.describe()
 
     @routes.get(
-        "/jobs/{id}/chart", tags=["jobs"], response_model=dict[str, Any], **documented(NoOptions, _NOT_DONE)
+        "/jobs/{id}/chart",
+        tags=["jobs"],
+        response_model=dict[str, Any],
+        **documented(FigureOptions, FILES | _NOT_DONE),
     )
     async def job_chart(id: str, request: Request) -> Response:
-        """The figure of a job's result, in Vega-Lite: what `result.plot()` draws."""
-        parse(NoOptions, request)
-        job = jobs.find(id)
+        """The figure of a job's result: what `result.plot()` draws."""
+        format, job = parse(FigureOptions, request).format, jobs.find(id)
         if job.state != "done":
             raise ConflictError(f"The job's state is {job.state}. Only one that is done has a chart.")
         answer = await jobs.answer(job)
-        return Response(await service.reads.run(lambda: _chart(service, job, answer)), media_type=_JSON)
+        return figure_response(await service.reads.run(lambda: _chart(service, job, answer, format)), format)
 
     return routes

@@ -15,19 +15,22 @@ import pyarrow.compute as pc
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
-from featurestore.dataset import Dataset
+from featurestore.disk.datasets import Dataset
 from featurestore.disk.states import Rows
 from featurestore.errors import ConflictError, InputError, LimitError
 from featurestore.options import LayerList, Options
 from featurestore.query import Layer, Name, Sql
-from featurestore.remote_protocol import ARROW, parse_places
+from featurestore.reading.slices import choose_layers
+from featurestore.reading.snapshot import Snapshot
+from featurestore.remote.protocol import ARROW, parse_places
 from featurestore.selection import LocalSelection, select
-from featurestore.snapshot import Snapshot
-from featurestore.util import digest, format_layers, human_bytes
-from server import streams
-from server.parameters import documented, parse
-from server.schemas import ExamplesPage, Problem
-from server.service import Service
+from featurestore.support.display import human_bytes
+from featurestore.support.hashing import digest
+from featurestore.support.layer_lists import format_layers
+from server.routes import streams
+from server.routes.service import Service
+from server.web.parameters import documented, parse
+from server.web.schemas import ExamplesPage, Problem
 
 _NPY = "application/octet-stream"
 _PAGE_ROWS, _MOST_PAGE_ROWS, _ARROW_ROWS = 100, 10_000, 8192
@@ -103,7 +106,7 @@ def _with_text(snapshot: Snapshot, datasets: Sequence[Dataset], rows: pa.Table, 
 
 
 def _examples(service: Service, asked: ExamplesQuery, slots: threading.Semaphore) -> Response:
-    snapshot = service.store._snapshot()
+    snapshot = service.repository.snapshot()
     selection, places, version = _select(snapshot, asked)
     limit = asked.limit or (_PAGE_ROWS if asked.format == "json" else len(places))
     rows = selection.meta.take(places[asked.offset : asked.offset + limit])
@@ -114,14 +117,16 @@ def _examples(service: Service, asked: ExamplesQuery, slots: threading.Semaphore
         wholes = [[item.name, item.model, _version([item])] for item in selection.datasets]
         schema = rows.schema.with_metadata({"selection": json.dumps({**about, "datasets": wholes})})
         parts = (rows.slice(start, _ARROW_ROWS) for start in range(0, len(rows), _ARROW_ROWS))
-        return streams.Download(streams.arrow(schema, parts), slots, {}, ARROW)
+        return streams.Download(
+            streams.arrow(schema, parts), slots, streams.attachment("examples.arrow"), ARROW
+        )
     end = asked.offset + len(rows)
     page = {
         **about,
         "total": len(places),
         "offset": asked.offset,
         "next_offset": end if end < len(places) else None,
-        "fingerprints": {item.name: item.metadata["fingerprint"] for item in selection.datasets},
+        "fingerprints": {item.name: item.metadata.fingerprint for item in selection.datasets},
         "rows": rows.to_pylist(),
     }
     return Response(json.dumps(page), media_type="application/json")
@@ -130,13 +135,13 @@ def _examples(service: Service, asked: ExamplesQuery, slots: threading.Semaphore
 def _activations(service: Service, asked: ActivationsQuery, slots: threading.Semaphore) -> Response:
     if asked.layer is not None and asked.layers is not None:
         raise InputError("Give layer= for one layer or layers= for several, not both.")
-    selection, places, version = _select(service.store._snapshot(), asked)
-    layers = selection._choose(asked.layer, None)
+    selection, places, version = _select(service.repository.snapshot(), asked)
+    layers = choose_layers(selection.layers, asked.layer, None)
     shape = (len(layers), selection.width) if asked.layer is None else (selection.width,)
     headers = {
         "X-Version": version,
         "X-Layers": format_layers(layers),
-        "Content-Disposition": f'attachment; filename="activations.{asked.format}"',
+        **streams.attachment(f"activations.{asked.format}"),
     }
     if asked.format == "arrow":
         about = {"selection": json.dumps({"version": version, "layers": layers, "width": selection.width})}
@@ -159,7 +164,7 @@ def router(service: Service) -> APIRouter:
         """The metadata of a slice, a page at a time."""
         asked = parse(ExamplesQuery, request)
         pool = service.sql if asked.where else service.reads
-        return await pool.run(lambda: _examples(service, asked, slots))
+        return await pool.run(lambda: _examples(service, asked, slots), request)
 
     @routes.get(
         "/activations",
@@ -170,6 +175,6 @@ def router(service: Service) -> APIRouter:
         """A slice's float32 states, streamed: (n, width) for `layer`, else (n, layers, width)."""
         asked = parse(ActivationsQuery, request)
         pool = service.sql if asked.where else service.reads
-        return await pool.run(lambda: _activations(service, asked, slots))
+        return await pool.run(lambda: _activations(service, asked, slots), request)
 
     return routes

@@ -1,28 +1,68 @@
-"""`/probes` and `/score`, which only `serve --with-model` has."""
+"""`/score`, which only `serve --with-model` has."""
 
 from __future__ import annotations
 
-from typing import Any
+import json
+from collections.abc import Iterator
+from concurrent.futures import CancelledError
+from contextlib import contextmanager
+from typing import Any, Self
 
 from fastapi import APIRouter, Request
-from pydantic import ConfigDict, Field
+from pydantic import ConfigDict, Field, model_validator
 
 from featurestore.errors import InputError, needs_extra
 from featurestore.options import Options
-from featurestore.query import Name
-from server.parameters import NoOptions, documented, parse
-from server.schemas import Scored
-from server.service import Service
+from featurestore.probes.collection import probe_entry, read_probe
+from featurestore.query import Name, Names
+from server.routes.service import Service
+from server.web.parameters import NoOptions, documented, parse, refuse_repeated_keys
+from server.web.pool import abandoned
+from server.web.schemas import Scored
 
 _MONITORS = 8
+_MOST_TEXT = 20_000
 
 
 class ScoreRequest(Options):
     model_config = ConfigDict(defer_build=False)
 
     probe: Name = Field(description="The name of a saved probe.", examples=["errors"])
-    text: str = Field(min_length=1, max_length=20_000, examples=["12 + 7 = 20\n20 - 5 = 15"])
+    text: str | None = Field(None, min_length=1, max_length=_MOST_TEXT, examples=["12 + 7 = 20\n20 - 5 = 15"])
+    messages: list[dict[str, Any]] | None = Field(
+        None,
+        min_length=1,
+        description="A conversation, in place of text. Each message has a role and content.",
+    )
     read: Name | None = Field(None, description="Where to read. Default: as `featurestore score` does.")
+    roles: Name | Names | None = Field(
+        None, description="The turns to read. Default: as the probe was trained."
+    )
+
+    @model_validator(mode="after")
+    def _has_one_input(self) -> Self:
+        if (self.text is None) == (self.messages is None):
+            raise ValueError("give either text or messages")
+        if not all("role" in m and {"content", "tool_calls"} & set(m) for m in self.messages or ()):
+            raise ValueError("each of the messages needs a role and content")
+        if len(json.dumps(self.messages, ensure_ascii=False)) > _MOST_TEXT:
+            raise ValueError(f"messages may have at most {_MOST_TEXT:,} characters, as JSON")
+        return self
+
+
+@contextmanager
+def _until_abandoned() -> Iterator[None]:
+    """Ends a forward pass at the model's next module, in whichever thread it runs."""
+    from torch.nn.modules.module import register_module_forward_pre_hook
+
+    unwanted = abandoned.get()
+
+    def check(*_: Any) -> None:
+        if unwanted.is_set():
+            raise CancelledError
+
+    with register_module_forward_pre_hook(check):
+        yield
 
 
 def router(service: Service) -> APIRouter:
@@ -35,27 +75,26 @@ def router(service: Service) -> APIRouter:
     monitors: dict[str, Any] = {}  # by entry, so that a replaced probe gets a new one
 
     def run(body: ScoreRequest) -> Any:
-        entry = store.probes._entry(body.probe)
+        snapshot = service.repository.snapshot()
+        entry = probe_entry(snapshot, body.probe)
         if entry not in monitors:
-            monitors[entry] = Monitor(store.probes[body.probe], store=store)
+            monitors[entry] = Monitor(read_probe(snapshot, body.probe), store=store)
             if len(monitors) > _MONITORS:
                 del monitors[next(iter(monitors))]
-        return monitors[entry].score_text(body.text, read=body.read).to_dict()
-
-    @routes.get("/probes", **documented(NoOptions))
-    def probes(request: Request) -> list[dict[str, Any]]:
-        """The saved probes, without their directions."""
-        parse(NoOptions, request)
-        return [store.probes[name].summary() for name in store.probes]
+        with _until_abandoned():
+            if body.text is None:
+                return monitors[entry].score(body.messages, read=body.read, roles=body.roles).to_dict()
+            return monitors[entry].score_text(body.text, body.read, body.roles).to_dict()
 
     @routes.post("/score", response_model=Scored, **documented(NoOptions))
     async def score(body: ScoreRequest, request: Request) -> Any:
-        """Run a text through a saved probe's model, and score each step. The first call loads the model."""
+        """Run a text or a conversation through a saved probe's model. The first call loads the model."""
         parse(NoOptions, request)
+        await refuse_repeated_keys(request)
         if body.read and body.read.startswith(
             "regex:"
         ):  # a pattern that backtracks would hold the GIL for good
             raise InputError("read: a server runs no caller's regex. Use `featurestore score` for that.")
-        return await service.model.run(lambda: run(body))
+        return await service.model.run(lambda: run(body), request)
 
     return routes

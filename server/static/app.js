@@ -1,69 +1,86 @@
-// Draws the view that the URL names.
+// Draws the whole page from the URL and the store.
 
-import { hasToken, request, setToken } from "./api.js";
-import { datasetsView } from "./datasets.js";
-import { empty, failure, field, fill, h, loading } from "./dom.js";
-import { carried, PROBE_VIEWS, probeView } from "./probe.js";
-import { current, link } from "./route.js";
-import { scoreView } from "./score.js";
-import { sqlView } from "./sql.js";
+import { button, empty, failure, field, loading, toast } from "./parts/basics.js";
+import { audit } from "./questions/audit.js";
+import { layers, slices, sweep } from "./questions/grids.js";
+import { projection } from "./questions/projection.js";
+import { setToken, token } from "./state/api.js";
+import { drawWith, redraw } from "./state/redraw.js";
+import { dropUnused } from "./state/resources.js";
+import { amend, current, link, views } from "./state/route.js";
+import { refresh, store } from "./state/store.js";
+import { html, nothing, render } from "./vendor/lit-html.js";
+import { datasets } from "./views/datasets.js";
+import { examples } from "./views/examples.js";
+import { past } from "./views/history.js";
+import { score } from "./views/score.js";
+import { sql } from "./views/sql.js";
 
-const VIEWS = new Map([
-  ["datasets", ["Datasets", datasetsView]],
-  ...Object.entries(PROBE_VIEWS).map(([name, { title }]) => [name, [title, probeView]]),
-  ["sql", ["SQL", sqlView]],
-  ["score", ["Score", scoreView]],
-]);
-const main = document.querySelector("main");
-let visit = new AbortController();
-let question = {}; // the last probe view's options, which the other probe views start from
-let schema;
-
-function drawTabs(active) {
-  const names = [...VIEWS.keys()].filter((name) => name !== "score" || schema?.paths["/score"]);
-  const tab = (name) => {
-    const href = link(name, name in PROBE_VIEWS ? carried(question, name) : {});
-    return h("a", { href, "aria-current": name === active && "page" }, VIEWS.get(name)[0]);
-  };
-  fill(document.querySelector("nav"), names.map(tab));
-}
+const LOOK_EVERY_MS = 3000;
+const VIEWS = { datasets, examples, sweep, layers, slices, projection, audit, history: past, sql, score };
+for (const [name, view] of Object.entries(VIEWS)) views.set(name, view);
+const look = () => refresh().catch(() => {}); // a failure is drawn from `store.problem`
+let drawnVersion = "";
 
 function tokenForm() {
-  const input = h("input", { type: "password", required: true, pattern: "[ -~]+", autocomplete: "off" });
-  const onsubmit = (event) => {
+  /** @param {SubmitEvent & {target: HTMLFormElement}} event */
+  async function submit(event) {
     event.preventDefault();
-    setToken(input.value.trim());
-    draw();
-  };
-  const why = hasToken()
-    ? h("p.notice", { role: "alert" }, "That is not this server's token.")
-    : h("p", {}, "Whoever started it set FEATURESTORE_TOKEN. This tab keeps it until you close it.");
-  const form = h("form.token", { onsubmit }, field("Token", input), h("button.primary", {}, "Open"));
-  return h("div.card", {}, empty("This server needs its token", why, form));
-}
-
-async function draw() {
-  visit.abort();
-  const { signal: leaving } = (visit = new AbortController());
-  const { view, options } = current();
-  const [title, make] = VIEWS.get(view) ?? [];
-  document.title = `${title ?? "Not found"} · Feature store`;
-  drawTabs(view);
-  fill(main, loading("Loading…"));
-  try {
-    let datasets;
-    [schema, datasets] = await Promise.all([schema ?? request("openapi.json"), request("datasets", { signal: leaving })]);
-    leaving.throwIfAborted();
-    drawTabs(view);
-    const onoptions = (changed) => ((question = changed), drawTabs(view));
-    const content = make
-      ? await make({ datasets, schema, view, options, leaving, onoptions })
-      : h("div.card", {}, empty("There is no such view", h("a", { href: "#datasets" }, "See the datasets")));
-    if (!leaving.aborted) fill(main, content);
-  } catch (error) {
-    if (!leaving.aborted) fill(main, error.status === 401 ? tokenForm() : failure(error, draw));
+    setToken(event.target.token.value.trim());
+    await look();
+    redraw();
   }
+  const why = token()
+    ? html`<p class="notice" role="alert">The token that this tab holds is not this server's token.</p>`
+    : html`<p>Whoever started it set FEATURESTORE_TOKEN. This tab keeps it until you close it.</p>`;
+  const input = html`<input name="token" type="password" required pattern="[ -~]+" autocomplete="off" />`;
+  const form = html`<form class="token" @submit=${submit}>${field("Token", input)}<button class="primary">Open</button></form>`;
+  return html`<div class="card">${empty("This server needs its token", why, form)}</div>`;
 }
 
-addEventListener("hashchange", draw);
-draw();
+/** @param {View | undefined} view */
+function content(view) {
+  if (store.problem?.status === 401) return tokenForm();
+  if (!store.version) return store.problem ? failure(store.problem, look) : loading("Loading…");
+  if (!view) {
+    return html`<div class="card">${empty("There is no such view", html`<a href="#datasets">See the datasets</a>`)}</div>`;
+  }
+  amend(view.defaults?.(current().options) ?? {});
+  const away = html`<p class="notice away" role="status">
+    ${store.problem?.message} The store may have changed since this was drawn. ${button("Look again", look)}</p>`;
+  return html`${store.problem ? away : nothing}${view.draw(current().options)}`;
+}
+
+/** @param {string} active */
+function tabs(active) {
+  const shown = [...views].filter(([name]) => name !== "score" || name === active || store.paths["/score"]);
+  return shown.map(
+    ([name, { title }]) => html`<a href=${link(name)} aria-current=${name === active ? "page" : nothing}>${title}</a>`,
+  );
+}
+
+drawWith(() => {
+  const { view } = current();
+  // A result keeps its height while the next one loads, so that nothing moves under the pointer.
+  const bodies = [...document.querySelectorAll("div.body")].map((body) => /** @type {HTMLElement} */ (body));
+  for (const [body, height] of bodies.map((body) => /** @type {const} */ ([body, body.offsetHeight]))) {
+    body.style.setProperty("--height", `${height}px`);
+  }
+  document.title = `${views.get(view)?.title ?? "Not found"} · Feature store`;
+  render(content(views.get(view)), /** @type {HTMLElement} */ (document.querySelector("main")));
+  render(tabs(view), /** @type {HTMLElement} */ (document.querySelector("nav")));
+  dropUnused();
+  if (drawnVersion && drawnVersion !== store.version) toast("The store has changed, and the page has followed it");
+  drawnVersion = store.version;
+});
+
+addEventListener("hashchange", () => {
+  redraw();
+  look();
+});
+document.addEventListener("visibilitychange", () => document.hidden || look());
+redraw();
+for (;;) {
+  if (!document.hidden || !store.version) await look();
+  await new Promise((resolve) => setTimeout(resolve, LOOK_EVERY_MS));
+}

@@ -1,0 +1,1 @@
+"""The subcommands of `featurestore` that ask probe questions."""

@@ -1,0 +1,191 @@
+"""`featurestore probe …` and `featurestore steering`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import analyses
+import featurestore
+from analyses.cli.questions import PlotOption, show
+from featurestore import query
+from featurestore.cli.common import JsonOption, StoreOption, new_app, print_json
+from featurestore.cli.flags import with_flags
+from featurestore.errors import ConflictError, listing
+from featurestore.opening import open_local
+from featurestore.support.display import columns_text, text_table, visible
+from featurestore.support.progress import say
+
+if TYPE_CHECKING:
+    from featurestore.probes import SavedProbe
+
+ReplaceOption = Annotated[bool, typer.Option("--replace", help="Replace what has the same name.")]
+
+probe = new_app("Fit, keep, apply and share probes.", name="probe")
+
+
+def _flagging_facts(saved: SavedProbe) -> dict[str, str]:
+    from featurestore.probes.saved import flagging
+
+    threshold, fpr, calibration = flagging(saved)
+    bound = "" if saved.fpr_bound is None else f"; at most {saved.fpr_bound:.1%}, with 95% confidence"
+    unit = "chains" if saved.per == "chain" else "rows"
+    facts = {
+        "1 means": saved.label_means,
+        "threshold": f"{threshold:.3f}, for a false-positive rate of {100 * fpr:g}% of {unit}{bound}",
+    }
+    if saved.live_threshold is not None:
+        facts["live"] = (
+            f"{saved.live_threshold:.3f}, for that rate of chains that are tested at each row as it comes"
+        )
+    return facts | {"probability": "sigmoid({:.3f} × score {:+.3f})".format(*calibration)}
+
+
+def _predicting_facts(saved: SavedProbe) -> dict[str, str]:
+    classes = {"classes": listing(saved.names)} if saved.task == "classes" else {}
+    return {"predicts": saved.label_means, **classes}
+
+
+def _describe(saved: SavedProbe, json: bool) -> None:
+    if json:
+        return print_json(saved.summary())
+    asked, read = saved.training["query"], saved.prompt.get("read", "tokens chosen elsewhere")
+    pooling = [f"{name} {asked[name]}" for name in ("pool", "aggregate") if asked.get(name, "none") != "none"]
+    unit = "chains" if saved.scores_chains and asked.get("aggregate", "none") == "none" else "rows"
+    facts = {
+        "probe": f"{saved.name}: {', '.join([asked['probe'], *pooling])}, layer {saved.layer} ({saved.site}), "
+        f"width {saved.width}",
+        "model": f"{saved.model}, weights {saved.weights_id}, {saved.dtype}",
+        "trained on": f"{saved.training['n_train']} {unit} of {asked['train']}, read at {read}",
+        **({"tokens": saved.token_where} if saved.token_where else {}),
+        **({"erased": asked["erase"]} if asked.get("erase") else {}),
+        **(_flagging_facts(saved) if saved.task == "binary" else _predicting_facts(saved)),
+    }
+    for key, value in facts.items():
+        print(f"{key:12} {visible(value)}")
+    keys = ["value", "ci_low", "ci_high", *["chance"] * (saved.task != "binary")]
+    rows = [[name, *map(own.get, keys)] for name, own in saved.metrics.items()]
+    print("\n" + columns_text([f"out of fold, by {saved.level}", *keys], rows))
+    if saved.metrics[saved.metric].get("ci_low") is not None:
+        print("95% intervals resample the test rows under fixed probes.")
+    if saved.by_length:
+        print("\nBy the number of rows read in a chain:\n" + text_table(saved.by_length))
+
+
+@probe.command()
+@with_flags(query.FitQuery)
+def fit(
+    name: str,
+    replace: ReplaceOption = False,
+    store: StoreOption = None,
+    json: JsonOption = False,
+    **options: Any,
+) -> None:
+    """Fit a probe on a whole slice, and save it in the store."""
+    _describe(analyses.fit_probe(store, name, replace=replace, **options), json)
+
+
+@probe.command()
+def ls(store: StoreOption = None, json: JsonOption = False) -> None:
+    """List the saved probes."""
+    probes = featurestore.open(store).probes
+    saved = [probes[name] for name in probes]
+    if json:
+        return print_json([item.summary() for item in saved])
+    if not saved:
+        return say("The store has no probes yet. Save one with `featurestore probe fit`.")
+    rows = [
+        [
+            p.name,
+            p.model,
+            p.layer,
+            p.training["query"]["train"],
+            p.metric,
+            p.metrics[p.metric]["value"],
+            p.threshold,
+            p.level,
+        ]
+        for p in saved
+    ]
+    print(columns_text(["probe", "model", "layer", "train", "metric", "value", "threshold", "level"], rows))
+
+
+@probe.command("show")
+def show_probe(name: str, store: StoreOption = None, json: JsonOption = False) -> None:
+    """Show a probe's model, training slice, metrics and threshold."""
+    saved = featurestore.open(store).probes[name]
+    _describe(saved, json)
+    for warning in saved.warnings:
+        say(f"Warning: {warning}")
+
+
+@probe.command()
+@with_flags(query.ApplyQuery)
+def apply(
+    name: str, plot: PlotOption = None, store: StoreOption = None, json: JsonOption = False, **options: Any
+) -> None:
+    """Score a stored slice with a probe."""
+    show(analyses.apply_probe(store, name, **options), json, plot, warn=False)
+
+
+@probe.command()
+def cosine(
+    names: Annotated[list[str] | None, typer.Argument(help="Default: all probes.")] = None,
+    store: StoreOption = None,
+    json: JsonOption = False,
+) -> None:
+    """Show the cosines between probes' directions."""
+    probes = featurestore.open(store).probes
+    chosen = names or list(probes)
+    saved = {name: probes[name] for name in chosen}
+    spaces = {name: (p.weights_id, p.site) for name, p in saved.items() if p.direction is not None}
+    # Probes that were named are refused if they do not match; in a table of all, their cell is empty.
+    table = {
+        a: {b: probes.cosine(a, b) if names or spaces.get(a, 0) == spaces.get(b, 1) else None for b in saved}
+        for a in saved
+    }
+    if json:
+        return print_json(table)
+    print(text_table([{"": name, **row} for name, row in table.items()]) or "The store has no probes yet.")
+
+
+@probe.command()
+def rm(name: str, store: StoreOption = None, json: JsonOption = False) -> None:
+    """Remove a probe and its steering measurements."""
+    open_local(store).probes.remove(name)
+    print_json({"removed": name}) if json else print(f"Removed probe {name}.")
+
+
+@probe.command()
+def export(
+    name: str,
+    out: Annotated[Path, typer.Option(help="A .safetensors or .json file.")],
+    replace: ReplaceOption = False,
+    store: StoreOption = None,
+    json: JsonOption = False,
+) -> None:
+    """Write a probe to a file."""
+    if out.exists() and not replace:
+        raise ConflictError(f"{out} exists. Pass --replace, or choose another --out.")
+    featurestore.open(store).probes[name].save(out)
+    print_json({"path": str(out)}) if json else print(f"Wrote {out}.")
+
+
+@probe.command("import")
+def import_probe(
+    file: Path,
+    name: Annotated[str | None, typer.Option(help="Default: the name in the file.")] = None,
+    replace: ReplaceOption = False,
+    store: StoreOption = None,
+    json: JsonOption = False,
+) -> None:
+    """Read a probe from a file into the store, which is made if there is none."""
+    saved = featurestore.SavedProbe.load(file)
+    _describe(open_local(store, create=True).probes.add(saved, name=name, replace=replace), json)
+
+
+def steering(name: str, plot: PlotOption = None, store: StoreOption = None, json: JsonOption = False) -> None:
+    """Show the dose-response curve that `ingest steer` measured for a probe."""
+    show(analyses.steering(store, name), json, plot, warn=False)

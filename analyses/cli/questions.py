@@ -1,0 +1,146 @@
+"""`featurestore auc`, `evaluate`, `sweep` and the other questions, `study` and `replay`."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import analyses
+from featurestore import query
+from featurestore.cli.common import JsonOption, StoreOption, print_json
+from featurestore.cli.flags import with_flags
+from featurestore.errors import InputError
+from featurestore.options import Options
+from featurestore.support.display import text_table
+from featurestore.support.progress import say
+
+if TYPE_CHECKING:
+    from analyses.results import Result
+
+_FIGURES: dict[str, dict[str, Any]] = {
+    ".png": {"ppi": 200},
+    ".pdf": {},
+    ".svg": {},
+    ".html": {"inline": True},
+}
+
+
+def _figure(path: Path | None) -> Path | None:
+    if path and (path.suffix not in _FIGURES or not path.parent.is_dir()):
+        raise InputError(f"--plot takes a {', '.join(_FIGURES)} file in a folder that exists, not {path}.")
+    return path
+
+
+PlotOption = Annotated[
+    Path | None, typer.Option(help="Save the figure as .png, .pdf, .svg or .html.", callback=_figure)
+]
+WorkersOption = Annotated[
+    int | None, typer.Option(help="Spread the layers over this many local Dask workers.")
+]
+SchedulerOption = Annotated[str | None, typer.Option(help="Spread them over this Dask scheduler's workers.")]
+
+
+def show(result: Result, json: bool, plot: Path | None, warn: bool = True) -> None:
+    if json:
+        print_json(result.to_dict())
+    else:
+        print(result, flush=True)
+        if result.query.get("scores"):
+            print("\n" + text_table(dict(result)["scores"].to_pylist()), flush=True)
+    for warning in result.warnings if warn else ():
+        say(f"Warning: {warning}")
+    if plot:
+        result.plot().save(plot, **_FIGURES[plot.suffix])
+
+
+@contextmanager
+def _counter() -> Iterator[Callable[[int, int], None] | None]:
+    """In a terminal, a line that counts the fits and then goes away."""
+    if not sys.stderr.isatty():
+        yield None
+        return
+    try:
+        yield lambda done, total: print(f"\r{done}/{total} fits", end="", file=sys.stderr) if total else None
+    finally:
+        print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+
+
+def _answer(
+    name: str,
+    store: str | None,
+    json: bool,
+    plot: Path | None,
+    options: dict[str, Any],
+    workers: int | None = None,
+    scheduler: str | None = None,
+) -> None:
+    from analyses.api import ask
+    from analyses.support.execution import Execution
+
+    with _counter() as report:
+        result = ask(name, store, options, workers, scheduler, Execution(report=report))
+    show(result, json, plot)
+
+
+def _command(name: str, model: type[Options], spreads: bool = False) -> Callable[..., None]:
+    def alone(
+        plot: PlotOption = None, store: StoreOption = None, json: JsonOption = False, **options: Any
+    ) -> None:
+        _answer(name, store, json, plot, options)
+
+    def spread(
+        workers: WorkersOption = None,
+        scheduler: SchedulerOption = None,
+        plot: PlotOption = None,
+        store: StoreOption = None,
+        json: JsonOption = False,
+        **options: Any,
+    ) -> None:
+        _answer(name, store, json, plot, options, workers, scheduler)
+
+    command: Any = spread if spreads else alone
+    command.__doc__ = model.__doc__
+    return with_flags(model)(command)
+
+
+auc = _command("auc", query.AucQuery)
+evaluate = _command("evaluate", query.EvaluateQuery)
+sweep = _command("sweep", query.SweepQuery, spreads=True)
+matrix = _command("matrix", query.MatrixQuery, spreads=True)
+ensemble = _command("ensemble", query.EnsembleQuery)
+compare = _command("compare", query.CompareQuery)
+controls = _command("controls", query.ControlsQuery)
+project = _command("project", query.ProjectQuery)
+
+
+@with_flags(query.StudyOptions)
+def study(
+    name: Annotated[str, typer.Argument(metavar="audit|cross-position|cross-format")],
+    out: Annotated[Path, typer.Option(help="The folder for the report, tables and figures.")],
+    store: StoreOption = None,
+    json: JsonOption = False,
+    **options: Any,
+) -> None:
+    """Audit a probe against cheaper signals, or reproduce a paper with the controls that it lacks."""
+    result = analyses.study(store, name, out=out, **options)
+    if json:
+        return print_json(result.to_dict())
+    print(result)
+    print(f"\nThe report is {out / 'report.html'}.")
+
+
+def replay(
+    result: Annotated[str, typer.Argument(metavar="ID_OR_FILE")],
+    store: StoreOption = None,
+    json: JsonOption = False,
+) -> None:
+    """Ask the question of a history id, a --json result or a PNG again. Exits 1 if the numbers differ."""
+    found = analyses.replay(store, result)
+    print_json(found.to_dict()) if json else print(found)
+    if not found.matches:
+        raise typer.Exit(1)

@@ -1,0 +1,1 @@
+"""A question's examples, target, folds and features."""

@@ -1,0 +1,352 @@
+"""The rows that one question is about: their target, groups and chains."""
+
+from __future__ import annotations
+
+import copy
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from analyses.data import columns
+from analyses.data.sequences import Runs, Sequences
+from analyses.data.targets import Binary, Target, require_one_value
+from analyses.support.arrays import Array
+from analyses.support.execution import Execution
+from featurestore.disk.datasets import Dataset
+from featurestore.errors import Caution, InputError, listing
+from featurestore.query import Fitting
+from featurestore.reading import slices
+from featurestore.reading.catalog import quoted
+from featurestore.reading.snapshot import Snapshot
+from featurestore.selection import LocalSelection, chosen_rows
+from featurestore.support import labels as spelling
+from featurestore.support.token_kinds import token_kind
+
+_OPPOSITE = {"error": "true", "true": "error"}
+
+# A slice's name, and the condition on its rows.
+SliceKey = tuple[str, str | None]
+
+
+@dataclass(frozen=True, eq=False)
+class Slice:
+    name: str
+    datasets: tuple[Dataset, ...]
+    rows: Array  # the labelled ones, rising
+    unlabelled: Array
+
+
+def _codes(values: pa.ChunkedArray) -> tuple[Array, pa.Array]:
+    """A number for each value, in the values' own order and -1 for null, and the distinct values."""
+    distinct = pc.unique(values).drop_null()
+    distinct = distinct.take(pc.sort_indices(distinct))
+    return pc.index_in(values, distinct).fill_null(-1).to_numpy().astype(np.int64), distinct
+
+
+def but_last(layers: list[int], last: int | None) -> list[int]:
+    """Without the model's last hidden state, unless there is no other."""
+    return [layer for layer in layers if layer != last] or layers
+
+
+class Examples:
+    """Every row of the question's datasets, numbered through. The keywords are the question's options.
+
+    After `by_chain`, an example is a sequence, which `sequences` makes of the examples of `stored`.
+    """
+
+    sequences: Sequences | None = None
+    made_of: Examples | None = None
+    is_whole: Array | bool = True  # whether a sequence has all of its chain's rows
+
+    def __init__(
+        self,
+        snapshot: Snapshot,
+        wanted: Sequence[SliceKey],
+        execution: Execution,
+        *,
+        model: str | None,
+        dataset: str | None,
+        flip: str | None,
+        target: str,
+        group_by: str | None,
+        counts_chains: bool = False,
+        task: str = "binary",
+    ) -> None:
+        self.snapshot, self.target_name = snapshot, target
+        chosen = {
+            key: dict(chosen_rows(snapshot, key[0], dataset, model, None, key[1]))
+            for key in dict.fromkeys(wanted)
+        }
+        for (name, _), parts in chosen.items():
+            chains = (pc.unique(snapshot.examples(d)["chain_id"].take(rows)) for d, rows in parts.items())
+            execution.admit(
+                name, sum(map(len, parts.values())), sum(map(len, chains)) if counts_chains else None
+            )
+        used = {dataset for parts in chosen.values() for dataset in parts}
+        self.datasets = [dataset for dataset in snapshot.datasets if dataset in used]
+        sizes = [dataset.states.n_rows for dataset in self.datasets]
+        self.selection = LocalSelection(
+            snapshot, [(d, np.arange(n)) for d, n in zip(self.datasets, sizes, strict=True)]
+        )
+        self.meta = self.selection.meta
+        self.dataset_index = np.repeat(np.arange(len(sizes)), sizes)
+        self.model = self.datasets[0].model
+        self.last_layer: int | None = self.datasets[0].states.last_layer
+
+        self.flipped = {d.name for d in slices.narrow(snapshot.datasets, flip, None)} if flip else set()
+        self._check_meanings()
+        starts = dict(zip(self.datasets, np.cumsum([0, *sizes]), strict=False))
+        members = {
+            key: np.sort(np.concatenate([starts[dataset] + part for dataset, part in parts.items()]))
+            for key, parts in chosen.items()
+        }
+        for (name, where), rows in members.items():
+            if not len(rows):
+                raise InputError(f"No row of {name!r} meets the condition {where!r}. Loosen it.")
+        self.target, self.cautions = self._read_target(task, np.concatenate(list(members.values())))
+        self.groups, self.group_names = _codes(self._group_ids(group_by))
+
+        self.slices: dict[SliceKey, Slice] = {}
+        for key, parts in chosen.items():
+            rows = members[key]
+            known = self.target.take(rows).known
+            own = tuple(dataset for dataset in self.datasets if dataset in parts)
+            self.slices[key] = Slice(key[0], own, rows[known], rows[~known])
+            if self.target.kind != "binary":
+                self.cautions += columns.left_out("The target", key[0], int((~known).sum()), len(rows))
+
+    @classmethod
+    def of(
+        cls,
+        snapshot: Snapshot,
+        question: Fitting,
+        wanted: Sequence[SliceKey],
+        model: str | None,
+        execution: Execution,
+    ) -> Examples:
+        options = {name: getattr(question, name) for name in ("dataset", "flip", "target", "group_by")}
+        options["task"] = dict(question).get("task", "binary")
+        wanted = [*wanted, *([(question.erase_on, None)] if question.erase_on else [])]
+        examples = cls(
+            snapshot, wanted, execution, model=model, counts_chains=question.scores_chains, **options
+        )
+        for part in examples.slices.values() if question.target == "label" else ():
+            if not len(part.rows) and part.name != question.erase_on and (own := part.datasets[0].target):
+                raise InputError(
+                    f"{part.name!r} has no binary labels: its target is {listing(own.fields)} ({own.task}). "
+                    "Ask evaluate, or give a comparison as the target."
+                )
+        return examples.by_chain() if question.fits_chains else examples
+
+    @property
+    def stored(self) -> Examples:
+        """With an example for each stored row."""
+        return self if self.made_of is None else self.made_of
+
+    def in_order(self, rows: Array) -> tuple[Array, Runs]:
+        """The order that lays these rows' sequences end to end, and the run of each."""
+        chains = self.chains[rows]
+        order = np.lexsort([*(self.integers(name)[rows] for name in ("step", "token_index")), chains])
+        return order, Runs(np.unique(chains, return_counts=True)[1])
+
+    def _sequences_of(self, rows: Array) -> dict[tuple[int, bytes], Array]:
+        order, runs = self.in_order(rows)
+        return {(int(self.chains[own[0]]), own.tobytes()): own for own in runs.split(rows[order])}
+
+    def by_chain(self) -> Examples:
+        """An example for each sequence of each slice, labelled by any of its rows and described by its last.
+
+        Every whole chain is an example too, so that the folds are the same as for rows, whatever the slices.
+        """
+        whole = self._sequences_of(np.arange(len(self)))
+        of_slice = {
+            key: self._sequences_of(np.union1d(s.rows, s.unlabelled)) for key, s in self.slices.items()
+        }
+        members = whole | {key: rows for own in of_slice.values() for key, rows in own.items()}
+        numbers = {key: number for number, key in enumerate(sorted(members))}
+        sequences, pooled = Sequences([members[key] for key in numbers]), copy.copy(self)
+        rows, runs = sequences.members(np.arange(len(numbers)))
+        pooled.sequences, pooled.made_of, pooled.slices = sequences, self, {}
+        pooled.is_whole = np.array([key in whole for key in numbers])
+        pooled.meta, pooled.target = self.meta.take(sequences.last), self.target.take(rows).pooled(runs)
+        for name in ("dataset_index", "groups", "chains", "texts"):
+            setattr(pooled, name, getattr(self, name)[sequences.last])
+        is_mixed = runs.max(self.groups[rows] != runs.spread(pooled.groups))
+        for key, part in self.slices.items():
+            own = np.array([numbers[sequence] for sequence in of_slice[key]])
+            if is_mixed[own].any():
+                chain = pooled.meta["chain_id"][int(own[is_mixed[own]][0])].as_py()
+                raise InputError(
+                    f"The rows of chain {chain!r} lie in several groups, so it cannot be pooled and kept on one side "
+                    "of a split. Give each chain one group, for instance by group_by=chain_id."
+                )
+            stored, own_runs = sequences.members(own)
+            require_one_value(self.target.take(stored), own_runs, part.name)
+            known = pooled.target.take(own).known
+            pooled.slices[key] = Slice(part.name, part.datasets, own[known], own[~known])
+        return pooled
+
+    def stored_rows(self, rows: Array) -> Array:
+        """Those of `stored` that these examples are made of."""
+        return self.sequences.members(rows)[0] if self.sequences else rows
+
+    def __len__(self) -> int:
+        return len(self.meta)
+
+    def meaning(self, dataset: Dataset, of_label: bool = False) -> str:
+        """What label 1 means, after any flip."""
+        means = dataset.metadata.label_means if of_label or self.target_name == "label" else self.target_name
+        return _OPPOSITE.get(means, f"not {means}") if dataset.name in self.flipped else means
+
+    def _check_meanings(self) -> None:
+        # A target made from the label has the label's opposite meanings too, unless it tells the datasets apart.
+        words = set(re.findall(r"\w+", self.target_name.lower()))
+        of_label = "label" in words and "dataset" not in words
+        by_meaning = {self.meaning(dataset, of_label): dataset.name for dataset in self.datasets}
+        if set(_OPPOSITE) <= set(by_meaning):
+            raise InputError(
+                f"Label 1 means error in {by_meaning['error']} and true in {by_meaning['true']}"
+                f"{', after the flip' if self.flipped else ''}, so an AUC would read backwards. "
+                f"Invert one of them: --flip {by_meaning['true']} (flip= in Python)."
+            )
+
+    def _evaluate(self, dataset: Dataset, expression: str) -> list[Any]:
+        is_column = expression in dataset.metadata.extra_types
+        return list(
+            self.snapshot.evaluate(dataset, quoted(expression) if is_column else expression).to_pylist()
+        )
+
+    def values(self, expression: str, datasets: Sequence[Dataset] | None = None) -> list[Any]:
+        """A column's or an SQL expression's value for each example, and None outside any `datasets`."""
+        values = [
+            value
+            for item in self.datasets
+            for value in (
+                self._evaluate(item, expression)
+                if datasets is None or item in datasets
+                else [None] * item.states.n_rows
+            )
+        ]
+        return [values[row] for row in self.sequences.last] if self.sequences else values
+
+    def expressions(self, text: str) -> list[str]:
+        """Those that commas part, unless the whole is a field's name."""
+        is_field = any(text in dataset.metadata.extra_types for dataset in self.datasets)
+        return [text] if is_field else columns.expressions(text)
+
+    def _target_columns(self, task: str) -> tuple[str, dict[str, list[Any]]]:
+        """The task, as far as the datasets say, and each expression's values."""
+        defaults = {dataset: dataset.target for dataset in self.datasets if dataset.target}
+        if self.target_name != "label" or not defaults:
+            names = self.expressions(self.target_name)
+            stored = {own.task for own in defaults.values() if set(names) <= set(own.fields)}
+            task = stored.pop() if task == "auto" and len(stored) == 1 else task
+            return task, {name: self.values(name) for name in names}
+        first, *others = defaults.values()
+        labelled = [
+            d for d in self.datasets if d.metadata.counts["n_positive"] + d.metadata.counts["n_negative"]
+        ]
+        if labelled or any(own != first for own in others):
+            held = (
+                f"{d.name} has {','.join(d.target.fields) if d.target else 'label'}" for d in self.datasets
+            )
+            raise InputError(f"The default targets differ: {listing(held)}. Name one for all with target.")
+        found = {name: self.values(name, list(defaults)) for name in first.fields}
+        names = first.fields
+        self.target_name = (
+            names[0] if len(names) == 1 else ",".join(n if n.isidentifier() else quoted(n) for n in names)
+        )
+        return first.task if task == "auto" else task, found
+
+    def _read_target(self, task: str, used: Array) -> tuple[Target, list[Caution]]:
+        """Only the `used` rows decide the task, and which classes there are."""
+        is_label = self.target_name == "label" and not any(dataset.target for dataset in self.datasets)
+        if task == "binary" or (task == "auto" and is_label):
+            target: Target = Binary(np.concatenate([self._labels(item) for item in self.datasets]))
+            cautions: list[Caution] = []
+        else:
+            task, found = self._target_columns(task)
+            own = {name: columns.only(values, used) for name, values in found.items()}
+            target, cautions = columns.read(
+                own, task, "The target", "Set task to classes or number to choose."
+            )
+        if not self.flipped:
+            return target, cautions
+        if target.kind != "binary":
+            raise InputError(f"flip inverts binary labels, and the task is {target.kind}. Leave it out.")
+        is_flipped = np.array([dataset.name in self.flipped for dataset in self.datasets])[self.dataset_index]
+        return Binary(np.where(is_flipped & target.known, 1 - target.values, target.values)), cautions
+
+    def _labels(self, dataset: Dataset) -> Array:
+        if self.target_name == "label":
+            column = self.snapshot.examples(dataset)["label"]
+        else:
+            what, remedy = f"The target {self.target_name!r}", "Or predict it as it is, with evaluate."
+            column = pa.array(
+                spelling.binary(self._evaluate(dataset, self.target_name), what, remedy), pa.int32()
+            )
+        return column.fill_null(-1).to_numpy().astype(np.int64)
+
+    def _group_ids(self, expression: str | None) -> pa.ChunkedArray:
+        if expression is None:
+            return self.meta["group_id"]
+        parts = [
+            [spelling.identifier(value) for value in self._evaluate(d, expression)] for d in self.datasets
+        ]
+        for dataset, part in zip(self.datasets, parts, strict=True):
+            if None in part:
+                raise InputError(
+                    f"group_by is empty in row {part.index(None)} of {dataset.name}. Give every row a group, "
+                    f"for instance by coalesce(({expression})::VARCHAR, group_id)."
+                )
+        return pa.chunked_array(parts, pa.string())
+
+    def _within_dataset(self, column: str) -> Array:
+        codes, distinct = _codes(self.meta[column])
+        return np.unique(self.dataset_index * (len(distinct) + 1) + codes + 1, return_inverse=True)[1]
+
+    @cached_property
+    def chains(self) -> Array:
+        return self._within_dataset("chain_id")
+
+    @cached_property
+    def texts(self) -> Array:
+        return _codes(self.meta["text_hash"])[0]
+
+    def mean_index(self, center: str) -> Array:
+        """For each row, which mean is subtracted from it."""
+        return self.dataset_index if center == "dataset" else self._within_dataset(center)
+
+    def integers(self, column: str) -> Array:
+        return self.meta[column].fill_null(-1).to_numpy()
+
+    def rows_of(self, datasets: Sequence[Dataset]) -> Array:
+        """Their rows, or their whole chains."""
+        indexes = [self.datasets.index(dataset) for dataset in datasets]
+        return np.flatnonzero(np.isin(self.dataset_index, indexes) & self.is_whole)
+
+    def layers(self, wanted: Sequence[int] | None = None) -> list[int]:
+        """`wanted`, checked. By default all that every dataset holds."""
+        return slices.shared_layers(self.datasets, wanted)
+
+    def candidate_layers(self, wanted: Sequence[int] | None) -> list[int]:
+        """The layers that a choice inside the folds considers."""
+        return but_last(self.layers(), self.last_layer) if wanted is None else self.layers(wanted)
+
+    def provenance(self) -> list[dict[str, Any]]:
+        return [dataset.provenance() for dataset in self.datasets]
+
+    def token_kinds(self, part: Slice) -> dict[str, float]:
+        counts: Counter[str] = Counter()
+        for item in (
+            self.stored.meta["token"].take(self.stored_rows(part.rows)).drop_null().value_counts().to_pylist()
+        ):
+            counts[token_kind(item["values"])] += item["counts"]
+        return {kind: count / counts.total() for kind, count in counts.items()}

@@ -1,0 +1,148 @@
+"""What a probe predicts: a value for each row, where it is known."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import ClassVar, Protocol, Self
+
+import numpy as np
+
+from analyses.data.sequences import Runs
+from analyses.support.arrays import Array
+from featurestore.errors import InputError
+
+
+class Target(Protocol):
+    kind: ClassVar[str]
+
+    @property
+    def values(self) -> Array: ...
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """Of the classes, or of the numeric columns. A row has a score for each, or just one if there are none."""
+
+    @property
+    def strata(self) -> Array:
+        """Each row's class, which a split should share out evenly. A number has one class."""
+
+    @property
+    def known(self) -> Array:
+        """Whether each row has a value. No other row is trained on or counted in a metric."""
+
+    def take(self, rows: Array) -> Self: ...
+
+    def pooled(self, runs: Runs) -> Self:
+        """One value for each chain, where the rows are chains laid end to end."""
+
+    def conflicts(self, runs: Runs) -> Array:
+        """Whether each of those chains has rows whose values cannot be made one."""
+
+    def balanced(self, weights: Array) -> Array:
+        """The rows' weights with the same total, of which each class has an equal share."""
+
+    def require_variation(self, what: str, remedy: str) -> None:
+        """Refuse known values that leave nothing to predict. `what` names the rows."""
+
+
+def with_values(target: Target, values: Array) -> Target:
+    """Of the same kind, and with the same names."""
+    return type(target)(values, target.names)  # type: ignore[call-arg]
+
+
+def require_one_value(target: Target, runs: Runs, name: str) -> None:
+    if count := int(target.conflicts(runs).sum()):
+        raise InputError(
+            f"The target differs between the rows of {count} chains of {name!r}, so they cannot be pooled. "
+            "Leave out pool and aggregate, or choose a target that holds for a whole chain."
+        )
+
+
+def score_shape(target: Target) -> tuple[int, ...]:
+    """Of one row's scores."""
+    return (len(target.names),) if target.names else ()
+
+
+@dataclass(frozen=True, eq=False)
+class Classes:
+    """Each row's place in `names`, and -1 where it has no class."""
+
+    kind: ClassVar[str] = "classes"
+    values: Array
+    names: tuple[str, ...] = ()
+
+    @property
+    def known(self) -> Array:
+        return self.values >= 0
+
+    @property
+    def strata(self) -> Array:
+        return self.values
+
+    def take(self, rows: Array) -> Self:
+        return replace(self, values=self.values[rows].astype(np.int64, copy=False))
+
+    def pooled(self, runs: Runs) -> Self:
+        return replace(self, values=runs.max(self.values))
+
+    def conflicts(self, runs: Runs) -> Array:
+        return runs.max(self.known & (self.values != runs.spread(self.pooled(runs).values)))
+
+    def balanced(self, weights: Array) -> Array:
+        totals = np.bincount(self.values, weights)
+        return weights * (weights.sum() / np.count_nonzero(totals) / totals[self.values])
+
+    def require_variation(self, what: str, remedy: str) -> None:
+        labels = self.values
+        if not len(labels):
+            raise InputError(f"{what} has no labelled rows. {remedy}")
+        if labels.min() == labels.max():
+            name = repr(self.names[labels[0]]) if self.names else labels[0]
+            raise InputError(f"{what} has one class: all {len(labels)} labelled rows are {name}. {remedy}")
+
+
+class Binary(Classes):
+    """Labels 0 and 1, with one score for both."""
+
+    kind: ClassVar[str] = "binary"
+
+    def conflicts(self, runs: Runs) -> Array:
+        return np.zeros(len(runs.sizes), dtype=bool)  # a chain is positive if any of its rows is
+
+
+@dataclass(frozen=True, eq=False)
+class Number:
+    """(rows, columns) quantities, and NaN where there is none."""
+
+    kind: ClassVar[str] = "number"
+    values: Array
+    names: tuple[str, ...]
+
+    @property
+    def known(self) -> Array:
+        return np.logical_not(np.isnan(self.values).any(axis=1))
+
+    @property
+    def strata(self) -> Array:
+        return np.zeros(len(self.values), dtype=np.int64)
+
+    def take(self, rows: Array) -> Number:
+        return Number(self.values[rows], self.names)
+
+    def pooled(self, runs: Runs) -> Number:
+        return self.take(runs.argmax(self.known))
+
+    def conflicts(self, runs: Runs) -> Array:
+        return runs.max(self.known & (runs.spread(self.pooled(runs).values.T) != self.values.T).any(axis=0))
+
+    def balanced(self, weights: Array) -> Array:
+        return weights
+
+    def require_variation(self, what: str, remedy: str) -> None:
+        if not len(self.values):
+            raise InputError(f"{what} has no rows with a number for {' and '.join(self.names)}. {remedy}")
+        for name, column in zip(self.names, self.values.T, strict=True):
+            if not np.ptp(column):
+                raise InputError(
+                    f"{what} has one value of {name}: {column[0]:g} in {len(column)} rows. {remedy}"
+                )

@@ -1,0 +1,1 @@
+"""Running fits, pooling their scores, and turning scores into metrics and intervals."""

@@ -1,0 +1,220 @@
+"""From a pair's scores to its figures."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from analyses.data.concepts import Concept
+from analyses.data.examples import Examples
+from analyses.data.splits import HELD_OUT, Pair, Splitter, Subset
+from analyses.data.targets import Target, with_values
+from analyses.evaluation import refit
+from analyses.evaluation.bootstrap import Resamples, percentile_interval
+from analyses.evaluation.diagnostics import small_sample
+from analyses.evaluation.measures.numbers import largest_miss
+from analyses.evaluation.metrics import HEADLINE, Sample
+from analyses.evaluation.pooling import ChainPooling
+from analyses.results import SCORES, Cell, Estimate
+from analyses.support.arrays import Array
+from featurestore.errors import Caution, InputError, WarningCode
+
+
+def _vectors(values: Array, is_known: Array | None = None) -> pa.Array:
+    """Plain numbers where there is one column, and else a list for each row."""
+    mask = None if is_known is None else ~is_known
+    if values.shape[1] == 1:
+        return pa.array(values[:, 0], mask=mask)
+    offsets = np.arange(len(values) + 1) * values.shape[1]
+    return pa.ListArray.from_arrays(offsets, values.ravel(), mask=None if mask is None else pa.array(mask))
+
+
+def _outcomes(target: Target, scores: Array) -> dict[str, Any]:
+    labels, known = target.values, target.known
+    if target.kind == "binary":
+        return {"label": pa.array(labels, pa.int32(), mask=~known), "score": scores}
+    if target.kind == "number":
+        return {"label": _vectors(labels, known), "score": _vectors(scores)}
+    names = pa.array(target.names, pa.string())
+    true, predicted = names.take(pa.array(labels, mask=~known)), names.take(scores.argmax(axis=1))
+    return {"label": true, "predicted": predicted, "score": _vectors(scores)}
+
+
+def score_table(examples: Examples, rows: Array, target: Target, scores: Array, folds: Array) -> pa.Table:
+    """`target` is of these rows."""
+    columns = {
+        **{name: examples.meta[name].take(rows) for name in ("dataset", "row", "chain_id")},
+        "group_id": examples.group_names.take(examples.groups[rows]),
+        **_outcomes(target, scores),
+        "fold": pa.array(folds, pa.int32(), mask=folds == HELD_OUT),
+    }
+    return pa.table(columns, schema=SCORES if target.kind == "binary" else None)
+
+
+class Evaluator:
+    """`rows`, `labels` and `folds` are of what a metric counts: test rows, or with `aggregate` each chain's last.
+
+    Its figures take a list of scores, with one array for each of `pairs`.
+    """
+
+    def __init__(self, splitter: Splitter, pair: Pair, must_vary: bool = True) -> None:
+        self.examples, self.options, self.pair = splitter.examples, splitter.options, pair
+        self._splitter = splitter
+        self.metric = HEADLINE[self.examples.target.kind]
+        self._chains = None if self.options.aggregate == "none" else ChainPooling(self.examples, pair.rows)
+        counted = self._chains.last if self._chains else slice(None)
+        self.rows, self.folds = pair.rows[counted], pair.folds[counted]
+        self.labels = self.pooled_labels(self.examples.target.values)
+        self.target = with_values(self.examples.target, self.labels)
+        if must_vary and self._chains:
+            self.target.require_variation(
+                f"Pooled by chain, {pair.test.name!r}",
+                "A chain is positive if any of its rows is. Leave aggregate out, or test on other chains.",
+            )
+
+    @property
+    def _refits(self) -> bool:
+        return self.options.interval == "refit" and self.options.bootstrap > 0
+
+    @cached_property
+    def halves(self) -> list[Subset]:
+        """Of the training rows, where the interval needs them."""
+        options = dict(self.options)
+        choices = self._splitter.folds_choose_C + (
+            options.get("layer") == "cv" or options.get("method") == "top"
+        )
+        return refit.halves(self._splitter, self.pair, choices) if self._refits else []
+
+    @cached_property
+    def pairs(self) -> list[Pair]:
+        """The pair, and then the same with its fits on each of the halves."""
+        return [self.pair, *(self._splitter.restricted(self.pair, half) for half in self.halves)]
+
+    def pooled_labels(self, labels: Array) -> Array:
+        """From a label for each example."""
+        own = labels[self.pair.rows]
+        if self._chains is None:
+            return own
+        return self._chains.target(with_values(self.examples.target, own), self.pair.test.name).values
+
+    def pooled(self, scores: Array) -> Array:
+        """From a score for each of the pair's rows."""
+        return self._chains.pool(scores, self.options.aggregate) if self._chains else scores
+
+    @property
+    def units(self) -> Array:
+        return self.examples.groups[self.rows] if self.options.resample == "groups" else self.rows
+
+    @cached_property
+    def resamples(self) -> Resamples:
+        return Resamples([self.units], self.options.bootstrap, self.options.seed)
+
+    def _resampled(self, scores: Array) -> Array:
+        return self.resamples.apply(
+            self.metric.weighted(Sample(self.pooled(scores), self.labels, self.resamples.units[0]))
+        )
+
+    def values(self, scores: Sequence[Array]) -> Array:
+        """The metric of each array."""
+        return np.array([self.metric.of(self.pooled(own), self.labels) for own in scores])
+
+    def _with_interval(self, values: Array, drawn: Array, bounds: tuple[float, float]) -> Estimate:
+        low, high = percentile_interval(drawn)
+        found = Estimate(value=values[0], ci_low=low, ci_high=high)
+        return refit.widened(found, values[1:], *bounds) if self._refits else found
+
+    def estimate(self, scores: Sequence[Array]) -> Estimate:
+        drawn = self._resampled(scores[0]) if self.options.bootstrap else np.empty(0)
+        return self._with_interval(self.values(scores), drawn, self.metric.bounds)
+
+    def difference(self, first: Sequence[Array], second: Sequence[Array]) -> Estimate:
+        """Of two detectors' metrics, paired in each resample and each refit."""
+        drawn = self._resampled(first[0]) - self._resampled(second[0])
+        return self._with_interval(
+            self.values(first) - self.values(second), drawn, self.metric.bounds_of_difference
+        )
+
+    @cached_property
+    def _facts(self) -> dict[str, Any]:
+        pair, concept = self.pair, self._splitter.concept(self.pair.train)
+        sides = {"train": self.examples.target.values[pair.train_rows], "test": self.labels}
+        counts = {
+            f"n_{side}_{name}": int((labels == label).sum()) if self.target.kind == "binary" else None
+            for side, labels in sides.items()
+            for label, name in enumerate(("negative", "positive"))
+        }
+        return {
+            **counts,
+            "task": self.target.kind,
+            "metric": self.metric.name,
+            "chance": self.metric.chance_for(self.labels),
+            "concept_correlation": concept.correlation if concept else None,
+            "train": pair.train.name,
+            "test": pair.test.name,
+            "protocol": pair.protocol,
+            "interval": self.options.interval,
+            "level": "chain" if self.options.scores_chains else "row",
+            "model": self.examples.model,
+            "n_train": len(pair.train_rows),
+            "n_per_fit": max(len(fit.rows) for fit in pair.fits.values()),
+            "n_test": len(self.labels),
+            "n_train_unlabelled": len(pair.train.unlabelled),
+            "n_test_unlabelled": len(pair.test.unlabelled),
+            "n_dropped": pair.n_dropped,
+        }
+
+    @cached_property
+    def _tested_concept(self) -> Concept | None:
+        """What is erased, on the test slice if that has it."""
+        with suppress(InputError):
+            return (
+                Concept(self.examples, self.options.erase, self.pair.test, False)
+                if self.options.erase
+                else None
+            )
+        return None
+
+    def _concept_left(self, scores: Array) -> float | None:
+        with suppress(InputError):  # it may not vary apart from the target in the rows that are scored
+            return self._tested_concept.left_in(self.pair.rows, scores) if self._tested_concept else None
+        return None
+
+    def cell(self, scores: Sequence[Array], layer: int | None, test_layer: int | None = None) -> Cell:
+        found, pooled = self.estimate(scores), self.pooled(scores[0])
+        last, is_binary = self.examples.last_layer, self.target.kind == "binary"
+        return Cell(
+            layer=layer,
+            test_layer=layer if test_layer is None else test_layer,
+            depth=layer / last if last and layer is not None else None,
+            value=found.value,
+            auc=found.value if is_binary else None,
+            ci_low=found.ci_low,
+            ci_high=found.ci_high,
+            auc_within_folds=self.metric.within_folds(pooled, self.labels, self.folds) if is_binary else None,
+            largest_miss=largest_miss(pooled, self.labels) if self.target.kind == "number" else None,
+            concept_left=self._concept_left(scores[0]),
+            **self._facts,
+        )
+
+    def table(self, pooled: Array) -> pa.Table:
+        return score_table(self.examples, self.rows, self.target, pooled, self.folds)
+
+    def cautions(self) -> list[Caution]:
+        name, examples = self.pair.test.name, self.examples
+        found = small_sample(name, self.target, examples.groups[self.rows], self.options.bootstrap > 0)
+        if (
+            self._chains
+            and self.target.kind == "binary"
+            and np.isin(examples.chains[self.pair.test.unlabelled], examples.chains[self.rows]).any()
+        ):
+            message = (
+                f"Unlabelled rows of {name} are left out of their chains' scores. Where labels stop at the "
+                "first error, that tells the pooling where the error is."
+            )
+            found.append(Caution(WarningCode.UNLABELLED_ROWS_NOT_POOLED, message))
+        return found + ([refit.too_few(self.pair)] if self._refits and not self.halves else [])

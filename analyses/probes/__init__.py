@@ -1,0 +1,1 @@
+"""Fitting probes: one module for each family, and what the families share."""

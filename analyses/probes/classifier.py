@@ -1,0 +1,97 @@
+"""Any scikit-learn classifier or regressor, on standardised principal components."""
+
+from __future__ import annotations
+
+import hashlib
+from dataclasses import dataclass, field
+
+import numpy as np
+from scipy.special import log_softmax
+from sklearn.base import BaseEstimator, clone, is_regressor
+from sklearn.utils.validation import has_fit_parameter
+
+from analyses.data.targets import Target
+from analyses.probes.family import Family
+from analyses.probes.fitted import NEVER
+from analyses.probes.linalg.reduction import Reduction
+from analyses.probes.training import TrainingSet
+from analyses.support.arrays import Array
+from featurestore.errors import InputError
+
+
+@dataclass(frozen=True, eq=False)
+class _ClassifierProbe:
+    classifier: BaseEstimator
+    mean: Array
+    scale: Array
+    axes: Array | None
+    target: Target  # that it was fitted to
+    C: None = None
+    _first_scores: dict[bytes, object] = field(default_factory=dict)
+
+    def score(self, raw: Array) -> Array:
+        # A classifier may round a row by where it lies in the batch, so equal rows take the first one's score.
+        keys = (hashlib.sha256(row + 0.0).digest() for row in raw)  # adding 0 drops the sign of a zero
+        return np.array(list(map(self._first_scores.setdefault, keys, self._decide(raw).tolist())))
+
+    def _decide(self, raw: Array) -> Array:
+        scaled = (raw - self.mean) / self.scale
+        reduced = scaled if self.axes is None else scaled @ self.axes
+        target = self.target
+        if target.kind == "number":
+            return np.asarray(self.classifier.predict(reduced), dtype=np.float64).reshape(len(raw), -1)
+        if hasattr(self.classifier, "decision_function") and (
+            target.kind == "binary" or not hasattr(self.classifier, "predict_proba")
+        ):
+            logs = np.asarray(self.classifier.decision_function(reduced), dtype=np.float64)
+            logs = np.column_stack([np.zeros(len(raw)), logs]) if logs.ndim == 1 else logs
+        else:
+            logs = np.log(np.maximum(self.classifier.predict_proba(reduced).astype(np.float64), 1e-300))
+        if target.kind == "binary":
+            return logs[:, 1] - logs[:, 0]
+        every = np.full((len(raw), len(target.names)), NEVER)
+        every[:, np.unique(target.values)] = logs
+        return log_softmax(every, axis=1)
+
+
+def _seeded(prototype: BaseEstimator, seed: int) -> BaseEstimator:
+    """A clone in which the seed fills every `random_state` that was left unset, in nested parts too."""
+    classifier = clone(prototype)
+    for name, value in classifier.get_params().items():
+        if name.rpartition("__")[2] == "random_state" and value is None:
+            classifier.set_params(**{name: seed})
+        elif hasattr(value, "get_n_splits") and getattr(value, "random_state", seed) is None:
+            value.random_state = seed  # a splitter, which get_params does not look into
+    return classifier
+
+
+def family(prototype: BaseEstimator) -> Family:
+    """Each fit is of a clone of `prototype`."""
+    tells_its_kind = hasattr(prototype, "__sklearn_tags__") or isinstance(prototype, BaseEstimator)
+    tasks = ("number",) if tells_its_kind and is_regressor(prototype) else ("binary", "classes")
+    if "number" not in tasks and not any(
+        hasattr(prototype, name) for name in ("decision_function", "predict_proba")
+    ):
+        raise InputError(
+            f"{prototype!r:.80} gives no scores. Use one with decision_function or predict_proba."
+        )
+
+    def fit(data: TrainingSet, target: Target, C: float) -> _ClassifierProbe:
+        if data.row_weights is not None and not has_fit_parameter(prototype, "sample_weight"):
+            raise InputError(
+                f"{prototype!r:.80} takes no sample_weight, so chains cannot weigh equally. Use another."
+            )
+        extra = {} if data.row_weights is None else {"sample_weight": data.row_weights}
+
+        def on(reduction: Reduction) -> _ClassifierProbe:
+            values = target.values[:, 0] if target.values.shape[1:] == (1,) else target.values
+            fitted = _seeded(prototype, data.options.seed).fit(reduction.matrix.whole(), values, **extra)
+            return _ClassifierProbe(
+                fitted, reduction.scaled.mean, reduction.scaled.scale, reduction.axes, target
+            )
+
+        return data.reduced(on)
+
+    return Family(
+        fit, can_be_saved=False, uses_seed=True, gives_logits=hasattr(prototype, "predict_proba"), tasks=tasks
+    )

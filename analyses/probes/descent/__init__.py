@@ -1,0 +1,1 @@
+"""Training by gradient descent, for the families that have no closed form."""

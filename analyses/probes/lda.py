@@ -1,0 +1,67 @@
+"""Linear discriminant analysis with Ledoit-Wolf shrinkage, as scikit-learn's `solver="lsqr", shrinkage="auto"`."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from analyses.data.targets import Target
+from analyses.probes.family import Family
+from analyses.probes.fitted import LinearProbe, MatrixProbe, Probe
+from analyses.probes.linalg.lapack import Cholesky
+from analyses.probes.training import TrainingSet
+from analyses.support.arrays import Array
+
+
+def _shrinkage(scaled: Array) -> float:
+    """Ledoit and Wolf (2004), for centred rows. Only the smaller of the two Gram matrices is formed."""
+    n, width = scaled.shape
+    lengths = np.einsum("ij,ij->i", scaled, scaled)
+    squared_norm = np.square(scaled @ scaled.T if n < width else scaled.T @ scaled).sum() / n**2
+    distance = squared_norm - (lengths.sum() / n) ** 2 / width
+    noise = (lengths @ lengths / n - squared_norm) / n
+    return float(np.clip(noise / distance, 0, 1)) if distance > 0 else 0.0
+
+
+def _discriminant(features: Array, labels: Array, weights: Array) -> tuple[Array, Array]:
+    """Weights and intercepts of each class's log-odds against the first. The priors are shares of `weights`."""
+    means, priors, parts = [], [], []
+    diagonal = np.zeros(features.shape[1])
+    for label in np.unique(labels):
+        own = weights[labels == label]
+        rows = features[labels == label]
+        means.append(own @ rows / own.sum())
+        priors.append(own.sum() / weights.sum())
+        rows = (rows - means[-1]) * np.sqrt(own / own.mean())[:, None]
+        variance = np.einsum("ij,ij->j", rows, rows) / len(rows)
+        varies = variance > 1e-24 * (1 + means[-1] ** 2)
+        variance[~varies] = 1
+        shrinkage = _shrinkage(rows / np.sqrt(variance))
+        diagonal += priors[-1] * shrinkage * varies.mean() * variance
+        parts.append(rows * np.sqrt(priors[-1] * (1 - shrinkage) / len(rows)))
+    # The covariance is diag(diagonal) + rows.T @ rows. The floor only matters where nothing was shrunk.
+    rows = np.concatenate(parts)
+    diagonal = np.maximum(diagonal, 1e-10 * (np.einsum("ij,ij->", rows, rows) / len(diagonal) or 1))
+    roots = np.sqrt(diagonal)
+    gaps = (np.array(means) - means[0]).T
+    size = np.sqrt(np.einsum("ij,ij->", features, features) / len(features))
+    gaps[:, np.abs(gaps).max(axis=0) < 1e-13 * size] = 0  # the means differ only by rounding
+    rows, gaps = rows / roots, gaps / roots[:, None]
+    if len(rows) < len(diagonal):
+        directions = gaps - rows.T @ Cholesky(rows @ rows.T + np.eye(len(rows))).solve_columns(rows @ gaps)
+    else:
+        directions = Cholesky(rows.T @ rows + np.eye(len(diagonal))).solve_columns(gaps)
+    directions = directions / roots[:, None]
+    middles = (np.array(means) + means[0]) / 2
+    return directions, np.log(np.divide(priors, priors[0])) - np.einsum("ij,ji->i", middles, directions)
+
+
+def fit(data: TrainingSet, target: Target, C: float) -> Probe:
+    weights, biases = data.reduced(
+        lambda r: r.from_weights(*_discriminant(r.matrix.whole(), target.values, data.weights(target)))
+    )
+    if target.kind == "binary":
+        return LinearProbe(weights[1], float(biases[1]))
+    return MatrixProbe.of_classes(weights, biases, np.unique(target.values), len(target.names))
+
+
+FAMILY = Family(fit, gives_logits=True, tasks=("binary", "classes"))

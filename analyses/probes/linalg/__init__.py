@@ -1,0 +1,1 @@
+"""The numerical core of linear probes: standardising, principal components and Newton's method."""

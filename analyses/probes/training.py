@@ -1,0 +1,136 @@
+"""The rows that one probe is fitted on, as its family sees them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import TypeVar
+
+import numpy as np
+
+from analyses.data.features import Features
+from analyses.data.targets import Target
+from analyses.probes.fitted import LinearProbe, MatrixProbe
+from analyses.probes.linalg import quasi_newton
+from analyses.probes.linalg.newton import Solution, minimise
+from analyses.probes.linalg.panels import ImpreciseError, Panels
+from analyses.probes.linalg.reduction import Reduction, first_precision
+from analyses.probes.linalg.ridge_path import RidgePath
+from analyses.probes.linalg.shared_gram import SharedGram
+from analyses.support.arrays import Array
+from analyses.support.execution import Execution
+from featurestore.errors import InputError
+from featurestore.query import Fitting
+
+R = TypeVar("R")
+
+_FLOAT32_C = 100  # under a weaker penalty, directions as small as float32's rounding get weight
+
+
+class TrainingSet:
+    """Some rows of `features`. Fits with other labels or another C share what does not depend on them.
+
+    `row_weights` are the rows' own, before the classes are balanced. `basis` and `rotate` are `Reduction`'s.
+    """
+
+    def __init__(
+        self,
+        features: Features,
+        rows: Array,
+        options: Fitting,
+        execution: Execution,
+        *,
+        row_weights: Array | None = None,
+        rotate: bool = False,
+        basis: Reduction | None = None,
+        shared_gram: SharedGram | None = None,
+    ) -> None:
+        self.features, self.rows, self.options, self.execution = features, rows, options, execution
+        self.row_weights, self._basis, self._shared_gram = row_weights, basis, shared_gram
+        # Each is tried when the one before proves too coarse: (dtype, components, rotate). The last finds the rank
+        # first, for rows that repeat.
+        rank = options.pca or min(len(rows), features.width)
+        dtypes = dict.fromkeys([first_precision(len(rows), features.width, execution.tuning), np.float64])
+        self._attempts = [*((dtype, options.pca, rotate) for dtype in dtypes), (np.float64, rank, True)]
+        self._reduction: Reduction | None = None
+        self._path: RidgePath | None = None
+
+    def weights(self, target: Target) -> Array:
+        """Each row's weight in the fit, with the classes balanced if the question asks for that."""
+        weights = np.ones(len(self.rows)) if self.row_weights is None else self.row_weights
+        return target.balanced(weights) if self.options.balanced else weights
+
+    def reduced(self, use: Callable[[Reduction], R]) -> R:
+        """`use` of the standardised rows' principal components, in the cheapest precision that proves enough."""
+        while self._attempts:
+            dtype, pca, rotate = self._attempts[0]
+            try:
+                if self._reduction is None:
+                    self._reduction = Reduction(
+                        self.features, self.rows, pca, dtype, self.execution, self._basis, rotate
+                    )
+                return use(self._reduction)
+            except ImpreciseError:
+                self._next_attempt()
+        raise InputError("The fit does not converge. Choose a smaller C, or fewer components.")
+
+    def _next_attempt(self) -> None:
+        self._attempts, self._reduction, self._path = self._attempts[1:], None, None
+
+    def fit_linear(self, solve: Callable[[Array], tuple[Array, float]]) -> LinearProbe:
+        """`solve` takes the reduced rows as one float64 matrix, and returns weights on it and an intercept."""
+        return self.reduced(lambda r: LinearProbe(*r.from_weights(*solve(r.matrix.whole()))))
+
+    def _on_components(self, use: Callable[[Reduction, Panels], R]) -> R:
+        """The solvers for several outputs want a tall matrix of orthogonal columns, even where none is dropped."""
+        if self._basis is None:
+            if not self.options.pca:
+                self._attempts = self._attempts[-1:]
+            self._attempts = [(dtype, pca, True) for dtype, pca, _ in self._attempts]
+        return self.reduced(
+            lambda r: use(r, Panels(r.matrix.whole(), self.execution) if r.matrix.is_wide else r.matrix)
+        )
+
+    def _ridge_path(self, matrix: Panels, weights: Array) -> RidgePath:
+        if self._path is None or not np.array_equal(self._path.weights, weights):
+            is_orthogonal = matrix.dtype == np.float64 and self._basis is None and not np.ptp(weights)
+            self._path = RidgePath(matrix, weights, is_orthogonal)
+        return self._path
+
+    def best_ridge(self, target: Target, groups: Array, Cs: Sequence[float]) -> float:
+        """The C whose ridge has the best mean R² over numeric columns, with each group left out in turn."""
+        weights, alphas = self.weights(target), [1 / C for C in Cs]
+        errors = self._on_components(
+            lambda _, matrix: self._ridge_path(matrix, weights).left_out_errors(target.values, groups, alphas)
+        )
+        return Cs[int(np.argmin((errors / target.values.var(axis=0) / len(groups)).sum(axis=1).round(10)))]
+
+    def fit_outputs(self, target: Target, C: float, squared: bool) -> MatrixProbe:
+        """`fit_penalised` for classes or numbers."""
+        weights = self.weights(target)
+        present, labels = np.unique(target.strata, return_inverse=True)
+        if C > _FLOAT32_C and self._attempts[0][0] == np.float32:
+            self._next_attempt()
+
+        def solve(matrix: Panels) -> Solution:
+            if not squared:
+                return quasi_newton.minimise(matrix, quasi_newton.CrossEntropy(labels, C * weights))
+            values = target.values if target.kind == "number" else 2 * np.eye(len(present))[labels] - 1
+            return self._ridge_path(matrix, weights).solve(values, 1 / C)
+
+        found = self._on_components(lambda reduction, matrix: reduction.from_solution(solve(matrix)))
+        if target.kind == "number":
+            return MatrixProbe(*found, False, C)
+        return MatrixProbe.of_classes(*found, present, len(target.names), C)
+
+    def fit_penalised(self, target: Target, C: float, squared: bool) -> LinearProbe:
+        """The optimum of the L2-penalised logistic or squared loss, in bounded memory."""
+        labels, costs = target.values, C * self.weights(target)
+        if C > _FLOAT32_C and self._attempts[0][0] == np.float32:
+            self._next_attempt()
+        if self._shared_gram and C <= _FLOAT32_C:
+            with suppress(ImpreciseError):
+                return LinearProbe(*self._shared_gram.fit(self.rows, labels, costs, squared), C)
+        return self.reduced(
+            lambda r: LinearProbe(*r.from_solution(minimise(r.space(), labels, costs, squared)), C)
+        )

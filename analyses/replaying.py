@@ -1,0 +1,169 @@
+"""`replay`: asking a past question again, and comparing the numbers."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from analyses.api import ask
+from analyses.applying import apply_probe
+from analyses.doses import steering
+from analyses.operations import OPERATIONS
+from analyses.results import ApplyResult, Replay, Result, SteeringResult
+from featurestore.errors import FeatureStoreWarning, InputError, NotFoundError, listing
+from featurestore.history import records
+from featurestore.history.answer import Answer, DatasetRead, listed
+from featurestore.history.files import Source, answers_of
+from featurestore.opening import StoreLike, opened
+
+if TYPE_CHECKING:
+    from featurestore import RemoteStore, Store
+
+Row = dict[str, Any]
+
+# Another processor or BLAS rounds differently. This is of a number's size, or of 1 if that is larger.
+TOLERANCE = 1e-5
+# Messages may be reworded, and a model's folder may lie elsewhere.
+_NOT_FIGURES = ("options", "warnings", "warning_codes", "model")
+
+
+def result_types() -> dict[str, type[Result]]:
+    """Of all that can be replayed, by operation."""
+    return {name: own.result for name, own in OPERATIONS.items()} | {
+        "apply": ApplyResult,
+        "steering": SteeringResult,
+    }
+
+
+def operation_of(answer: Answer) -> str:
+    """A result that does not name it is known by its keys."""
+    for name, result in result_types().items():
+        needed = {key for key, field in result.model_fields.items() if field.is_required()}
+        takes_all = name not in OPERATIONS or set(answer.query) <= set(OPERATIONS[name].query.model_fields)
+        if name == answer.operation or (not answer.operation and takes_all and needed <= set(dict(answer))):
+            return name
+    raise InputError(
+        f"This is not a result of {listing(result_types())}. If a later release made it, upgrade featurestore."
+    )
+
+
+def _model_here(item: DatasetRead, stored: Sequence[Row]) -> str:
+    """The same weights may be stored under another folder's name."""
+    named = [row for row in stored if row["dataset"] == item.dataset]
+    for key in ("model", "weights_id"):
+        for row in named:
+            if row[key] == getattr(item, key):
+                return str(row["model"])
+    raise NotFoundError(
+        f"The result read the dataset {item.dataset!r} of {item.model}, which is not in this store. Ask its owner "
+        "for `featurestore copy STORE NEW_STORE --result ID_OR_FILE`."
+    )
+
+
+def options_of(answer: Answer, stored: Sequence[Row]) -> Row:
+    """Its options, held to the datasets that it read: a store that has grown could read a slice's name otherwise."""
+    options = dict(answer.query)
+    if "(" in str(options.get("probe")):
+        raise InputError(
+            f"This question used a classifier from Python, {options['probe']!s:.200}, which a record cannot rebuild. "
+            "Ask it again in Python."
+        )
+    models = list(dict.fromkeys(_model_here(item, stored) for item in answer.datasets))
+    names = list(dict.fromkeys(item.dataset for item in answer.datasets))
+    if len(models) == 1:
+        options |= {"model": models[0], "dataset": ",".join(names)}
+    elif models and len(listed(options.get("model"))) == len(models):
+        options["model"] = models
+    elif models:  # the second side of a comparison names the other
+        options["model"] = models[0]
+    if isinstance(flip := options.get("flip"), str):
+        options["flip"] = ",".join(name for name in flip.split(",") if name.strip() in names) or None
+    return options
+
+
+def _ask_again(store: Store | RemoteStore, answer: Answer) -> Result:
+    name = operation_of(answer)
+    if name == "steering":
+        return steering(store, str(answer.probe))
+    options = options_of(answer, store.datasets())
+    if name == "apply":
+        return apply_probe(store, str(answer.probe), **options)
+    return ask(name, store, options)
+
+
+def _pairs(old: Any, new: Any, field: str) -> Iterator[tuple[str, Any, Any]]:
+    """Each recorded value with its new one. What a later release adds to a result is passed over."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        for key in old:
+            if key not in _NOT_FIGURES:
+                yield from _pairs(old[key], new.get(key), f"{field}.{key}" if field else key)
+    elif isinstance(old, list) and isinstance(new, list):
+        if len(old) != len(new):
+            yield f"length of {field}", len(old), len(new)
+        else:
+            for place, (one, other) in enumerate(zip(old, new, strict=True)):
+                yield from _pairs(one, other, f"{field}[{place}]")
+    elif old is not None:
+        old, new = ("…" if isinstance(value, dict | list) else value for value in (old, new))
+        yield field, old, new
+
+
+def _gap(old: Any, new: Any) -> float | None:
+    """None unless both are numbers."""
+    if type(old) not in (int, float) or type(new) not in (int, float):
+        return None
+    gap = abs(old - new) if abs(old) < 1e300 else math.inf
+    return gap if math.isfinite(gap) else None
+
+
+def _is_same(old: Any, new: Any) -> bool:
+    gap = _gap(old, new)
+    if gap is None or type(old) is type(new) is int:
+        return bool(old == new)
+    return gap <= TOLERANCE * max(1, abs(old))
+
+
+def compared(answers: Sequence[Answer], results: Sequence[Result]) -> Replay:
+    pairs, changes = [], []
+    for place, (old, result) in enumerate(zip(answers, results, strict=True)):
+        new = Answer.model_validate(result.to_dict() | result.to_record())
+        own = list(_pairs(old.figures, new.figures, f"answers[{place}]" if len(answers) > 1 else ""))
+        if not any(type(value) in (int, float) for _, value, _ in own):
+            raise InputError(
+                "This result holds a question but no numbers. Give the whole of its --json output."
+            )
+        pairs += own
+        changes += old.changes(new.datasets, new.inputs)
+        changes += [
+            f"It was computed with {package} {number}, and now with {new.versions[package]}."
+            for package, number in old.versions.items()
+            if new.versions.get(package, number) != number
+        ]
+    differences = [
+        {"field": field, "recorded": old, "replayed": new}
+        for field, old, new in pairs
+        if not _is_same(old, new)
+    ]
+    return Replay(
+        matches=not differences,
+        n_questions=len(answers),
+        n_numbers=sum(type(old) in (int, float) for _, old, _ in pairs),
+        largest_difference=max((_gap(old, new) or 0 for _, old, new in pairs), default=0),
+        differences=differences,
+        changes=list(dict.fromkeys(changes)),
+    )
+
+
+def replay(store: StoreLike, result: Source) -> Replay:
+    """Ask a past question again, and say whether the numbers match.
+
+    `result` is a history id, a file of `--json` output, a PNG that this package wrote, a study's folder, or a
+    result itself.
+    """
+    store = opened(store)
+    answers = answers_of(result, store.answer)
+    with records.paused(), warnings.catch_warnings():
+        warnings.simplefilter("ignore", FeatureStoreWarning)  # they are the recorded result's own
+        return compared(answers, [_ask_again(store, answer) for answer in answers])

@@ -1,0 +1,124 @@
+"""The results of applying a saved probe, and of steering along it."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+from pydantic import Field
+
+from analyses import charts
+from analyses.results.base import Estimate, Record, Result, Table, interval
+from analyses.results.targets import Predictions
+from featurestore.errors import InputError
+
+
+class ApplyResult(Predictions, Result):
+    """The answer of `apply_probe`."""
+
+    probe: str
+    test: str
+    n_scored: int
+    n_flagged: int
+    n_seen: int = Field(
+        description="Rows whose group or text the probe was trained on. Metrics leave them out."
+    )
+    metrics: dict[str, Estimate]
+    scored: Literal["row", "chain"] = Field("row", description="What gets a score, and is counted.")
+    level: Literal["row", "chain"] = Field("row", description="What the AUC and the rates are of.")
+    by_length: list[dict[str, Any]] = Field([], description="Figures for chains of each range of lengths.")
+    scores: Table | None = Field(None, description="Each row's score, probability, flagged and seen.")
+
+    def _rows(self) -> list[dict[str, Any]]:
+        chances = {name: {"chance": chance} for name, chance in self.chance_levels.items()}
+        return [
+            {"metric": name, **own.model_dump(), **chances.get(name, {})}
+            for name, own in self.metrics.items()
+        ]
+
+    def _remarks(self) -> list[str]:
+        if self.names:
+            return [f"Probe {self.probe} predicts the {self.n_scored} {self.scored}s of {self.test}."]
+        lines = [
+            f"Probe {self.probe} flags {self.n_flagged} of the {self.n_scored} {self.scored}s of {self.test}."
+        ]
+        lines += ["The AUC and the rates are of whole chains."] * bool(self.by_length)
+        return lines + [
+            "Chains of {shortest} to {longest} rows, {n_positive} positive and {n_negative} negative: ".format(
+                **own
+            )
+            + ", ".join(
+                f"{key} {own[key]:.3f}" for key in ("auc", "tpr", "fpr", "live_fpr") if own[key] is not None
+            )
+            + "."
+            for own in self.by_length
+        ]
+
+    def _interval_note(self) -> list[str]:
+        is_shown = any(figure.ci_low is not None for figure in self.metrics.values())
+        return ["95% intervals resample the test rows under this one probe."] * is_shown
+
+    def _chart(self) -> Any:
+        if not self.names:
+            return charts.histograms(self.scores)
+        unseen = self.scores and self.scores.filter(~self.scores["seen"].to_numpy())
+        if (chart := self._predictions_chart(unseen, self.metrics)) is None:
+            raise InputError(f"{self.test} has no unseen rows with a target to draw the predictions against.")
+        return chart
+
+
+class Dose(Record):
+    """The change in log-odds of "no" against "yes" from the untouched model, as a mean over rows."""
+
+    strength: float | None = Field(description="In standard deviations; null for projecting out.")
+    effect: float
+    ci_low: float | None
+    ci_high: float | None
+    random_mean: float | None
+    random_low: float | None = Field(description="The lowest of the random directions' effects.")
+    random_high: float | None
+
+
+class SteeringResult(Result):
+    """The answer of `steering`."""
+
+    probe: str
+    test: str
+    n_rows: int
+    log_odds: float = Field(description='Mean log-odds of "no" in the untouched model.')
+    answer_share: float = Field(description='Its mean probability of answering "yes" or "no" at all.')
+    answer_auc: float | None = Field(description="How well its own answer ranks the labels.")
+    doses: list[Dose]
+
+    def _rows(self) -> list[dict[str, Any]]:
+        return [dose.model_dump() for dose in self.doses]
+
+    def _brief(self) -> list[dict[str, Any]]:
+        return [
+            {
+                "strength": "projected out" if dose.strength is None else f"{dose.strength:g}",
+                "effect": dose.effect,
+                "95% interval": interval(dose.ci_low, dose.ci_high),
+                "random directions": interval(dose.random_low, dose.random_high),
+            }
+            for dose in self.doses
+        ]
+
+    def _remarks(self) -> list[str]:
+        own = "" if self.answer_auc is None else f", and its answer has AUC {self.answer_auc:.3f}"
+        return [
+            f"On {self.n_rows} rows of {self.test}, the model was asked {self.query['question']!r}",
+            f'The effect is the change in log-odds of "no". Untouched, the model gives '
+            f'{self.log_odds:+.2f}, puts {self.answer_share:.0%} on "yes" or "no"{own}.',
+        ]
+
+    def _chart(self) -> Any:
+        rows = [
+            {"strength": dose.strength, "series": name, "effect": effect, "low": low, "high": high}
+            for dose in self.doses
+            for name, effect, low, high in (
+                ("probe (95% interval)", dose.effect, dose.ci_low, dose.ci_high),
+                ("random directions (range)", dose.random_mean, dose.random_low, dose.random_high),
+            )
+            if effect is not None
+        ]
+        return charts.dose_response(rows)

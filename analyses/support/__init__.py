@@ -1,0 +1,1 @@
+"""What every stage uses: the array type, and threads, progress and limits."""

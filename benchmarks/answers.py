@@ -1,0 +1,65 @@
+"""The model's own answers, and its confidence. QUESTIONS=100 runs the cases at a smaller size."""
+
+from __future__ import annotations
+
+import json
+import os
+import random
+import statistics
+from collections.abc import Iterator
+
+import numpy as np
+
+from benchmarks import data
+from benchmarks.harness import FOLDER, Line, agree, race, running, start, state_error, tuned, versus
+from ingest.sources.builtin.capitals import capitals
+
+N_QUESTIONS = int(os.environ.get("QUESTIONS", "600"))
+TEMPLATE = (
+    "Q: What is the largest planet in the solar system?\nA: Jupiter\n\n"
+    "Q: Who wrote Romeo and Juliet?\nA: William Shakespeare\n\nQ: {text}\nA:"
+)
+_FORMS = (
+    "What is the capital of {}?",
+    "Which language do most people in {} speak?",
+    "On which continent does {} lie?",
+    "Name the currency that is used in {}.",
+    "In {}, which river is the longest?",
+)
+
+
+def _questions() -> dict[str, object]:
+    """A task for both contenders. They store what the model says, so the references play no part."""
+    countries = sorted({(chain.extra or {})["country"] for chain in capitals(360, 0).chains})
+    asked = [form.format(country) for country in countries for form in _FORMS]
+    rows = [{"question": text, "answer": "unknown"} for text in random.Random(0).sample(asked, N_QUESTIONS)]
+    (path := FOLDER / "scratch" / "questions.json").write_text(json.dumps(rows))
+    return {"questions": str(path), "template": TEMPLATE, "max_new_tokens": 8}
+
+
+def generation() -> Iterator[Line]:
+    task = _questions()
+    script = tuned("script", "script_answers:generate", {**task, "n": N_QUESTIONS // 5}, model=data.MODEL)
+    with running(start("ours", "script_answers:ours", model=data.MODEL), script) as (ours, _):
+        race((ours, script), task)
+        differing = np.mean(ours.results["responses"] != script.results["responses"])
+        error = state_error(ours.results["states"], script.results["states"])
+        note = f"{agree('responses', float(differing), 0)}; {agree('states', error, 1e-4)}"
+        yield versus(f"Generate and store {N_QUESTIONS} short answers", ours, script, 1.5, note)
+
+
+def confidence() -> Iterator[Line]:
+    plain, measuring = (
+        start(name, "script_answers:confidence", model=data.MODEL, wanted=wanted)
+        for name, wanted in (("without it", False), ("ours", True))
+    )
+    with running(plain, measuring) as both:
+        for dataset, n in (("cot_chains", N_QUESTIONS * 2 // 3), ("arithmetic", N_QUESTIONS)):
+            race(both, {"dataset": dataset, "n": n})
+            pairs = zip(measuring.seconds, plain.seconds, strict=True)
+            added = statistics.median(own / theirs for own, theirs in pairs) - 1
+            error = state_error(measuring.results["states"], plain.results["states"])
+            gap = np.abs(measuring.results["logprobs"] - measuring.results["expected"]).max()
+            note = f"{agree('states', error, 1e-4)}; {agree('log-probabilities', gap, 1e-3)}"
+            times = measuring.summary(), f"{plain.name}: {plain.summary()}"
+            yield Line(f"--confidence on {dataset}", *times, f"{added:+.0%}", "+35%", added <= 0.35, note)

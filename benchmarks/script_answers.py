@@ -1,0 +1,143 @@
+"""The contenders of `answers`. The script is a batched `model.generate`, then a pass for the states."""
+
+import json
+import shutil
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.harness import FOLDER
+from benchmarks.pools import mapper
+
+_BATCH = 32
+_loaded = {}
+
+
+def _load(name):
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="float32")
+    # Its own `stop_strings` would scan the vocabulary again for each batch.
+    texts = tokenizer.batch_decode([[token] for token in range(len(tokenizer))])
+    ends = [tokenizer.eos_token_id, *(token for token, text in enumerate(texts) if "\n" in text)]
+    _loaded.update(model=model, tokenizer=tokenizer, ends=ends)
+    _batch(2, ["Warm up the threads."] * 4)
+
+
+def _batch(max_new_tokens, prompts):
+    """Each prompt's response, and the states at its last token and at the response's first and last."""
+    import torch
+
+    model, tokenizer, ends = _loaded["model"], _loaded["tokenizer"], _loaded["ends"]
+    inputs = tokenizer(prompts, padding=True, padding_side="left", return_tensors="pt")
+    output = model.generate(**inputs, max_new_tokens=max_new_tokens, do_sample=False, eos_token_id=ends)
+    new = output[:, inputs.input_ids.shape[1] :].tolist()
+    responses = [ids[: next((at for at, token in enumerate(ids) if token in ends), None)] for ids in new]
+    chains = [prompt + own for prompt, own in zip(tokenizer(prompts).input_ids, responses, strict=True)]
+    padded = tokenizer.pad({"input_ids": chains}, padding_side="right", return_tensors="pt")
+    with torch.inference_mode():
+        hidden = model.base_model(**padded, output_hidden_states=True, use_cache=False).hidden_states
+    found = []
+    for row, (chain, own) in enumerate(zip(chains, responses, strict=True)):
+        first = len(chain) - len(own)
+        tokens = [first - 1, first, len(chain) - 1] if own else [first - 1]
+        text = tokenizer.decode(own, clean_up_tokenization_spaces=False)
+        found.append((text, torch.stack([layer[row, tokens] for layer in hidden], dim=1).numpy()))
+    return found
+
+
+def generate(model, processes=1):
+    each = mapper(processes, _load, model)
+
+    def run(task):
+        rows = json.loads(Path(task["questions"]).read_text())[: task.get("n")]
+        prompts = [task["template"].format(text=row["question"]) for row in rows]
+        order = sorted(range(len(rows)), key=lambda index: len(prompts[index]))
+        batches = [
+            [prompts[at] for at in order[start : start + _BATCH]] for start in range(0, len(rows), _BATCH)
+        ]
+        answered = (
+            item for batch in each(partial(_batch, task["max_new_tokens"]), batches) for item in batch
+        )
+        found = [item for _, item in sorted(zip(order, answered, strict=True))]
+        states = np.concatenate([states for _, states in found])
+        with tempfile.TemporaryFile() as file:
+            np.save(file, states)
+        return lambda: {"responses": [text for text, _ in found], "states": states}
+
+    return run
+
+
+def _stored(path, query):
+    import featurestore
+
+    store = featurestore.open(path)
+    found = store.select().array(), store.sql(query).to_pylist()
+    shutil.rmtree(path)
+    return found
+
+
+def ours(model):
+    import ingest
+    from benchmarks.ours import remember_the_model
+
+    remember_the_model()
+    settings = {"model": model, "dtype": "float32", "name": "answers", "stop": "\n"}
+
+    def run(task):
+        path, options = tempfile.mkdtemp(dir=FOLDER / "scratch"), dict(task)
+        ingest.generate(options.pop("questions"), store=path, **settings, **options)
+
+        def results():
+            query = "SELECT extra ->> 'response_text' AS text FROM examples WHERE position = 'prompt' ORDER BY row"
+            states, rows = _stored(path, query)
+            return {"responses": [row["text"] for row in rows], "states": states}
+
+        return results
+
+    run({"questions": [{"question": "Warm up the threads.", "answer": "no"}], "max_new_tokens": 2})()
+    return run
+
+
+def confidence(model, wanted):
+    import ingest
+    from benchmarks.ours import remember_the_model
+
+    remember_the_model()
+
+    def run(task):
+        path = tempfile.mkdtemp(dir=FOLDER / "scratch")
+        ingest.run(task["dataset"], store=path, model=model, dtype="float32", n=task["n"], confidence=wanted)
+
+        def results():
+            query = "FROM examples JOIN chains USING (chain_id) ORDER BY row LIMIT 8"
+            states, rows = _stored(path, query)
+            rows = rows if wanted else []
+            logprobs = [json.loads(row["extra"])["logprob"] for row in rows]
+            return {"states": states, "logprobs": logprobs, "expected": list(map(_plain_logprob, rows))}
+
+        return results
+
+    run({"dataset": "arithmetic", "n": 16})()
+    return run
+
+
+def _plain_logprob(row):
+    """Of a stored row's span, or of its statement, by transformers alone."""
+    import torch
+
+    from ingest.models import loading
+
+    model, tokenizer = loading.load_model(), loading.load_tokenizer()  # as remembered
+    start, end = row["char_start"], row["char_end"]
+    if row["position"] == "last":
+        start = row["prompt"].rindex(row["text"])
+        end = start + len(row["text"])
+    encoded = tokenizer(row["prompt"], return_offsets_mapping=True)
+    with torch.inference_mode():
+        logprobs = model(torch.tensor([encoded.input_ids])).logits[0].log_softmax(-1)
+    inside = [at for at, (a, b) in enumerate(encoded.offset_mapping) if at and a < end and b > start]
+    return sum(float(logprobs[at - 1, encoded.input_ids[at]]) for at in inside)

@@ -1,0 +1,136 @@
+"""What a commit says about each entry. docs/format.md defines the keys.
+
+Keys and types that this release does not know are kept, since a later release may have written them.
+"""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+
+class _Stored(BaseModel):
+    model_config = ConfigDict(extra="allow", frozen=True, defer_build=True)
+
+    def stored(self) -> dict[str, Any]:
+        """As a commit holds it. No default is written, so a record goes back just as it was read."""
+        return self.model_dump(exclude_unset=True)
+
+
+class DatasetRecord(_Stored):
+    """A dataset's name, and the ids of its two entries."""
+
+    dataset: str
+    model: str
+    states: str
+    metadata: str
+
+
+class Record(_Stored):
+    """Any entry."""
+
+    type: str
+    files: dict[str, str] = {}  # the SHA-256 of each, by name
+
+    def stored(self) -> dict[str, Any]:
+        return {"type": self.type, **super().stored()}
+
+
+class StatesRecord(Record):
+    type: Literal["states"] = "states"
+    n_rows: int
+    layers: list[int]
+    width: int
+    block_rows: int
+    weights_id: str
+    dtype: str
+    site: str
+    prompt: dict[str, Any]  # how text became read points; empty for states made elsewhere
+    last_layer: int | None
+    source: dict[str, Any] | None  # how to load the model; None if it cannot be loaded by name
+    versions: dict[str, str]
+    fingerprint: str
+    hooks: str | None = None  # a random mark, if the model had hooks
+    responses: str | None = None  # from `ingest generate`: a hash of what decided the responses, or "given"
+    sealed: bool = False  # whether each chunk carries a hash of its place
+
+
+class DefaultTarget(_Stored):
+    """The fields of `extra` that a question predicts in a dataset whose label is not binary."""
+
+    task: str
+    fields: list[str]
+
+
+class Origin(_Stored):
+    """What a relabelled dataset was before its first relabel."""
+
+    fingerprint: str
+    request: str | None
+
+
+class MetadataRecord(Record):
+    type: Literal["metadata"] = "metadata"
+    fingerprint: str
+    label_means: str
+    n_chains: int
+    created: str
+    counts: dict[str, int]
+    slices: dict[str, dict[str, dict[str, int]]]  # column, value, counts
+    extra_types: dict[str, str]
+    request: str | None = None  # a hash of what an ingest was asked for
+    confidence: str | None = None  # a hash of what decided the fields of confidence, if the rows have them
+    responses: dict[str, int] | None = None  # from `ingest generate`: how many had each outcome
+    target: DefaultTarget | None = None
+    made_by: dict[str, Any] | None = None  # the ingest's `command`, and its `files` with their hashes
+    notes: list[str] = []
+    skipped: list[dict[str, str]] = []
+    relabelled: Origin | None = None
+    excerpt_of: str | None = None  # the fingerprint of the dataset that this holds some layers of
+
+    def as_written(self, replace: bool) -> MetadataRecord | Origin:
+        """What a repeat of the command that wrote it must match. Only `replace` undoes a relabel."""
+        return self if replace else self.relabelled or self
+
+
+class ProbeRecord(Record):
+    type: Literal["probe"] = "probe"
+    name: str
+    created: str
+
+
+class DerivedRecord(Record):
+    """A measurement on the entry `of`. It lives as long as that does, and an entry has one of each kind."""
+
+    type: Literal["derived"] = "derived"
+    kind: str
+    of: str
+    created: str
+
+
+class LensRecord(DerivedRecord):
+    top: int
+    vocabulary: int
+
+
+class SteeringRecord(DerivedRecord):
+    options: dict[str, Any]
+    test: str
+    datasets: list[dict[str, Any]]
+
+
+_TYPES: dict[str, type[Record]] = {
+    "states": StatesRecord,
+    "metadata": MetadataRecord,
+    "probe": ProbeRecord,
+    "derived": DerivedRecord,
+}
+_DERIVED_KINDS: dict[str, type[Record]] = {"lens": LensRecord, "steering": SteeringRecord}
+
+
+def parse_record(fields: dict[str, Any]) -> Record:
+    model = _TYPES.get(fields["type"], Record)
+    if model is DerivedRecord:
+        model = _DERIVED_KINDS.get(fields["kind"], model)
+    return model.model_validate(fields)

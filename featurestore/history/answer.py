@@ -1,0 +1,165 @@
+"""A result as plain data, and whether a store still holds what it was computed from."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict
+
+from featurestore.disk.datasets import Dataset
+from featurestore.disk.records import LensRecord, ProbeRecord, SteeringRecord
+from featurestore.reading.snapshot import Snapshot
+from featurestore.support.hashing import digest
+
+Row = dict[str, Any]
+T = TypeVar("T")
+
+
+class _Open(BaseModel):
+    model_config = ConfigDict(extra="allow", frozen=True, defer_build=True)
+
+
+class DatasetRead(_Open):
+    dataset: str
+    model: str
+    fingerprint: str
+    weights_id: str = ""
+    excerpt_of: str | None = None  # the fingerprint of the dataset that this holds some layers of
+
+
+class Input(_Open):
+    """Something that was read beside the datasets. A lens has its dataset's name, and steering its probe's."""
+
+    kind: Literal["probe", "lens", "steering"] | str
+    name: str
+    fingerprint: str
+    model: str | None = None
+    layer: int | None = None  # of a probe
+
+    @property
+    def title(self) -> str:
+        owners = {"lens": "The logit lens of", "steering": "The steering of probe"}
+        return f"{owners.get(self.kind, self.kind.capitalize())} {self.name!r}"
+
+
+class Answer(_Open):
+    """The keys of a result's JSON that say what was asked and read. Its figures are the other keys."""
+
+    operation: str | None = None  # results of release 0.1.0 lack this and the last two
+    query: dict[str, Any]
+    datasets: list[DatasetRead]
+    inputs: list[Input] = []
+    versions: dict[str, str] = {}
+
+    @property
+    def figures(self) -> Row:
+        return dict(self.model_extra or {})
+
+    @property
+    def probe(self) -> str | None:
+        """The name of the saved probe that it is about."""
+        names = [item.name for item in self.inputs if item.kind == "probe"] + [self.figures.get("probe")]
+        return names[0] if isinstance(names[0], str) else None
+
+    @property
+    def layers(self) -> list[int] | None:
+        """The layers that it names. None if it takes whichever are stored, and so depends on them all."""
+        named = [item.layer for item in self.inputs if item.layer is not None]
+        for option in ("layer", "test_layer", "layers"):
+            named += [layer for layer in listed(self.query.get(option)) if isinstance(layer, int)]
+        if any("layer" in str(change).partition("=")[0] for change in listed(self.query.get("versus"))):
+            return None
+        return sorted(set(named)) or None
+
+    def changes(self, datasets: Iterable[DatasetRead], inputs: Iterable[Input]) -> list[str]:
+        """A sentence for each thing that it read and that is not among these."""
+        # An excerpt stands for its whole dataset only in a question that names its layers.
+        whole = self.layers is not None
+        live: dict[tuple[str, str], set[str]] = {}
+        for item in datasets:
+            live.setdefault((item.dataset, item.weights_id), set()).add(_identity(item, whole))
+            live.setdefault((item.dataset, item.model), set()).add(_identity(item, whole))
+        found = []
+        for item in self.datasets:
+            held = live.get((item.dataset, item.model)) or live.get((item.dataset, item.weights_id), set())
+            if _identity(item, whole) not in held:
+                found.append(f"Dataset {item.dataset!r} of {item.model} {_fate(held)}.")
+        others = list(inputs)
+        for own in self.inputs:
+            held = {
+                o.fingerprint for o in others if (o.kind, o.name, o.model) == (own.kind, own.name, own.model)
+            }
+            if own.fingerprint not in held:
+                found.append(f"{own.title} {_fate(held)}.")
+        return found
+
+    def changes_in(self, holdings: Holdings) -> list[str]:
+        held = [pair for name in {item.dataset for item in self.datasets} for pair in holdings.named(name)]
+        return self.changes([read for read, _ in held], holdings.inputs) or [
+            f"{dataset.title} lacks some of its layers."
+            for read, dataset in held
+            if read.excerpt_of
+            and any((own.dataset, own.model) == (read.dataset, read.model) for own in self.datasets)
+            and not set(self.layers or ()) <= set(dataset.layers)
+        ]
+
+
+def _identity(item: DatasetRead, whole: bool) -> str:
+    return item.excerpt_of if whole and item.excerpt_of else item.fingerprint
+
+
+def _fate(held: set[str]) -> str:
+    return "has changed" if held else "is not in the store"
+
+
+def listed(value: T | list[T] | None) -> list[T]:
+    return value if isinstance(value, list) else [] if value is None else [value]
+
+
+class Holdings:
+    """What a snapshot holds, in the terms in which answers name what they read."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._datasets: dict[str, list[tuple[DatasetRead, Dataset]]] = {}
+        for item in snapshot.datasets:
+            self._datasets.setdefault(item.name, []).append((DatasetRead(**item.provenance()), item))
+        lensed = {record.of for record in snapshot.commit.records(LensRecord).values()}
+        rows = lens_inputs(snapshot, [item for item in snapshot.datasets if item.states_id in lensed])
+        for entry in snapshot.commit.records(ProbeRecord):
+            rows += probe_inputs(snapshot, entry, steering=True)
+        self.inputs = [Input(**row) for row in rows]
+
+    def named(self, name: str) -> list[tuple[DatasetRead, Dataset]]:
+        return self._datasets.get(name, [])
+
+
+def lens_inputs(snapshot: Snapshot, datasets: Iterable[Dataset]) -> list[Row]:
+    """A lens follows from its states and from how many tokens it keeps."""
+    return [
+        {
+            "kind": "lens",
+            "name": item.name,
+            "model": item.model,
+            "fingerprint": digest(lens.top, lens.vocabulary),
+        }
+        for item in datasets
+        for lens in snapshot.derived(LensRecord, item.states_id).values()
+    ]
+
+
+def probe_inputs(snapshot: Snapshot, entry: str, steering: bool = False) -> list[Row]:
+    probe = snapshot.commit.record(entry, ProbeRecord)
+    records = [probe, *(snapshot.derived(SteeringRecord, entry).values() if steering else ())]
+    return [
+        {
+            "kind": getattr(record, "kind", "probe"),
+            "name": probe.name,
+            "fingerprint": files_hash(record.files),
+        }
+        for record in records
+    ]
+
+
+def files_hash(checksums: Mapping[str, str]) -> str:
+    return digest(sorted(checksums.values()))

@@ -1,0 +1,94 @@
+"""The probes that a store holds."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from featurestore.disk import commits
+from featurestore.disk.records import ProbeRecord
+from featurestore.errors import NotFoundError, listing, suggestion
+from featurestore.probes.checks import check_space, direction_of, space_of
+from featurestore.probes.saved import SavedProbe, from_bytes, readable, to_bytes
+from featurestore.reading.snapshot import Snapshot
+from featurestore.writing.repository import Repository
+from featurestore.writing.small_entries import free_probe_name, write_entry
+
+_FILE = "probe.safetensors"
+
+
+def probe_entries(snapshot: Snapshot) -> dict[str, str]:
+    """By the probes' names, in order."""
+    return dict(
+        sorted((record.name, entry) for entry, record in snapshot.commit.records(ProbeRecord).items())
+    )
+
+
+def probe_entry(snapshot: Snapshot, name: str) -> str:
+    entries = probe_entries(snapshot)
+    if name not in entries:
+        raise NotFoundError(
+            f"No probe is named {name!r}.{suggestion(name, entries)} There are: {listing(entries)}. "
+            "`featurestore probe fit` saves one."
+        )
+    return entries[name]
+
+
+def read_probe(snapshot: Snapshot, name: str) -> SavedProbe:
+    data = snapshot.file(probe_entry(snapshot, name), _FILE, f"Probe {name!r}")
+    with readable(
+        f"Probe {name!r} cannot be read", "Remove it with `featurestore probe rm`, and fit it again."
+    ):
+        return from_bytes(data)
+
+
+class Probes:
+    """`store.probes`: iterate for the names, index for a probe."""
+
+    def __init__(self, repository: Repository) -> None:
+        self._repository = repository
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(probe_entries(self._repository.snapshot()))
+
+    def __repr__(self) -> str:
+        return f"<Probes: {listing(self)}>"
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def __getitem__(self, name: str) -> SavedProbe:
+        return read_probe(self._repository.snapshot(), name)
+
+    def add(self, probe: SavedProbe, *, name: str | None = None, replace: bool = False) -> SavedProbe:
+        """Save a probe, under its own name or another."""
+        named = probe.model_copy(update={"name": name or probe.name})
+        write_entry(
+            self._repository.storage,
+            f"probe {named.name!r}",
+            ProbeRecord(name=named.name, created=commits.now()),
+            {_FILE: to_bytes(named)},
+            lambda commit: free_probe_name(commit, named.name, replace),
+        )
+        self._repository.refresh()
+        return named
+
+    def remove(self, name: str) -> None:
+        """Remove a probe, and its steering measurement."""
+        probe_entry(self._repository.snapshot(), name)
+        commits.append(
+            self._repository.storage,
+            f"remove probe {name!r}",
+            lambda commit: free_probe_name(commit, name, True),
+            frees=True,
+        )
+        self._repository.refresh()
+
+    def cosine(self, first: str, second: str) -> float:
+        """The cosine between two directions of one model."""
+        one, other = self[first], self[second]
+        check_space(one, other.model, space_of(other))
+        ours, theirs = direction_of(one), direction_of(other)
+        norms = np.linalg.norm(ours) * np.linalg.norm(theirs)
+        return float(ours @ theirs / norms) if norms else 0.0

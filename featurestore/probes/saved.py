@@ -1,0 +1,343 @@
+"""Saved probes: plain records, fitted by `analyses` and applied to a live model by `ingest`."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, Self
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+from numpy.typing import NDArray
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_serializer,
+    field_validator,
+    model_validator,
+)
+
+from featurestore.errors import InputError, WarningCode
+from featurestore.probes.aggregates import Doubles
+from featurestore.probes.fields import HEADLINES, ByLength, Metrics, Prompt, Source, Training, headed
+from featurestore.probes.scorer import Layer, RunningScore, Scorer, Trace
+from featurestore.probes.token_choice import TokenChoice
+
+# A probe's file may hold warnings without codes. These are the openings of those that affect how it is applied.
+_UNCODED = {
+    "The template differs": WarningCode.TEMPLATE_DIFFERS,
+    "The read rule differs": WarningCode.READ_RULE_DIFFERS,
+}
+
+
+_token_choice = cache(TokenChoice)  # which remembers its answers
+
+
+def _numbers(value: Any, dimensions: tuple[int, ...], shape: str) -> Doubles:
+    """A read-only copy."""
+    array = np.asarray(value)
+    if (
+        array.dtype.kind not in "iuf"
+        or array.ndim not in dimensions
+        or not array.size
+        or not np.isfinite(array).all()
+    ):
+        raise ValueError(f"must be {shape} of finite numbers")
+    array = array.astype(np.float64, order="C")
+    array.flags.writeable = False
+    return array
+
+
+class SavedProbe(BaseModel):
+    """A probe of raw states of one layer of one model. A linear one scores a row as `state @ direction + bias`."""
+
+    model_config = ConfigDict(frozen=True, arbitrary_types_allowed=True, allow_inf_nan=False)
+
+    name: str
+    direction: np.ndarray | None = Field(
+        repr=False, description="None for a network, or for several outputs."
+    )
+    bias: float
+    tensors: dict[str, np.ndarray] = Field(
+        {},
+        repr=False,
+        description="An attention probe's `query`, or a network's `0.weight`, `0.bias` and so on.",
+    )
+    pool: Literal["none", "mean", "max", "last"] = Field(
+        "none", description="How a chain's states are pooled."
+    )
+    aggregate: Literal["none", "mean", "max", "last", "softmax", "attention", "rolling", "multimax"] = Field(
+        "none", description="How its tokens' scores make a chain's score."
+    )
+    token_where: str | None = Field(None, description="An SQL condition on the tokens that it reads.")
+    layer: int = Field(ge=0)
+    model: str
+    weights_id: str
+    site: str
+    dtype: str
+    source: Source | None = Field(description="How to load the model: id, revision and adapter.")
+    prompt: Prompt = Field(description="Template, chat and read settings of the training data.")
+    label_means: str
+    task: Literal["binary", "classes", "number"] = "binary"
+    names: list[str] = Field([], description="Its classes or numeric columns, in the order of its scores.")
+    training: Training = Field(description="The question it was fitted by, and the data's fingerprints.")
+    metrics: Metrics = Field(description="Out-of-fold figures.")
+    level: Literal["row", "chain"] = Field("row", description="What the AUC among its metrics is of.")
+    calibration: tuple[float, float] | None = Field(
+        description="probability = sigmoid(slope × score + intercept)"
+    )
+    threshold: float | None = Field(description="A score above this is flagged. Only a binary probe has one.")
+    live_threshold: float | None = Field(
+        None, description="The same for a chain that is tested at every token."
+    )
+    fpr: float | None = Field(gt=0, lt=1)
+    fpr_bound: float | None = Field(
+        None, description="With 95% confidence, a threshold's true false-positive rate is below this."
+    )
+    by_length: ByLength = Field([], description="Out-of-fold figures for chains of each range of lengths.")
+    per: Literal["step", "chain"]
+    spread: float = Field(description="Standard deviation of the training states along the unit direction.")
+    seen: np.ndarray = Field(repr=False, description="Hashes of the training rows' groups and texts.")
+    warnings: list[str] = []
+    warning_codes: list[str] = Field([], description="A stable name for each warning, in the same order.")
+
+    @model_validator(mode="after")
+    def _code_uncoded_warnings(self) -> Self:
+        for message in self.warnings[len(self.warning_codes) :]:
+            self.warning_codes.append(_UNCODED.get(message.partition(":")[0], WarningCode.OTHER).value)
+        return self
+
+    @field_validator("seen", mode="before")
+    @classmethod
+    def _own_hashes(cls, value: Any) -> NDArray[np.int64]:
+        hashes = np.array(value).ravel()
+        if hashes.size and hashes.dtype.kind not in "iu":
+            raise ValueError("must be whole numbers")
+        return hashes.astype(np.int64)
+
+    @field_validator("direction", mode="before")
+    @classmethod
+    def _own_vector(cls, value: Any) -> Doubles | None:
+        return None if value is None else _numbers(value, (1,), "one vector")
+
+    @field_validator("tensors", mode="before")
+    @classmethod
+    def _own_tensors(cls, value: Any) -> dict[str, Doubles]:
+        if not isinstance(value, dict):
+            raise ValueError("must be a dictionary")
+        return {name: _numbers(array, (1, 2), "vectors and matrices") for name, array in value.items()}
+
+    @model_validator(mode="after")
+    def _parts_fit(self) -> Self:
+        if self.direction is None:
+            depth = max(1, len(self.tensors) // 2)
+            names = {f"{index}.{part}" for index in range(depth) for part in Layer._fields}
+        else:
+            names = {"query"} if self.aggregate == "attention" else set()
+        if set(self.tensors) != names:
+            raise ValueError(f"direction and tensors do not agree: it needs the tensors {sorted(names)}")
+        if "none" not in (self.pool, self.aggregate):
+            raise ValueError("pool and aggregate cannot both be set")
+        layers = self.scorer.layers
+        sizes = [layers[0].weight.shape[-1], *(layer.bias.size for layer in layers)]
+        if any(
+            (w.shape, b.shape) != ((sizes[i + 1], sizes[i]), (sizes[i + 1],))
+            for i, (w, b) in enumerate(layers)
+        ):
+            raise ValueError("the shapes of its tensors do not fit together")
+        if self.task != "binary":
+            if sizes[-1] != len(self.names) or self.aggregate not in ("none", "mean", "max", "last"):
+                raise ValueError(f"its {sizes[-1]} outputs do not agree with its names and aggregate")
+        elif sizes[-1] != {"attention": 2, "multimax": sizes[-1]}.get(self.aggregate, 1):
+            raise ValueError(
+                f"its last layer has {sizes[-1]} outputs, which aggregate={self.aggregate} cannot use"
+            )
+        return self
+
+    @field_validator("metrics", "calibration", "threshold", "fpr")
+    @classmethod
+    def _as_its_task_needs(cls, value: Any, info: ValidationInfo) -> Any:
+        task = info.data.get("task", "binary")
+        if info.field_name == "metrics":
+            return headed(value, task)
+        if value is None and task == "binary":
+            raise ValueError("a binary probe must have one")
+        return value
+
+    @field_serializer("direction", "seen")
+    def _as_list(self, array: NDArray[Any] | None) -> list[Any] | None:
+        return None if array is None else list(array.tolist())
+
+    @field_serializer("tensors")
+    def _as_lists(self, tensors: dict[str, Doubles]) -> dict[str, list[Any]]:
+        return {name: array.tolist() for name, array in tensors.items()}
+
+    @property
+    def scorer(self) -> Scorer:
+        """Its arithmetic alone."""
+        own = self.tensors
+        if self.direction is None:
+            layers = [Layer(own[f"{i}.weight"], own[f"{i}.bias"]) for i in range(len(own) // 2)]
+        elif "query" in own:
+            weight = np.stack([self.direction, own["query"] / np.sqrt(len(self.direction))])
+            layers = [Layer(weight, np.array([self.bias, 0]))]
+        else:
+            layers = [Layer(self.direction[None], np.array([self.bias]))]
+        return Scorer(tuple(layers), self.pool, self.aggregate, self.task)
+
+    @property
+    def width(self) -> int:
+        """Of the states."""
+        return self.scorer.width
+
+    @property
+    def scores_chains(self) -> bool:
+        """Whether it gives one score to a whole chain, and not one to each row."""
+        return self.pool != "none" or self.aggregate != "none"
+
+    @property
+    def metric(self) -> str:
+        """The headline among its `metrics`: auc, accuracy or r2."""
+        return HEADLINES[self.task]
+
+    @property
+    def token_choice(self) -> TokenChoice:
+        """`token_where`, to be applied to new text."""
+        return _token_choice(self.token_where)
+
+    def __repr__(self) -> str:
+        what = f"{'1 means' if self.task == 'binary' else 'predicts'} {self.label_means}"
+        return f"<SavedProbe {self.name}: layer {self.layer} of {self.model}, {what}>"
+
+    def score(self, states: Any) -> Doubles:
+        """Logits of (n, width) states: one for each row or, if it `scores_chains`, one for the chain that they are.
+
+        For classes and numbers each score is a vector, with a log-probability or a prediction for each of `names`.
+        """
+        scorer = self.scorer
+        if self.scores_chains:
+            return self.running().push(scorer.chain(states))[-1]
+        if self.direction is None or self.task != "binary":
+            return scorer.rows(scorer.checked(states))
+        return np.einsum("...j,j->...", scorer.checked(states), self.direction) + self.bias
+
+    def predict(self, states: Any) -> Any:
+        """From what `score` takes: the likeliest class's name, the numbers, or whether the score is flagged."""
+        return self.prediction_of(self.score(states))
+
+    def prediction_of(self, scores: Doubles) -> Any:
+        """`predict`, from what `score` gave."""
+        if self.task == "classes":
+            return np.array(self.names)[scores.argmax(axis=-1)]
+        if self.task == "number":
+            return scores[..., 0] if len(self.names) == 1 else scores
+        return scores > flagging(self).threshold
+
+    def trace(self, states: Any) -> Trace:
+        """Of one chain's (tokens, width) states: its `score`, and by token `so_far`, `token_scores`, `weights`."""
+        return self.scorer.trace(states)
+
+    def running(self) -> RunningScore:
+        """A new chain, whose `push(state)` gives its score so far. Compare that with `live_threshold`."""
+        return RunningScore(self.scorer)
+
+    def probability(self, scores: Doubles) -> Doubles:
+        """The calibrated chance of label 1, at the training data's class balance.
+
+        For classes, the chance of each as the probe was fitted, with no calibration.
+        """
+        if self.task == "classes":
+            shares = np.exp(scores - scores.max(axis=-1, keepdims=True))  # aggregated scores need not add up
+            return shares / shares.sum(axis=-1, keepdims=True)
+        slope, intercept = flagging(self).calibration
+        return np.exp(-np.logaddexp(0, -(slope * scores + intercept)))
+
+    def summary(self) -> dict[str, Any]:
+        """Everything but the arrays."""
+        return {**self.model_dump(mode="json", exclude={"direction", "tensors", "seen"}), "width": self.width}
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a `.safetensors` or `.json` file. Either holds the whole probe."""
+        path = Path(path)
+        path.write_bytes(self.model_dump_json(indent=1).encode() if _is_json(path) else to_bytes(self))
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> SavedProbe:
+        """Read a file that `save` or `featurestore probe export` wrote."""
+        path = Path(path)
+        is_json, data = _is_json(path), path.read_bytes()
+        with readable(f"{path} is not a file from `featurestore probe export`", "Export the probe again."):
+            return cls.model_validate(json.loads(data)) if is_json else from_bytes(data)
+
+
+class Flagging(NamedTuple):
+    threshold: float
+    fpr: float
+    calibration: tuple[float, float]
+
+
+def flagging(probe: SavedProbe) -> Flagging:
+    """What only a binary probe has. Any other is refused."""
+    if probe.threshold is None or probe.fpr is None or probe.calibration is None:
+        raise InputError(
+            f"Probe {probe.name!r} predicts {probe.label_means} ({probe.task}), and this needs a binary probe. "
+            "Fit one with a comparison as its target."
+        )
+    return Flagging(probe.threshold, probe.fpr, probe.calibration)
+
+
+@contextmanager
+def readable(fault: str, remedy: str) -> Iterator[None]:
+    """Turn a failure to parse a probe into a message that names the field."""
+    try:
+        yield
+    except (ValueError, LookupError, TypeError, safetensors.SafetensorError) as error:
+        first = error.errors()[0] if isinstance(error, ValidationError) else None
+        why = repr(error)
+        if first:  # pydantic would name the class that checks a dictionary
+            reason = "Input should be a dictionary" if first["type"] == "model_type" else first["msg"]
+            why = f"{'.'.join(map(str, first['loc'])) or 'its content'}: {reason}"
+        raise InputError(f"{fault} ({why}). {remedy}") from error
+
+
+def _is_json(path: Path) -> bool:
+    if path.suffix not in (".json", ".safetensors"):
+        raise InputError(f"A probe's file ends in .safetensors or .json, and {path} does not.")
+    return path.suffix == ".json"
+
+
+def to_bytes(probe: SavedProbe) -> bytes:
+    tensors = {**probe.tensors, "bias": np.array([probe.bias]), "seen": probe.seen}
+    tensors |= {} if probe.direction is None else {"direction": probe.direction}
+    return safetensors.numpy.save(tensors, metadata={"probe": json.dumps(probe.summary())})
+
+
+def from_bytes(data: bytes) -> SavedProbe:
+    tensors = safetensors.numpy.load(data)
+    header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
+    fields = json.loads(header["__metadata__"]["probe"])
+    own = {
+        "direction": tensors.pop("direction", None),
+        "bias": tensors.pop("bias")[0],
+        "seen": tensors.pop("seen"),
+    }
+    return SavedProbe.model_validate({**fields, **own, "tensors": tensors})
+
+
+def weight_fields(scorer: Scorer) -> dict[str, Any]:
+    """The fields of a SavedProbe that has this `scorer`."""
+    fields: dict[str, Any] = {"pool": scorer.pool, "aggregate": scorer.aggregate, "task": scorer.task}
+    if len(scorer.layers) > 1 or (scorer.task != "binary" and len(scorer.layers[0].bias) > 1):
+        tensors = {f"{i}.{k}": v for i, layer in enumerate(scorer.layers) for k, v in layer._asdict().items()}
+        return fields | {"direction": None, "bias": 0.0, "tensors": tensors}
+    weight, bias = scorer.layers[0]
+    tensors = {"query": weight[1] * np.sqrt(scorer.width)} if scorer.aggregate == "attention" else {}
+    return fields | {"direction": weight[0], "bias": float(bias[0]), "tensors": tensors}

@@ -1,0 +1,86 @@
+"""A selection whose states are on a server."""
+
+from __future__ import annotations
+
+import io
+import json
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from featurestore.disk.states import BLOCK_ROWS, Floats, Rows
+from featurestore.errors import LimitError
+from featurestore.remote.connection import Connection
+from featurestore.remote.protocol import BATCH_BYTES, format_places
+from featurestore.selection import TEXT_COLUMNS, Selection
+from featurestore.support.layer_lists import format_layers
+
+_MOST_ROWS = 8 * BLOCK_ROWS  # scattered, they still fit in a URL
+
+
+class RemoteSelection(Selection):
+    """States are fetched by row number and dataset version, so they match `meta` or the read is refused."""
+
+    def __init__(self, connection: Connection, examples: pa.Table) -> None:
+        about = json.loads(examples.schema.metadata[b"selection"])
+        self.meta = examples.replace_schema_metadata(None)
+        self.layers, self.width = about["layers"], about["width"]
+        self._connection = connection
+        self._datasets: list[list[str]] = about["datasets"]
+        self._rows = self.meta["row"].to_numpy()
+        self._part = np.zeros(len(self.meta), dtype=np.int64)
+        for part, (name, model, _) in enumerate(self._datasets):
+            own = pc.and_(pc.equal(self.meta["dataset"], name), pc.equal(self.meta["model"], model))
+            self._part[own.to_numpy()] = part
+
+    def _read(self, places: Rows, layers: list[int]) -> Floats:
+        out = np.empty((len(places), len(layers), self.width), dtype=np.float32)
+        if not out.size:
+            return out
+        distinct = list(dict.fromkeys(layers))
+        if len(distinct) < len(layers):
+            return self._read(places, distinct)[:, [distinct.index(layer) for layer in layers]]
+        # Each request is one of the server's batches, so any fault is told before its answer begins.
+        vectors = max(1, BATCH_BYTES // (4 * self.width))
+        n_rows = min(len(places), _MOST_ROWS, vectors)
+        n_layers = vectors // n_rows
+        for part in np.unique(self._part[places]):
+            own = np.flatnonzero(self._part[places] == part)
+            own = own[np.argsort(self._rows[places[own]], kind="stable")]
+            for start in range(0, len(own), n_rows):
+                targets = own[start : start + n_rows]
+                rows, order = np.unique(self._rows[places[targets]], return_inverse=True)
+                for first in range(0, len(layers), n_layers):
+                    states = self._fetch(part, rows, layers[first : first + n_layers])
+                    out[targets, first : first + n_layers] = (
+                        states if len(rows) == len(order) else states[order]
+                    )
+        return out
+
+    def _texts(self, places: Rows) -> pa.Table:
+        part = self._part[places]
+        if len(places) <= _MOST_ROWS and (part == part[0]).all():
+            try:
+                content = self._get("examples", part[0], self._rows[places], text=True, format="arrow")
+                return (
+                    pa.ipc.open_stream(content).read_all().select(TEXT_COLUMNS).replace_schema_metadata(None)
+                )
+            except LimitError:  # more text than the server sends at once
+                if len(places) == 1:
+                    raise
+        return pa.concat_tables(map(self._texts, np.array_split(places, 2)))
+
+    def _get(self, path: str, part: int, rows: Rows, **parameters: Any) -> bytes:
+        dataset, model, version = self._datasets[part]
+        return self._connection.request(
+            "GET", path, dataset=dataset, model=model, version=version, rows=format_places(rows), **parameters
+        ).content
+
+    def _fetch(self, part: int, rows: Rows, layers: list[int]) -> Floats:
+        content = self._get("activations", part, rows, layers=format_layers(layers))
+        file = io.BytesIO(content)
+        np.lib.format.read_magic(file)
+        np.lib.format.read_array_header_1_0(file)
+        return np.frombuffer(content, "<f4", offset=file.tell()).reshape(len(rows), len(layers), self.width)

@@ -1,0 +1,27 @@
+"""What this machine offers: cores, and a folder for caches."""
+
+from __future__ import annotations
+
+import os
+import sys
+from pathlib import Path
+
+from featurestore.errors import InputError
+
+
+def cache_dir(purpose: str) -> Path:
+    """A folder outside any store for things that can be made again."""
+    base = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "featurestore"
+    folder = Path(os.environ.get("FEATURESTORE_CACHE") or base) / purpose
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(
+            f"The cache folder cannot be made ({error.strerror}). Set FEATURESTORE_CACHE to a writable one."
+        ) from error
+    return folder
+
+
+def cpu_count() -> int:
+    """The cores that this process may use."""
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1

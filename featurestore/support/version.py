@@ -1,0 +1,11 @@
+"""This release's version, and those of its libraries."""
+
+from __future__ import annotations
+
+__version__ = "0.2.0"
+
+
+def versions(*packages: str) -> dict[str, str]:
+    from importlib.metadata import version
+
+    return {"featurestore": __version__, **{name: version(name) for name in packages}}

@@ -1,0 +1,1 @@
+"""Everything that changes a store: adding, copying, verifying and freeing space."""

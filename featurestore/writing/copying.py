@@ -1,0 +1,197 @@
+"""Copying datasets between stores, checking each file at both ends. An interrupted copy resumes."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from featurestore.disk import commits
+from featurestore.disk.commits import CollectedError, Commit
+from featurestore.disk.datasets import Dataset, find_dataset
+from featurestore.disk.entries import Claim, mend_files
+from featurestore.disk.records import DerivedRecord, ProbeRecord, Record, StatesRecord
+from featurestore.disk.states import states_array
+from featurestore.disk.storage import Storage
+from featurestore.errors import ConflictError, listing
+from featurestore.reading.snapshot import Snapshot
+from featurestore.support.layer_lists import format_layers
+from featurestore.writing.parts import Part, dataset_parts, whole_parts
+from featurestore.writing.small_entries import admit, free_probe_name
+from featurestore.writing.verifying import owner_of
+
+
+@dataclass
+class Cargo:
+    """What to copy."""
+
+    layers: dict[Dataset, set[int]]
+    with_lens: set[Dataset]
+    probes: list[str]  # their entries
+
+    @classmethod
+    def of(cls, source: Snapshot, datasets: list[Dataset], with_probes: bool) -> Cargo:
+        probes = list(source.commit.records(ProbeRecord)) if with_probes else []
+        return cls({item: set(item.layers) for item in datasets}, set(datasets), probes)
+
+
+class _Job(NamedTuple):
+    """What lands in one commit. `place` puts a dataset or makes room for a probe, given the parts' ids."""
+
+    name: str
+    parts: list[Part]
+    place: Callable[[Commit, list[str]], None]
+
+
+def copy(source: Snapshot, cargo: Cargo, target: Storage, replace: bool) -> list[str]:
+    """Returns the names of what was copied or mended. What the target already has whole is passed over."""
+    before = commits.latest(target)
+    jobs = [_dataset_job(source, item, cargo, before, target.url, replace) for item in cargo.layers]
+    jobs += [_probe_job(source, entry, replace) for entry in cargo.probes]
+    copier = _Copier(source, target)
+    # Mending comes first, so that a dataset with newer labels than the backup's gets its states back.
+    mended = [copier.mend(job, before) for job in jobs]
+    try:
+        for job in jobs:  # refuse before anything is copied
+            job.place(before.copy(), _ids_in(before, job.parts))
+    except ConflictError as error:
+        if names := [job.name for job, was_mended in zip(jobs, mended, strict=True) if was_mended]:
+            raise ConflictError(f"Mended {listing(names)}, and copied nothing else. {error}") from None
+        raise
+    return [
+        job.name
+        for job, was_mended in zip(jobs, mended, strict=True)
+        if copier.run(job, before) or was_mended
+    ]
+
+
+def _dataset_job(
+    source: Snapshot, dataset: Dataset, cargo: Cargo, before: Commit, url: str, replace: bool
+) -> _Job:
+    layers, held = cargo.layers[dataset], find_dataset(before, dataset.name, dataset.model)
+    if held and held.whole == dataset.whole:  # an excerpt only ever grows
+        layers = layers | set(held.layers)
+        if set(dataset.layers) < set(held.layers):
+            return _Job(dataset.name, [], lambda commit, ids: None)
+
+    def place(commit: Commit, ids: list[str]) -> None:
+        old = find_dataset(commit, dataset.name, dataset.model)
+        kept = layers & {*dataset.layers}
+        lost = sorted(set(old.layers) - kept) if old else []
+        if old and lost and (dataset.metadata.excerpt_of or len(kept) < len(dataset.layers)):
+            raise ConflictError(
+                f"{old.title} is in {url} with other content, and this excerpt lacks its layers "
+                f"{format_layers(lost)}. To take only the excerpt's labels, export them and use `featurestore "
+                "relabel`. To give those layers up, remove the dataset there first."
+            )
+        loses_nothing = not old or (old.whole == dataset.whole and not lost)
+        if old and not (loses_nothing or replace):
+            raise ConflictError(f"{old.title} is in {url} with other content. Pass --replace.")
+        commit.put_dataset(dataset.name, dataset.model, *ids[:2])
+
+    return _Job(
+        dataset.name, dataset_parts(source, dataset, layers, dataset in cargo.with_lens or bool(held)), place
+    )
+
+
+def _probe_job(source: Snapshot, entry: str, replace: bool) -> _Job:
+    name = source.commit.record(entry, ProbeRecord).name
+
+    def place(commit: Commit, ids: list[str]) -> None:
+        if ids[0] not in commit.entries:
+            free_probe_name(commit, name, replace)
+
+    return _Job(f"probe {name}", whole_parts(source, [entry]), place)
+
+
+def _ids_in(commit: Commit, parts: list[Part]) -> list[str]:
+    """Each part's id in a store: `ID`, or if `gc` has ended that id there, `ID-1`, `ID-2` and so on."""
+
+    def first_free(stem: str) -> str:
+        ids = (f"{stem}-{number}" if number else stem for number in itertools.count())
+        return next(own for own in ids if not commit.has_collected(own))
+
+    return [first_free(part.stem) for part in parts]
+
+
+class _Copier:
+    def __init__(self, source: Snapshot, target: Storage) -> None:
+        self._source, self._target = source, target
+        self._whole: dict[str, Record] = {}  # the target's entries whose files have been checked or written
+
+    def mend(self, job: _Job, before: Commit) -> bool:
+        """Write what is missing or damaged in those of its parts that the target has. True if anything was."""
+        ids = _ids_in(before, job.parts)
+        held = [(part, own) for part, own in zip(job.parts, ids, strict=True) if own in before.entries]
+        n_written = sum(self._fill(part, own, before.entries[own]) for part, own in held)
+        rewritten = {own: self._whole[own] for _, own in held if self._whole[own] != before.entries[own]}
+
+        def change(commit: Commit) -> None:
+            commit.entries.update({own: record for own, record in rewritten.items() if own in commit.entries})
+
+        if rewritten:  # the source's files have other bytes for the same content
+            commits.append(self._target, f"mend {job.name}", change)
+        return n_written > 0
+
+    def run(self, job: _Job, before: Commit) -> bool:
+        """True if the target lacked any of it."""
+        ids, trial = _ids_in(before, job.parts), before.copy()
+        job.place(trial, ids)
+        if trial == before and all(own in before.entries for own in ids):
+            return False
+        try:
+            return self._land(job)
+        except CollectedError:  # `gc` had already listed an earlier copy as garbage
+            self._whole.clear()
+            return self._land(job)
+
+    def _land(self, job: _Job) -> bool:
+        before = commits.latest(self._target)
+        ids, records = _ids_in(before, job.parts), {}
+        absent = [own for own in ids if own not in before.entries]
+        claims = [Claim.make(self._target, f"copy of {job.name}", own, entry=own) for own in absent]
+        for part, own in zip(job.parts, ids, strict=True):
+            self._fill(part, own, before.entries.get(own, part.record))
+            record = self._whole[own]
+            records[own] = (
+                record.model_copy(update={"of": ids[0]}) if isinstance(record, DerivedRecord) else record
+            )
+
+        def change(commit: Commit) -> None:
+            job.place(commit, ids)
+            for own, record in records.items():
+                admit(self._target, commit, own, record)
+
+        commits.append(self._target, f"copy {job.name}", change)
+        for claim in claims:
+            claim.release()
+        return bool(claims)
+
+    def _fill(self, part: Part, own: str, record: Record) -> int:
+        """Write the files that the target's entry `own` lacks or has damaged. Returns their number."""
+        if own in self._whole:
+            return 0
+        source = self._source
+
+        def content(name: str) -> bytes:
+            return part.made.get(name) or source.file(part.entry, name, owner_of(source.commit, part.entry))
+
+        record, count = mend_files(self._target, own, record, content)
+        if isinstance(record, StatesRecord):
+            owner = owner_of(source.commit, part.entry)
+            theirs = states_array(
+                source.storage, part.entry, source.commit.record(part.entry, StatesRecord), owner
+            )
+            ours = states_array(self._target, own, record, owner)
+
+            def fill_chunk(place: tuple[int, int]) -> bool:
+                if fault := ours.chunk_fault(self._target.get(ours.chunk_key(*place)), *place):
+                    ours.copy_chunk(theirs, *place)
+                return bool(fault)
+
+            with ThreadPoolExecutor(8) as pool:
+                count += sum(pool.map(fill_chunk, ours.places()))
+        self._whole[own] = record
+        return count

@@ -1,0 +1,165 @@
+"""`store.relabel`: new labels for a stored dataset. Only its metadata entry is replaced."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+
+from featurestore.disk.commits import Commit, now
+from featurestore.disk.datasets import Dataset, find_dataset
+from featurestore.disk.records import Origin
+from featurestore.disk.tables import summarise
+from featurestore.errors import ConflictError, InputError
+from featurestore.reading.snapshot import Snapshot
+from featurestore.writing.dataset_writer import NewDataset
+from featurestore.writing.relabel.columns import LabelTable
+from featurestore.writing.relabel.matching import match
+from featurestore.writing.relabel.options import RelabelOptions
+from featurestore.writing.small_entries import publish
+
+_FEWEST_FLIPS = 5  # that can suggest labels the wrong way round
+
+
+@dataclass(frozen=True)
+class RelabelResult:
+    """What `relabel` did."""
+
+    dataset: str
+    """The dataset's name."""
+    model: str
+    """Its model."""
+    status: str
+    """`relabelled`, or `unchanged` if it had these labels already."""
+    column: str
+    """The table's column that the labels came from."""
+    label_means: str
+    """What label 1 means."""
+    n_chains: int
+    """Chains that the table speaks of."""
+    n_chains_left_out: int
+    """Chains that it does not speak of."""
+    n_changed: int
+    """Rows whose label changed."""
+    n_positive: int
+    """Rows of the whole dataset that have label 1."""
+    n_negative: int
+    """Rows that have label 0."""
+    n_unlabelled: int
+    """Rows that have no label."""
+    warnings: list[str]
+    """What was left out, emptied, skipped or assumed."""
+
+    def __str__(self) -> str:
+        return (
+            f"{self.dataset} ({self.status}): took labels for {self.n_chains} chains from {self.column!r}, which "
+            f"changed {self.n_changed} rows. It has {self.n_positive} rows labelled 1, {self.n_negative} labelled "
+            f"0 and {self.n_unlabelled} unlabelled. Label 1 means {self.label_means}."
+        )
+
+
+def relabel(snapshot: Snapshot, dataset: Dataset, given: Any, options: RelabelOptions) -> RelabelResult:
+    table, examples, meant = LabelTable.of(given), snapshot.examples(dataset), dataset.metadata.label_means
+    column = table.label_column(options.label)
+    labels = table.labels(column, options.positive)
+    means, cautions = table.label_means(column, options, meant)
+    judged, skipped = match(table, labels, dataset, examples, options)
+    if all(label is None for label in judged.values()):
+        raise InputError(
+            f"The column {column!r} has no label for any chain of {dataset.name!r}. Fill it in, or name "
+            "another with --label."
+        )
+    old, chain_ids = examples["label"].to_pylist(), examples["chain_id"].to_pylist()
+    new = [judged.get(row, None if options.clear_others else label) for row, label in enumerate(old)]
+    n_kept = sum(label is not None for row, label in enumerate(new) if row not in judged)
+    if n_kept and means != meant:
+        raise InputError(
+            f"Label 1 means {means} in the table, which leaves out {n_kept} labelled rows in which it means "
+            f"{meant}. Label those too, pass --clear-others to remove their labels, or use --positive to make "
+            "the meanings agree."
+        )
+    n_chains = len({chain_ids[row] for row in judged})
+    n_left_out = dataset.metadata.n_chains - n_chains
+    cautions += skipped
+    if n_rows := len(old) - len(judged):
+        fate = f"{n_kept} of those rows keep an earlier label; --clear-others removes it."
+        cautions.append(
+            f"The table leaves out {n_left_out} of the {dataset.metadata.n_chains} chains, and {n_rows} rows "
+            f"in all. {fate if n_kept else 'Those rows are unlabelled.'}"
+        )
+    cautions += _doubts(judged, old, chain_ids, may_be_reversed=means == meant and not options.label_means)
+
+    n_changed = sum(before != after for before, after in zip(old, new, strict=True))
+    is_changed = bool(n_changed) or means != meant
+    if is_changed:
+        place = examples.schema.get_field_index("label")
+        examples = examples.set_column(place, "label", pa.array(new, examples["label"].type))
+        note = f"Relabelled {n_chains} chains from the column {column!r} at {now()}. Label 1 means {means}."
+        _commit(snapshot, dataset, examples, means, note)
+    return RelabelResult(
+        dataset=dataset.name,
+        model=dataset.model,
+        status="relabelled" if is_changed else "unchanged",
+        column=column,
+        label_means=means,
+        n_chains=n_chains,
+        n_chains_left_out=n_left_out,
+        n_changed=n_changed,
+        n_positive=new.count(1),
+        n_negative=new.count(0),
+        n_unlabelled=new.count(None),
+        warnings=cautions,
+    )
+
+
+def _doubts(
+    judged: dict[int, int | None], old: list[int | None], chain_ids: list[str], may_be_reversed: bool
+) -> list[str]:
+    """Warnings of changes that may not have been meant."""
+    found = []
+    if emptied := [row for row, label in judged.items() if label is None]:
+        found.append(
+            f"The label is empty for {len(emptied)} rows of {len({chain_ids[row] for row in emptied})} chains, "
+            f"so they are unlabelled; {sum(old[row] is not None for row in emptied)} of them had a label."
+        )
+    flips = [label != old[row] for row, label in judged.items() if None not in (label, old[row])]
+    if may_be_reversed and sum(flips) >= _FEWEST_FLIPS and sum(flips) > len(flips) / 2:
+        found.append(
+            f"The table reverses {sum(flips)} of the {len(flips)} labels that it replaces. If its 1 means the "
+            "opposite of the dataset's, run this again with --label-means."
+        )
+    return found
+
+
+def _commit(snapshot: Snapshot, old: Dataset, examples: pa.Table, means: str, note: str) -> None:
+    new = NewDataset(old.name, old.model, old.states, examples, snapshot.chains(old), means, {})
+    storage, fingerprint = snapshot.storage, new.fingerprint()
+    record = old.metadata.model_copy(
+        update={
+            **summarise(examples),
+            # It is still an excerpt, but of no other dataset.
+            **({"excerpt_of": fingerprint} if old.metadata.excerpt_of else {}),
+            "fingerprint": fingerprint,
+            "label_means": means,
+            "notes": [*old.metadata.notes, note],
+            # The ingest's request does not describe these labels, so a repeat with --replace has work to do.
+            "request": None,
+            "relabelled": old.metadata.relabelled
+            or Origin(fingerprint=old.metadata.fingerprint, request=old.metadata.request),
+        }
+    )
+
+    def place(commit: Commit, entry: str) -> bool:
+        live = find_dataset(commit, old.name, old.model)
+        if live and live.metadata.fingerprint == fingerprint:  # an equal relabel got in first
+            return False
+        if live is None or live.metadata_id != old.metadata_id:
+            raise ConflictError(
+                f"{old.title} was changed or removed by another writer meanwhile, so these labels were "
+                "not stored. If they still fit it, run this again."
+            )
+        commit.put_dataset(old.name, old.model, live.states_id, entry)
+        return True
+
+    publish(storage, f"labels of {old.name!r}", record, new.tables(), place)

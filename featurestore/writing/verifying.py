@@ -1,0 +1,101 @@
+"""`verify`: finding damage, and restoring damaged commits."""
+
+from __future__ import annotations
+
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from featurestore.disk import commits
+from featurestore.disk.commits import Commit
+from featurestore.disk.entries import entry_key, file_fault
+from featurestore.disk.records import DerivedRecord, StatesRecord
+from featurestore.disk.states import states_array
+from featurestore.disk.storage import Storage
+from featurestore.errors import DamageError
+
+
+@dataclass(frozen=True)
+class Damage:
+    owner: str  # the dataset or probe that the file belongs to
+    file: str
+    problem: str
+
+
+def owner_of(commit: Commit, entry: str) -> str:
+    record = commit.entries[entry]
+    if isinstance(record, DerivedRecord):
+        return f"{record.kind} of {owner_of(commit, record.of)}"
+    users = sorted((d.dataset, d.model) for d in commit.datasets if entry in (d.states, d.metadata))
+    names = ", ".join(f"{name} ({model})" for name, model in users)
+    return names or f"{record.type} {getattr(record, 'name', entry)}"
+
+
+def entry_damage(storage: Storage, commit: Commit, entry: str, chunks: bool = True) -> list[Damage]:
+    record = commit.entries[entry]
+    found = [
+        (entry_key(entry, name), fault)
+        for name, checksum in record.files.items()
+        if (fault := file_fault(storage.get(entry_key(entry, name)), checksum))
+    ]
+    if isinstance(record, StatesRecord):
+        array = states_array(storage, entry, record, "")
+        blocks = range(array.n_blocks) if chunks else array.unwritten_blocks()
+        with ThreadPoolExecutor(8) as pool:
+            for faults in pool.map(lambda block: array.faults([block]), blocks):
+                found += [(key, fault) for _, key, fault in faults]
+    owner = owner_of(commit, entry) if found else ""
+    return [Damage(owner, key, fault) for key, fault in found]
+
+
+def verify(storage: Storage, repair: bool) -> list[Damage]:
+    state, found = _check_log(storage, repair)
+    damaged = {entry: entry_damage(storage, state, entry) for entry in state.entries}
+    with suppress(DamageError):  # what `gc` has deleted meanwhile is not damage
+        state = commits.latest(storage)
+    return found + [item for entry, items in damaged.items() if entry in state.entries for item in items]
+
+
+def _check_log(storage: Storage, repair: bool) -> tuple[Commit, list[Damage]]:
+    """The newest state that can be read, and the damage to commits and the head."""
+    head_data = storage.get(commits.HEAD)
+    head = commits.decode(head_data)
+    try:
+        state = commits.latest(storage)
+        newest, is_whole = state.number, True
+    except DamageError:
+        newest, is_whole = commits.newest_number(storage), False
+        state = _last_readable(storage, newest, head)
+    owner = ", ".join(sorted({item.dataset for item in state.datasets})) or "the store"
+    found = []
+    for number in range(1, newest + 1 - is_whole):
+        data = storage.get(key := commits.commit_key(number))
+        if number < newest and (commits.checked(data) or {}).get("number") == number:
+            continue
+        if not repair:
+            found.append(Damage(owner, key, "missing" if data is None else "truncated or corrupt"))
+        elif number < newest:  # only history
+            storage.put(key, commits.abridged(number, {"action": "stand-in for a damaged commit"}))
+        elif head_data and state == head and head.number == number:
+            storage.put(key, head_data)
+        else:
+            storage.put(key, commits.encode(replace(state, number=number), "stand-in for a damaged commit"))
+            found.append(Damage(owner, key, "lost: the commit before it was restored"))
+    if head_data is not None and head is None:
+        if repair:
+            storage.put(commits.HEAD, storage.get(commits.commit_key(newest)) or b"")
+        else:
+            found.append(Damage("the store", commits.HEAD, "truncated or corrupt"))
+    return state, found
+
+
+def _last_readable(storage: Storage, newest: int, head: Commit | None) -> Commit:
+    for number in range(newest, 0, -1):
+        if commit := head if head and head.number == number else commits.read(storage, number):
+            return commit
+        if commits.checked(storage.get(commits.commit_key(number))):
+            raise DamageError(
+                f"The last {commits.KEPT} commits of {storage.url} and {commits.HEAD} are all lost, and older "
+                "commits are abridged. Restore `commits/` from a backup; the entries are untouched."
+            )
+    return Commit()

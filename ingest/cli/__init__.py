@@ -1,0 +1,5 @@
+"""The `ingest` command, and `featurestore score`."""
+
+from ingest.cli.root import main
+
+__all__ = ["main"]

@@ -1,0 +1,87 @@
+"""`featurestore relabel`. It lives here because the readers of users' files do."""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+from dataclasses import asdict
+from typing import Annotated, Any
+
+import typer
+
+from featurestore.cli.common import JsonOption, ModelOption, StoreOption, print_json
+from featurestore.cli.flags import with_flags
+from featurestore.errors import InputError, emit
+from featurestore.opening import open_local
+from featurestore.support.labels import spelling
+from featurestore.writing.relabel.options import RelabelOptions
+
+_IDS = ("chain_id", "id")
+
+
+@with_flags(RelabelOptions)
+def relabel(
+    name: Annotated[str, typer.Argument(help="The dataset.")],
+    file: Annotated[
+        str, typer.Option("--from", metavar="FILE", help="A file with `chain_id` and a column of labels.")
+    ],
+    encoding: Annotated[str | None, typer.Option(help="The file's encoding. Default: detected.")] = None,
+    model: ModelOption = None,
+    store: StoreOption = None,
+    json: JsonOption = False,
+    **options: Any,
+) -> None:
+    """Give a dataset new labels from a file, by chain id. No states are rewritten."""
+    opened = open_local(store)
+    columns = _columns(file, encoding, RelabelOptions.of(options))
+    result = opened.relabel(name, columns, model=model, **options)
+    if json:
+        return print_json(asdict(result))
+    print(result)
+
+
+def _columns(file: str, encoding: str | None, options: RelabelOptions) -> dict[str, list[Any]]:
+    """The file's columns by their normal names, and the column of `--label` by the name that was given."""
+    from ingest.sources.chains import refuse
+    from ingest.sources.formats.files import read_file
+    from ingest.sources.formats.memory import read_memory
+    from ingest.sources.formats.names import normal
+    from ingest.sources.formats.table import Column
+    from ingest.sources.layouts.labelling import MISSING
+
+    if (exported := _export_without_states(file)) is not None:
+        table = read_memory(exported, None)
+    else:
+        table = read_file(file, encoding, {*_IDS, normal(options.label or "label")})
+    bad = table.bad_rows()
+    if bad and not (options.skip_bad and table.rows):
+        raise refuse(bad)
+    if not table.rows:
+        raise InputError(f"{table.title} has no rows of data. Check that it is the one you meant.")
+    emit([*table.warnings, *(f"Skipped {row.origin}: {row.reason}" for row in bad)])
+    for name in (*_IDS, options.label or "label"):
+        table.usual([[name]])  # refuses a name that the header has twice
+    columns = {key: Column(key) for key in table.columns}
+    if options.label:
+        columns[options.label] = table.named(options.label, "--label")
+    absent = MISSING - {options.positive}
+
+    def cell(name: str, value: Any) -> Any:
+        return None if name not in _IDS and isinstance(value, str) and spelling(value) in absent else value
+
+    return {name: [cell(name, column.of(row)) for row in table.rows] for name, column in columns.items()}
+
+
+def _export_without_states(file: str) -> Any:
+    """The other columns of a Parquet export, whose states may be gigabytes. None for any other file."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    from featurestore.writing.relabel.columns import holds_states
+
+    if file.lower().endswith(".parquet"):
+        with suppress(pa.ArrowException, OSError), open(os.path.expanduser(file), "rb") as data:
+            parquet = pq.ParquetFile(data)  # `read_file` explains any fault
+            if any(map(holds_states, names := parquet.schema_arrow.names)):
+                return parquet.read([name for name in names if not holds_states(name)])
+    return None

@@ -1,0 +1,84 @@
+"""The `ingest` command."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import ingest
+from featurestore.cli.common import JsonOption, StoreOption, new_app, print_json, run_app
+from featurestore.cli.flags import with_flags
+from featurestore.errors import needs_extra
+from featurestore.support.display import human_bytes, text_table, visible
+from featurestore.support.layer_lists import format_layers
+from ingest.cli.checking import check
+from ingest.cli.monitors import lens, steer
+from ingest.options import GenerateOptions, RunOptions
+
+if TYPE_CHECKING:
+    from ingest.pipeline import IngestResult
+
+_SHOWN_TOKENS = 40
+
+ModelOption = Annotated[str | None, typer.Option(help="A hub id or a folder. Default: the store's model.")]
+
+app = new_app("Run a model over labelled text once, and store what it computes.")
+
+
+@app.command()
+@with_flags(RunOptions)
+def run(
+    dataset: Annotated[
+        str, typer.Option(help="A file, or cot_chains, arithmetic, capitals, logic_chains or cot_generated.")
+    ],
+    model: ModelOption = None,
+    store: StoreOption = None,
+    json: JsonOption = False,
+    **options: Any,
+) -> None:
+    """Store a dataset's hidden states. An interrupted run goes on where it stopped."""
+    with needs_extra("ingest"):
+        result = ingest.run(dataset, store=store, model=model, **options)
+    _print(result, json)
+
+
+@app.command()
+@with_flags(GenerateOptions)
+def generate(
+    dataset: Annotated[str, typer.Option(help="A file of questions.")],
+    model: ModelOption = None,
+    store: StoreOption = None,
+    json: JsonOption = False,
+    **options: Any,
+) -> None:
+    """Let the model answer questions, grade its responses, and store their states and its confidence."""
+    with needs_extra("ingest"):
+        result = ingest.generate(dataset, store=store, model=model, **options)
+    _print(result, json)
+
+
+def _print(result: IngestResult, json: bool) -> None:
+    if json:
+        return print_json(asdict(result))
+    for chain in result.prompts:
+        lines = map(visible, chain["marked"].split("\n"))
+        print(f"The prompt of chain {visible(chain['chain_id'])}:", *lines, "", sep="\n")
+    if result.tokens:
+        print(text_table(result.tokens[:_SHOWN_TOKENS]))
+        if len(result.tokens) > _SHOWN_TOKENS:
+            print(f"… and {len(result.tokens) - _SHOWN_TOKENS} more; --json lists them all.")
+    print(
+        f"{result.dataset} ({result.status}): {result.n_examples} examples, layers "
+        f"{format_layers(result.layers)}, width {result.width}, about {human_bytes(result.disk_bytes)} on disk."
+    )
+
+
+app.command()(check)
+app.command()(lens)
+app.command()(steer)
+
+
+def main() -> None:
+    run_app(app, "ingest")

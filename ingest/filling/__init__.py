@@ -1,0 +1,1 @@
+"""Filling a dataset's blocks of rows, in one process or on a cluster."""

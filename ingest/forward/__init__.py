@@ -1,0 +1,1 @@
+"""The forward pass: packing chains into batches, running them, and checking the result."""

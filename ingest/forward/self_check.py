@@ -1,0 +1,116 @@
+"""Whether a layout gives a model's true states: what rules it out beforehand, and a comparison as it runs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from enum import IntEnum
+from typing import Any
+
+import numpy as np
+import torch
+
+from ingest.forward import packing
+from ingest.forward.packing import Batch
+from ingest.forward.passes import Passes
+from ingest.models.shapes import expert_share
+from ingest.planning.token_chains import Ints, TokenChain
+
+# Relative L2 error of a row at a layer, past which a layout is rejected. The 16-bit bounds are about twice
+# the most that rounding gave a correct pass on real models, and under the 0.1 that wrong positions usually give.
+# A needless rejection only costs time. docs/forward.md has the measurements.
+TOLERANCE = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 6e-2}
+_MASKED_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
+_COMPARED_ROWS = 32  # of each chain
+_OPENING_TOKENS = 128
+
+
+class Layout(IntEnum):
+    """How chains share a forward pass, fastest first."""
+
+    PREFIX_TREES = 0
+    PADDED_BATCHES = 1
+    ONE_CHAIN_AT_A_TIME = 2
+
+    def __str__(self) -> str:
+        return self.name.lower().replace("_", " ")
+
+
+def known_limit(passes: Passes, longest_chain: int, largest_tree: int) -> tuple[Layout, str]:
+    """The fastest layout that is not known to be wrong, and why. 16-bit rounding could hide these faults."""
+    config = passes.anatomy.config
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope" and longest_chain > rope.get(
+        "original_max_position_embeddings", 0
+    ):
+        return Layout.ONE_CHAIN_AT_A_TIME, "its rotary scale depends on a chain's whole length"
+    if any(getattr(part, "alibi", False) for part in (config, getattr(config, "attn_config", None))):
+        return Layout.PADDED_BATCHES, "its attention is biased by distance (ALiBi)"
+    if set(getattr(config, "layer_types", None) or ()) - _MASKED_LAYERS:
+        return Layout.PADDED_BATCHES, "some of its layers are not attention, and ignore a mask"
+    if getattr(config, "attn_temperature_tuning", False) and largest_tree >= config.floor_scale:  # Llama 4
+        return Layout.PADDED_BATCHES, "it scales queries by their place in the batch"
+    if not passes.may_tile:
+        return Layout.PADDED_BATCHES, "it has no sdpa or eager attention that takes a tree's mask"
+    return Layout.PREFIX_TREES, ""
+
+
+def tolerance(model: Any) -> float:
+    return TOLERANCE.get(model.dtype, TOLERANCE[torch.float32])
+
+
+def difference(model: Any, found: Any, expected: Any) -> float:
+    """The relative error by which (rows, layers, width) states are judged: that of the worst row.
+
+    In a 16-bit mixture of experts, rounding sends a few tokens to other experts, and moves their states far. A
+    wrong layout moves nearly all. So there it is the error within which three quarters of the rows lie.
+    """
+    found, expected = found.float(), expected.float()
+    errors = ((found - expected).norm(dim=-1) / expected.norm(dim=-1).clamp_min(1e-30)).amax(dim=1)
+    may_flip = model.dtype.itemsize == 2 and expert_share(model.config) is not None
+    return float(errors.quantile(0.75, interpolation="lower") if may_flip else errors.max())
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """A batch that also reads some tokens of a few of its chains, which are then run alone."""
+
+    batch: Batch
+    samples: list[TokenChain]
+
+    @classmethod
+    def of(cls, batch: Batch) -> Comparison:
+        """The last chain lies farthest from its prefix and after the most strangers, so a fault shows there.
+
+        The longest is added if the two are together no longer than the batch. Its opening is always compared: that
+        is short enough for the model's own attention, and shows that no token depends on a later one.
+        """
+        lengths = [len(chain.needed) for chain in batch.chains]
+        last, longest = len(lengths) - 1, int(np.argmax(lengths))
+        chosen = [(longest, min(lengths[longest] // 2 + 1, _OPENING_TOKENS))]
+        if batch.subtree_ends is not None or len(batch.ids) > 1:
+            chosen.append((last, lengths[last]))
+            if longest != last and lengths[longest] + lengths[last] <= batch.ids.size:
+                chosen.append((longest, lengths[longest]))
+        samples = [_sample(batch.chains[index], batch.places[index][:length]) for index, length in chosen]
+        places = [*batch.places, *(batch.places[index] for index, _ in chosen)]
+        return cls(replace(batch, chains=[*batch.chains, *samples], places=places), samples)
+
+    def judge(self, passes: Passes, states: Any) -> tuple[Any, float]:
+        """From the states of `batch`: the rows that were asked for, and the largest difference of a sample."""
+        sizes = [len(sample.rows) for sample in self.samples]
+        own, *sampled = states.split([len(states) - sum(sizes), *sizes])
+        differences = [0.0]
+        for sample, found in zip(self.samples, sampled, strict=True):
+            expected = passes.run(packing.alone(sample))
+            if expected.isfinite().all():  # or else the writer reports it
+                differences.append(difference(passes.anatomy.model, found, expected))
+        return own, float(np.max(differences))
+
+
+def _sample(chain: TokenChain, places: Ints) -> TokenChain:
+    """The chain up to the last of `places`, read at tokens that the layout has moved, if there are any."""
+    moved = np.flatnonzero(places != np.arange(len(places)))
+    tokens = np.unique(
+        np.linspace(moved[0] if len(moved) else 0, len(places) - 1, _COMPARED_ROWS).astype(np.int64)
+    )
+    return TokenChain(chain.ids[: len(places)], tokens, tokens, np.arange(len(tokens)))

@@ -1,0 +1,1 @@
+"""Which model is meant, loading it, where it runs, and finding its parts."""

@@ -1,0 +1,78 @@
+"""The model and dtype of an ingest. What the user leaves open is as the store already has it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from featurestore.disk.datasets import Dataset
+from featurestore.errors import InputError, listing
+from featurestore.support.progress import say
+from ingest.models import identity
+from ingest.models.identity import ModelRef
+from ingest.options import RunOptions
+
+LARGE_MODEL = "Qwen/Qwen2.5-7B-Instruct"
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LARGE_MODEL_GB = 19  # 15.2 GB of bfloat16 weights, and room to run them
+
+
+def choose_model(model: Any, tokenizer: Any, options: RunOptions, stored: Sequence[Dataset]) -> ModelRef:
+    ingested = [item for item in stored if item.states.prompt]  # and not given to `store.add`
+    named = [item for item in ingested if isinstance(model, str) and item.model == model]
+    # A name that only the store knows, such as one from --model-name, means what it meant before.
+    is_alias = named and named[0].states.source and named[0].states.source["model"] != model
+    if is_alias or (model is None and ingested):
+        return _as_stored(named or ingested, tokenizer, options)
+    if model is None:
+        model, reason = default_model(options.device)
+        say(f"Using {model}: {reason}.")
+    return identity.identify(model, tokenizer, options.revision, options.adapter, options.model_name)
+
+
+def _as_stored(datasets: Sequence[Dataset], tokenizer: Any, options: RunOptions) -> ModelRef:
+    """The datasets' model, with only the revision or adapter that the options give changed."""
+    if len(models := sorted({item.model for item in datasets})) > 1:
+        raise InputError(f"The store has several models: {listing(models)}. Choose one with --model.")
+    newest = max(datasets, key=lambda item: item.metadata.created)
+    say(f"Using {newest.model}, the store's model.")
+    source = newest.states.source
+    if source is None or not (options.revision or options.adapter):
+        return identity.recorded(options.model_name or newest.model, source)
+    return identity.identify(
+        source["model"],
+        tokenizer,
+        options.revision or source["revision"],
+        options.adapter or source["adapter"],
+        options.model_name,
+        adapter_revision=None if options.adapter else source["adapter_revision"],
+    )
+
+
+def default_model(device: str | None) -> tuple[str, str]:
+    """The model for an empty store, and why."""
+    from ingest.models.devices import gpu_gigabytes
+
+    memory = gpu_gigabytes(device)
+    if memory >= LARGE_MODEL_GB:
+        return LARGE_MODEL, f"the papers' model, which fits this GPU's {memory:.0f} GB in bfloat16"
+    found = f"there is {memory:.0f} GB" if memory else "no CUDA GPU is in use"
+    return SMALL_MODEL, f"{LARGE_MODEL} needs {LARGE_MODEL_GB} GB of GPU memory, and {found}"
+
+
+def choose_dtype(ref: ModelRef, options: RunOptions, peers: Sequence[Dataset]) -> str:
+    """By default that of `peers`, so that a change of device alone changes nothing."""
+    if ref.loaded:
+        actual = str(ref.loaded[0].dtype).removeprefix("torch.")
+        if options.dtype not in (None, actual) or options.device or options.attention:
+            raise InputError(
+                "A loaded model runs as it is. Change it with model.to(…) or model.set_attn_implementation(…), "
+                "not dtype=, device= or attention=."
+            )
+        return actual
+    stored = next((item.states.dtype for item in peers if item.states.source), None)
+    if dtype := options.dtype or stored:
+        return dtype
+    from ingest.models.devices import default_dtype
+
+    return default_dtype(options.device)

@@ -1,0 +1,41 @@
+"""What a model's configuration says of its size."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from featurestore.errors import InputError
+
+
+@dataclass(frozen=True)
+class Shape:
+    last_layer: int  # also the number of decoder layers
+    width: int
+    context: int | None
+    vocabulary: int
+
+
+def shape_of(config: Any) -> Shape:
+    from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES as MASKED
+
+    text = config.get_text_config()
+    is_encoder = config.model_type in MASKED and not getattr(config, "is_decoder", False)
+    if getattr(config, "is_encoder_decoder", False) or is_encoder or not hasattr(text, "num_hidden_layers"):
+        raise InputError(
+            f"This is a {config.model_type} model. Choose a decoder, such as Llama, Qwen or GPT-2."
+        )
+    context = getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None)
+    return Shape(text.num_hidden_layers, text.hidden_size, context, text.vocab_size)
+
+
+def expert_share(config: Any) -> float | None:
+    """The share of its experts that a mixture-of-experts model uses for one token; None for a dense model."""
+
+    def setting(*names: str) -> int:
+        values = (getattr(config.get_text_config(), name, None) for name in names)
+        return next((value for value in values if isinstance(value, int) and value), 1)
+
+    experts = setting("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+    used = setting("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
+    return used / experts if experts > 1 else None

@@ -1,0 +1,1 @@
+"""From chains to prompts, tokens and the rows to read, before any weights are loaded."""

@@ -1,0 +1,1 @@
+"""Where chains come from: built-in datasets, and users' files and tables."""

@@ -1,0 +1,1 @@
+"""Files of questions, and the grading of responses to them."""

@@ -1,0 +1,1 @@
+"""Computing answers to probe questions, and caching them."""

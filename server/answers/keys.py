@@ -1,0 +1,79 @@
+"""The identity of an answer: the question, the entries that it can read, and the code."""
+
+from __future__ import annotations
+
+import hashlib
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import analyses
+import featurestore
+from featurestore.disk.datasets import Dataset
+from featurestore.disk.records import DerivedRecord, ProbeRecord
+from featurestore.errors import FeatureStoreError
+from featurestore.query import AnyTarget, CompareQuery, ProjectQuery
+from featurestore.reading import slices
+from featurestore.reading.snapshot import Snapshot
+from featurestore.support.hashing import digest
+from featurestore.support.version import versions
+
+_SQL_OPTIONS = ("train_where", "test_where", "control_where", "group_by", "by", "erase")
+
+
+@cache
+def code_version() -> str:
+    """Of the source itself, since a checkout changes without a new version number."""
+    source = hashlib.sha256()
+    for package in (featurestore, analyses):
+        for path in sorted(Path(package.__path__[0]).rglob("*.py")):
+            source.update(path.read_bytes())
+    libraries = versions("numpy", "scipy", "scikit-learn", "duckdb", "altair", "vl-convert-python")
+    return digest(source.hexdigest(), libraries)
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]
+
+
+def _readable(snapshot: Snapshot, question: Any) -> list[Dataset]:
+    """The datasets that the slices name. In any doubt, all of them: SQL can look at the whole catalog."""
+    if isinstance(question, CompareQuery):
+        return [item for side in question.questions() for item in _readable(snapshot, side)]
+    options = dict(question)
+    if any(options.get(name) for name in (*_SQL_OPTIONS, "flip")) or options.get("target") != "label":
+        return list(snapshot.datasets)
+    try:
+        return [
+            term.dataset
+            for model in _listed(question.model) or [None]
+            for role in ("train", "test", "control")
+            for name in _listed(options.get(role))
+            for term in slices.resolve(slices.narrow(snapshot.datasets, question.dataset, model), name)
+        ]
+    except FeatureStoreError:
+        return list(snapshot.datasets)
+
+
+def _beyond_options(question: Any, snapshot: Snapshot, datasets: list[Dataset]) -> Any:
+    """The saved probe that a picture follows; or whether C was given, where the target may be a number."""
+    if isinstance(question, ProjectQuery):
+        probes = snapshot.commit.records(ProbeRecord)
+        return [entry for entry, record in probes.items() if record.name == question.probe]
+    if isinstance(question, CompareQuery):
+        return [_beyond_options(side, snapshot, datasets) for side in question.questions()]
+    if isinstance(question, AnyTarget):
+        is_plain = question.task == "auto" and question.target == "label"
+        return question.sets_C and (not is_plain or any(item.target for item in datasets))
+    return None
+
+
+def answer_key(operation: str, question: Any, snapshot: Snapshot) -> str:
+    datasets = _readable(snapshot, question)
+    read = [(item.name, item.model, item.states_id, item.metadata_id) for item in datasets]
+    sources = {entry for item in read for entry in item[2:]}
+    derived = sorted(
+        entry for entry, record in snapshot.commit.records(DerivedRecord).items() if record.of in sources
+    )
+    beyond = _beyond_options(question, snapshot, datasets)
+    return digest(operation, dict(question), beyond, read, derived, code_version())

@@ -1,0 +1,1 @@
+"""Running users' SQL where it can do no harm."""

@@ -1,0 +1,72 @@
+// Whether a probe knows anything that cheaper detectors do not.
+
+import { count, fixed, interval, tiles, warnings, when } from "../parts/basics.js";
+import { figure } from "../parts/figure.js";
+import { folded } from "../parts/table.js";
+import { given } from "../state/route.js";
+import { html } from "../vendor/lit-html.js";
+import { questionForm } from "./form.js";
+import { defaults, layout, queryOf, resultCard } from "./question.js";
+
+/** @type {Record<string, string>} */
+const VERDICTS = {
+  beyond_baselines: "The probe knows something that the baselines do not.",
+  explained_by_baselines: "The probe beats chance, but adds next to nothing to the baselines.",
+  no_signal: "The probe finds nothing: it does not beat chance.",
+  reversed: "The probe ranks unseen rows backwards. Something may recur in another group with the opposite label.",
+  inconclusive: "There is too little data to say whether the probe knows anything beyond the baselines.",
+};
+
+/** @type {(result: Row) => Row[]} */
+export function detectorRows({ detectors, others, within_kinds, kinds_held_out }) {
+  const all = { ...detectors, ...others, "probe, within kinds": within_kinds, "probe, kinds held out": kinds_held_out };
+  return Object.entries(all).flatMap(([detector, own]) => (own?.auc == null ? [] : { detector, ...own }));
+}
+
+/** @param {Answer} answer */
+export function verdict({ result, spec }) {
+  const { detectors, gain, missing_baselines: missing } = result;
+  /** @type {(name: string, own: Row | undefined) => Content[] | false} */
+  const tile = (name, own) => own?.auc != null && [name, fixed(own.auc), interval(own.ci_low, own.ci_high)];
+  const lacks = ` The data lacks these baselines, so it was not set against them: ${missing.join(", ")}.`;
+  const tables = {
+    "Every detector": detectorRows(result),
+    "By kind": result.kinds,
+    "Learning curve": result.learning_curve,
+    Calibration: result.calibration,
+    "Worst examples": result.worst,
+  };
+  return html`<div class="verdict ${result.verdict}"><strong>Verdict: ${result.verdict.replaceAll("_", " ")}</strong>
+      <p>${VERDICTS[result.verdict]}${when(missing.length, lacks)}</p></div>
+    ${tiles([
+      tile("Probe's AUC", detectors.probe),
+      tile("Text alone", detectors.text),
+      tile("Model's confidence", detectors.confidence),
+      ["Gain over baselines", `${gain.value > 0 ? "+" : ""}${fixed(gain.value)}`, interval(gain.ci_low, gain.ci_high)],
+      [result.level === "chain" ? "Chains" : "Rows", count(result.n_rows), `${count(result.n_positive)} of label 1`],
+    ])}
+    ${figure(spec)}
+    <p class="hint">Every score is out of fold, and each fold chooses its own layer. The gain is what the probe's score adds
+      to the AUC of the baselines combined. 95% intervals count the luck of both the test and the training rows, except
+      with kinds held out.</p>
+    ${warnings(result.warnings)}
+    ${Object.entries(tables).map(([title, rows]) => folded(title, rows))}`;
+}
+
+/** @type {View} */
+export const audit = {
+  title: "Audit",
+  family: "question",
+  defaults: (options) => defaults(options),
+  draw(options) {
+    const query = given({ ...queryOf("audit", options), train: /** @type {Json} */ (options.train?.[0]) });
+    const hint = "The probe is set beside the text, its length and the model's confidence.";
+    const form = questionForm(options, { operation: "audit", query, roles: { train: "Audit" }, isSingle: true, hint });
+    return layout(options, form, () =>
+      resultCard({
+        ...{ title: `Audit of ${query.train}`, operation: "audit", query },
+        ...{ doing: "Fitting the probe and the baselines…", rows: detectorRows, show: verdict },
+      }),
+    );
+  },
+};

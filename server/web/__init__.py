@@ -1,0 +1,1 @@
+"""What every route shares: guards, parameters, bodies, errors and queues."""

@@ -1,0 +1,67 @@
+"""The model's confidence as a baseline in `controls`."""
+
+import numpy as np
+import pytest
+from sklearn.metrics import roc_auc_score
+from support import add
+
+import analyses
+import featurestore
+
+pytestmark = pytest.mark.filterwarnings("ignore::featurestore.FeatureStoreWarning")
+LABELS = np.arange(80) % 2
+HIGH_FOR_1 = np.random.default_rng(0).normal(-5, 1, 80) + 1.5 * LABELS
+AUC = roc_auc_score(LABELS, HIGH_FOR_1)
+
+
+def confidence(path, train, test=None, label_means="error"):
+    """The baseline's AUC and the result, for datasets with these fields."""
+    store = featurestore.open(path, create=True)
+    for name, fields in {"a": train, **({"b": test} if test else {})}.items():
+        states, groups = np.random.default_rng(1).normal(size=(80, 4)), [f"{name}{row}" for row in range(80)]
+        add(store, name, states, label_means=label_means, label=LABELS, group_id=groups, **fields)
+    result = analyses.controls(store, layer=0, train="a", test="b" if test else "a", shuffles=1, directions=1)
+    return {own.control: own.auc for own in result.controls}.get("model confidence"), result
+
+
+@pytest.mark.parametrize("field", ["logprob", "logprob_min", "entropy"])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_training_rows_give_the_sign(tmp_path, field, sign):
+    assert confidence(tmp_path, {field: sign * HIGH_FOR_1})[0] == pytest.approx(AUC)
+
+
+def test_the_test_rows_labels_do_not(tmp_path):
+    assert confidence(tmp_path, {"logprob": -HIGH_FOR_1}, {"logprob": HIGH_FOR_1})[0] == pytest.approx(
+        1 - AUC
+    )
+
+
+@pytest.mark.parametrize(
+    ("means", "field", "expected"),
+    [
+        ("error", "logprob", 1 - AUC),
+        ("true", "logprob", AUC),
+        ("error", "entropy", AUC),
+        ("correct", "logprob", AUC),
+        ("toxic", "logprob", 1 - AUC),
+    ],
+)
+def test_without_any_in_training_the_meaning_gives_it(tmp_path, means, field, expected):
+    found, result = confidence(tmp_path, {}, {field: HIGH_FOR_1}, means)
+    assert found == pytest.approx(expected)
+    assert any("guesses" in warning for warning in result.warnings) == (means == "toxic")
+
+
+def test_nulls_are_counted_and_a_complete_field_is_preferred(tmp_path):
+    holed = [None, None, *HIGH_FOR_1[2:].tolist()]
+    found, result = confidence(tmp_path / "a", {"logprob": holed})
+    assert found == pytest.approx(roc_auc_score(LABELS, [np.median(holed[2:])] * 2 + holed[2:]))
+    assert any("2 of the 80 test rows have no logprob" in warning for warning in result.warnings)
+    assert confidence(tmp_path / "b", {"logprob": holed, "entropy": HIGH_FOR_1})[0] == pytest.approx(AUC)
+
+
+@pytest.mark.parametrize("fields", [{}, {"logprob": [None] * 79 + [-1.0]}])
+def test_where_it_is_missing_the_result_says_how_to_get_it(tmp_path, fields):
+    found, result = confidence(tmp_path, fields)
+    assert found is None
+    assert any("--confidence" in warning for warning in result.warnings)

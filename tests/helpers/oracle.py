@@ -1,0 +1,59 @@
+"""Probe questions in plain scikit-learn, with none of the product's numerical code."""
+
+import numpy as np
+import pytest
+from sklearn.decomposition import PCA
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import roc_auc_score
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from threadpoolctl import threadpool_limits
+
+
+def logistic(C=1.0, balanced=True):
+    return LogisticRegression(C=C, class_weight="balanced" if balanced else None, tol=1e-8, max_iter=100_000)
+
+
+def pipeline(states, pca=256, classifier=None):
+    reduce = [PCA(min(pca, len(states) - 1, states.shape[1]), svd_solver="full")] if pca else []
+    return make_pipeline(StandardScaler(), *reduce, logistic() if classifier is None else classifier)
+
+
+def fitted(states, labels, pca=256, classifier=None):
+    with threadpool_limits(1):
+        return pipeline(states, pca, classifier).fit(states, labels)
+
+
+class Side:
+    """A slice's float64 states, labels and groups."""
+
+    def __init__(self, store, name, layers, **narrow):
+        rows = store.select(name, **narrow)
+        self.meta = rows.meta
+        self.states = rows.array(layers=np.atleast_1d(layers).tolist()).reshape(len(rows), -1).astype(float)
+        self.labels = rows.meta["label"].to_numpy()
+        self.groups = rows.meta["group_id"].to_pylist()
+
+    def folds(self, fold_map):
+        return np.array([fold_map[group] for group in self.groups])
+
+
+def cross_fit(train, test, fold_map, fit=fitted):
+    """Each test row's score. `fit(states, labels)` returns something with a decision_function."""
+    if not fold_map:
+        return fit(train.states, train.labels).decision_function(test.states)
+    scores, ours, theirs = np.empty(len(test.labels)), train.folds(fold_map), test.folds(fold_map)
+    for fold in set(theirs):
+        model = fit(train.states[ours != fold], train.labels[ours != fold])
+        scores[theirs == fold] = model.decision_function(test.states[theirs == fold])
+    return scores
+
+
+def auc(train, test, fold_map, **settings):
+    return roc_auc_score(test.labels, cross_fit(train, test, fold_map, lambda x, y: fitted(x, y, **settings)))
+
+
+def assert_scores(result, expected, tolerance=1e-3):
+    """The AUC within 0.002, and each score within a share of the scores' spread."""
+    assert result.auc == pytest.approx(roc_auc_score(result.scores["label"], expected), abs=0.002)
+    assert np.abs(result.scores["score"].to_numpy() - expected).max() <= tolerance * expected.std()

@@ -1,0 +1,12 @@
+"""Questions that are made to take one of the solver's paths."""
+
+from analyses.api import ask
+from analyses.support.execution import Execution, Tuning
+
+FLOAT64 = Tuning(float32_flops=float("inf"))
+FLOAT32 = Tuning(float32_flops=0)
+STREAMED = Tuning(float32_flops=0, panel_values=0, matrix_bytes=0, states_bytes=0)
+
+
+def tuned(tuning, store, operation="auc", **options):
+    return ask(operation, store, options, execution=Execution(tuning=tuning))

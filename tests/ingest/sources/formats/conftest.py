@@ -1,0 +1,7 @@
+import pytest
+from source_tools import saver
+
+
+@pytest.fixture
+def save(tmp_path):
+    return saver(tmp_path)
