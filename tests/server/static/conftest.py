@@ -13,7 +13,7 @@ def playwright():
 def context(playwright):
     browser = playwright.chromium.launch(
         executable_path=program("chromium", "chromium-browser"),
-        args=["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"],
+        args=["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--disable-gpu", "--disable-quic"],
     )
     yield browser.new_context(permissions=["clipboard-read", "clipboard-write"])
     browser.close()
