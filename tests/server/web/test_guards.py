@@ -217,7 +217,8 @@ def test_the_command_serves_beside_a_users_own_modules(planted, tmp_path):
         [child] = psutil.Process(process.pid).children()
         assert "sesame" not in child.environ().values()
         child.kill()
-        until(lambda: child.status() == psutil.STATUS_ZOMBIE)
+        # A process shows as a zombie before its other threads have gone, and only then has it ended.
+        until(lambda: child.status() == psutil.STATUS_ZOMBIE and child.num_threads() <= 1)
         client.ok("/sql", q="SELECT 1")
         [child] = psutil.Process(process.pid).children()
     assert not child.is_running()
