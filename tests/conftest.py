@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -17,6 +18,24 @@ os.environ.update(NO_AWS_ACCOUNT)
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache(tmp_path_factory):
     os.environ["FEATURESTORE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _no_waiting_for_the_disk():
+    """Only a power cut would show a flush. Its order is tested by noting the calls, and commands still make it."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", os.fstat)  # which also refuses a closed file
+        yield
+
+
+@pytest.fixture
+def one_thread(monkeypatch):
+    """For tests of thousands of tiny fits, where threads only wait for each other."""
+    monkeypatch.setattr("analyses.support.execution.cpu_count", lambda: 1)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks through all of torch and transformers
 
 
 def pytest_runtest_setup(item):

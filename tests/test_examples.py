@@ -167,7 +167,7 @@ def faults_of(examples, home):
 
 
 @pytest.mark.parametrize("page", [page for page in manual.PAGES if manual.examples(page)])
-def test_the_examples_run(page, home):
+def test_the_examples_run(page, home, one_thread):
     if faults := faults_of(manual.examples(page), home):
         pytest.fail("\n".join(faults), pytrace=False)
 

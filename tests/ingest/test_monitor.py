@@ -10,6 +10,7 @@ import torch
 from oracle import Side
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
+from store_tools import command
 from support import add, planted_store, shell
 from tiny_models import load, save_model
 
@@ -96,10 +97,10 @@ def test_a_probe_is_applied_with_its_own_target_and_groups_and_remembers_its_row
 
 
 def test_probes_from_the_shell(store, tmp_path):
-    def probe(*words, **settings):
-        return shell("featurestore", "probe", *words, "--store", store.location, **settings)
+    def probe(*words, run=command, **settings):
+        return run("featurestore", "probe", *words, "--store", store.location, **settings)
 
-    fitted = json.loads(probe("fit", "a", "--train", "final", "--layer", 2, "--json").stdout)
+    fitted = json.loads(probe("fit", "a", "--train", "final", "--layer", 2, "--json", run=shell).stdout)
     assert fitted == store.probes["a"].summary()
     assert "exists" in probe("fit", "a", "--train", "facts", "--layer", 2, ok=False).stderr
     other = analyses.fit_probe(store, "b", train="answer", layer=2, probe="mass-mean")

@@ -16,7 +16,10 @@ from benchmarks.intervals import SIGNALS, simulate
 from featurestore.opening import open_repository
 from featurestore.query import AucQuery
 
-pytestmark = pytest.mark.filterwarnings("ignore::featurestore.FeatureStoreWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::featurestore.FeatureStoreWarning"),
+    pytest.mark.usefixtures("one_thread"),
+]
 
 
 def experiment_of(store, **options):

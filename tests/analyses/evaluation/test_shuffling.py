@@ -12,7 +12,10 @@ from analyses.evaluation.shuffling import LabelShuffler
 from analyses.support.execution import Execution
 from featurestore.query import AucQuery
 
-pytestmark = pytest.mark.filterwarnings("ignore::featurestore.FeatureStoreWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::featurestore.FeatureStoreWarning"),
+    pytest.mark.usefixtures("one_thread"),
+]
 
 
 def chains(labels):
