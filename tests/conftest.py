@@ -22,7 +22,7 @@ def _own_cache(tmp_path_factory):
 
 @pytest.fixture(scope="session", autouse=True)
 def _no_waiting_for_the_disk():
-    """Only a power cut would show a flush. Its order is tested by noting the calls, and commands still make it."""
+    """Only a power cut would show a flush. Its order is tested by noting the calls, and subprocesses make it."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(os, "fsync", os.fstat)  # which also refuses a closed file
         yield

@@ -16,10 +16,7 @@ from benchmarks.intervals import SIGNALS, simulate
 from featurestore.opening import open_repository
 from featurestore.query import AucQuery
 
-pytestmark = [
-    pytest.mark.filterwarnings("ignore::featurestore.FeatureStoreWarning"),
-    pytest.mark.usefixtures("one_thread"),
-]
+pytestmark = pytest.mark.filterwarnings("ignore::featurestore.FeatureStoreWarning")
 
 
 def experiment_of(store, **options):
@@ -30,7 +27,7 @@ def bounds(cell):
     return cell.ci_low, cell.ci_high
 
 
-def test_it_holds_the_truth_where_the_test_interval_does_not(tmp_path):
+def test_it_holds_the_truth_where_the_test_interval_does_not(tmp_path, one_thread):
     found = [simulate(tmp_path / str(number), case, 20) for number, case in enumerate(SIGNALS)]
     assert np.mean([own["refit"].share for own in found]) >= 0.9
     assert np.mean([own["refit"].width for own in found]) <= 1.6

@@ -12,10 +12,7 @@ from analyses.evaluation.shuffling import LabelShuffler
 from analyses.support.execution import Execution
 from featurestore.query import AucQuery
 
-pytestmark = [
-    pytest.mark.filterwarnings("ignore::featurestore.FeatureStoreWarning"),
-    pytest.mark.usefixtures("one_thread"),
-]
+pytestmark = pytest.mark.filterwarnings("ignore::featurestore.FeatureStoreWarning")
 
 
 def chains(labels):
@@ -71,7 +68,9 @@ def p_values(path, kind, is_equal, aggregate, n_datasets, n_layers, n_strong):
 @pytest.mark.parametrize(
     ("kind", "aggregate"), [(statements, "none"), (steps, "none"), (tokens, "none"), (tokens, "max")]
 )
-def test_it_rejects_rarely_with_no_signal_and_always_with_a_strong_one(tmp_path, kind, aggregate, is_equal):
+def test_it_rejects_rarely_with_no_signal_and_always_with_a_strong_one(
+    tmp_path, one_thread, kind, aggregate, is_equal
+):
     found = p_values(tmp_path, kind, is_equal, aggregate, n_datasets=3, n_layers=21, n_strong=1)
     strong, null = found[:, :1], found[:, 1:]
     assert (strong <= 0.05).all()
