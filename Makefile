@@ -3,7 +3,7 @@ BIN := .venv/bin
 EVERYTHING := '.[ingest,xarray,distributed,dev]'
 PYTEST := -m pytest -q -n 2 --dist loadfile
 
-.PHONY: install demo test lint lint-page kills bench gpu compat test-oldest test-3.12
+.PHONY: install demo test test-all lint lint-page kills bench gpu compat test-oldest test-3.12
 
 install: .venv/installed
 
@@ -17,6 +17,9 @@ demo: install
 	$(BIN)/python examples/demo.py
 
 test: install
+	$(BIN)/python $(PYTEST) -m 'not slow'
+
+test-all: install
 	$(BIN)/python $(PYTEST)
 
 node_modules/installed: package.json package-lock.json
@@ -65,7 +68,7 @@ gpu:
 
 # Kills an ingest at 100 seeded points, and checks each resume.
 kills: install
-	KILLS=100 $(BIN)/python -m pytest -q tests/ingest/filling/test_kills.py
+	KILLS=100 $(BIN)/python -m pytest -q tests/ingest/workers/test_kills.py
 
 # CASES names some of the cases, such as CASES="auc read". See docs/performance.md.
 bench: install .venv-rivals/installed

@@ -7,13 +7,13 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from featurestore.support.lazy import lazy_names
+from featurestore.utils.lazy import lazy_names
 
 if TYPE_CHECKING:
     from analyses.api import auc, audit, compare, controls, ensemble, evaluate, matrix, project, sweep
     from analyses.applying import apply_probe
-    from analyses.doses import steering
-    from analyses.monitors import fit_probe
+    from analyses.dose_response import steering
+    from analyses.probe_fitting import fit_probe
     from analyses.replaying import replay
     from analyses.studies import study
 

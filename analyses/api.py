@@ -16,13 +16,13 @@ from analyses.results import (
     ProjectResult,
     SweepResult,
 )
-from analyses.support.execution import Execution
+from analyses.utils.execution import Execution
 from featurestore import query
 from featurestore.errors import InputError, emit
 from featurestore.opening import StoreLike, open_repository, opened
 from featurestore.options import takes
 from featurestore.store import Store
-from featurestore.support.clusters import dask_client
+from featurestore.utils.clusters import dask_client
 
 
 def ask(

@@ -20,13 +20,14 @@ from analyses.evaluation.diagnostics import small_sample
 from analyses.evaluation.evaluator import score_table
 from analyses.evaluation.flagging import ScoredChains
 from analyses.evaluation.metrics import AUC, Sample
-from analyses.monitors import calibrated_brier, rate_names
 from analyses.operations.auc import all_metrics
 from analyses.operations.recording import answered, probe_read
+from analyses.probe_fitting import calibrated_brier, rate_names
 from analyses.probes.fitted import NEVER, LinearProbe, NetworkProbe, score
 from analyses.results import ApplyResult, Estimate
-from analyses.support.arrays import Array
-from analyses.support.execution import Execution
+from analyses.utils.arrays import Array
+from analyses.utils.execution import Execution
+from featurestore.catalog.snapshot import Snapshot
 from featurestore.errors import Caution, InputError, WarningCode, emit, warning_fields
 from featurestore.opening import StoreLike, open_repository
 from featurestore.options import takes
@@ -35,7 +36,6 @@ from featurestore.probes.checks import check_space, model_in, unfamiliar_tokens
 from featurestore.probes.collection import read_probe
 from featurestore.probes.saved import flagging
 from featurestore.query import ApplyQuery, described
-from featurestore.reading.snapshot import Snapshot
 
 
 def _examples(

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from analyses.api import ask
 from analyses.applying import apply_probe
-from analyses.doses import steering
+from analyses.dose_response import steering
 from analyses.operations import OPERATIONS
 from analyses.results import ApplyResult, Replay, Result, SteeringResult
 from featurestore.errors import FeatureStoreWarning, InputError, NotFoundError, listing

@@ -12,7 +12,7 @@ import numpy as np
 import analyses
 import featurestore
 from benchmarks.harness import FOLDER, Line, agree, race, running, start, versus
-from featurestore.support.machine import cpu_count
+from featurestore.utils.machine import cpu_count
 
 _ROWS, _WIDTH = 400, 576
 

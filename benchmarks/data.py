@@ -13,7 +13,7 @@ import analyses
 import featurestore
 import ingest
 from benchmarks.harness import FOLDER, prompts_of
-from featurestore.disk.records import LensRecord
+from featurestore.storage.records import LensRecord
 from featurestore.writing.small_entries import write_derived
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

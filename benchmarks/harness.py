@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from featurestore.support.machine import cpu_count
+from featurestore.utils.machine import cpu_count
 
 ROOT = Path(__file__).resolve().parent.parent
 FOLDER = ROOT / ".bench"

@@ -13,9 +13,9 @@ from numcodecs import blosc
 
 import ingest
 from benchmarks.harness import FOLDER, REPEATS, Line
-from featurestore.disk.states import BLOCK_ROWS
-from featurestore.disk.storage import connect
-from featurestore.support.machine import cpu_count
+from featurestore.storage.objects import connect
+from featurestore.storage.states import BLOCK_ROWS
+from featurestore.utils.machine import cpu_count
 from ingest.models.random_weights import QWEN_7B, random_model, small_tokenizer
 
 

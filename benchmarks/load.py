@@ -33,8 +33,8 @@ import psutil
 
 import analyses
 import featurestore
-from featurestore.support.display import text_table
-from featurestore.support.machine import cpu_count
+from featurestore.utils.display import text_table
+from featurestore.utils.machine import cpu_count
 
 CHAINS, LAYERS, WIDTH = 400, 6, 576
 MOST_GROWTH = 1.10  # of the memory in the run's last third, over that in its middle third

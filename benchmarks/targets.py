@@ -12,7 +12,7 @@ import numpy as np
 import analyses
 import featurestore
 from benchmarks.harness import FOLDER, Line, agree, race, running, start, versus
-from featurestore.support.machine import cpu_count
+from featurestore.utils.machine import cpu_count
 
 _FIRST_LAYERS = (4, 10, 16, 22)  # of the seven that lie side by side in each wide layer
 _CLASSES = 77

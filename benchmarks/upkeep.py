@@ -17,7 +17,7 @@ import numpy as np
 
 import featurestore
 from benchmarks.harness import FOLDER, Line
-from featurestore.disk.storage import connect
+from featurestore.storage.objects import connect
 from featurestore.writing import adding
 
 _SETTINGS: dict[str, Any] = {"model": "noise", "label_means": "error", "site": "residual", "replace": False}

@@ -17,8 +17,8 @@ from featurestore.errors import (
     LimitError,
     NotFoundError,
 )
-from featurestore.support.lazy import lazy_names
-from featurestore.support.version import __version__ as __version__
+from featurestore.utils.lazy import lazy_names
+from featurestore.utils.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from featurestore.opening import open

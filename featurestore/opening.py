@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from featurestore.history.options import HistoryOptions
 from featurestore.store import Store, history_of, repository_of
-from featurestore.support.locations import Location, default_location, is_server, local_location
+from featurestore.utils.locations import Location, default_location, is_server, local_location
 from featurestore.writing.repository import Repository
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Self, TypeVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 
 from featurestore.errors import InputError, suggestion
-from featurestore.support.layer_lists import parse_layers
+from featurestore.utils.layer_lists import parse_layers
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

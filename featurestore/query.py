@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, PlainValidator, model_validator
 
 from featurestore.options import LayerList, Options
-from featurestore.support.layer_lists import MAX_LAYER, parse_layers
+from featurestore.utils.layer_lists import MAX_LAYER, parse_layers
 
 # The probe families. Each is the FAMILY of the module of that name in analyses/probes/, with _ for a hyphen.
 CHAIN_PROBES = ("softmax", "attention", "rolling", "multimax")  # trained through a pooling of tokens

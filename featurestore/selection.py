@@ -17,17 +17,17 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from featurestore.disk.datasets import Dataset
-from featurestore.disk.states import BLOCK_ROWS, Floats, Rows, StatesArray
-from featurestore.disk.storage import Folder
-from featurestore.disk.tables import CHAINS
+from featurestore.catalog import slices
+from featurestore.catalog.frames import to_pandas
+from featurestore.catalog.snapshot import Snapshot
 from featurestore.errors import InputError, needs_extra
-from featurestore.reading import slices
-from featurestore.reading.frames import to_pandas
-from featurestore.reading.snapshot import Snapshot
-from featurestore.support.display import html_table
-from featurestore.support.layer_lists import Layers, format_layers, parse_layers
-from featurestore.support.machine import cpu_count
+from featurestore.storage.datasets import Dataset
+from featurestore.storage.objects import Folder
+from featurestore.storage.states import BLOCK_ROWS, Floats, Rows, StatesArray
+from featurestore.storage.tables import CHAINS
+from featurestore.utils.display import html_table
+from featurestore.utils.layer_lists import Layers, format_layers, parse_layers
+from featurestore.utils.machine import cpu_count
 
 TEXT_COLUMNS = ["text", "prompt"]
 
@@ -93,7 +93,7 @@ class Selection(ABC):
     def to_xarray(self) -> Any:
         """A lazy DataArray (example, layer, width), with `meta`'s columns as coordinates."""
         with needs_extra("xarray"):
-            from featurestore.reading.lazy_xarray import data_array
+            from featurestore.catalog.lazy_xarray import data_array
         return data_array(self.meta, self.layers, self.width, self._read)
 
     def export(self, path: str | os.PathLike[str], *, replace: bool = False, text: bool = False) -> Path:
@@ -101,7 +101,7 @@ class Selection(ABC):
 
         `text` adds the `text` and `prompt` of each row's chain.
         """
-        from featurestore.reading.export import export
+        from featurestore.catalog.export import export
 
         return export(self._with_text() if text else self, path, replace)
 

@@ -8,15 +8,15 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from featurestore.disk import commits
-from featurestore.disk.records import LensRecord
+from featurestore.catalog import slices
+from featurestore.catalog.description import describe
 from featurestore.errors import InputError, emit
 from featurestore.history.options import HistoryOptions
 from featurestore.options import takes
-from featurestore.reading import slices
-from featurestore.reading.description import describe
-from featurestore.support.layer_lists import Layers
-from featurestore.support.locations import local_location
+from featurestore.storage import commits
+from featurestore.storage.records import LensRecord
+from featurestore.utils.layer_lists import Layers
+from featurestore.utils.locations import local_location
 from featurestore.writing.relabel.options import RelabelOptions
 from featurestore.writing.repository import Repository
 

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from featurestore.support.lazy import lazy_names
+from featurestore.utils.lazy import lazy_names
 
 if TYPE_CHECKING:
     from ingest.checking import check
     from ingest.generation import generate
     from ingest.logit_lens import lens
+    from ingest.monitor import Monitor, score
     from ingest.pipeline import run
-    from ingest.scoring import Monitor, score
     from ingest.steering import steer
 
 __all__ = ["Monitor", "check", "generate", "lens", "run", "score", "steer"]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
-from featurestore.support.display import human_bytes, text_table
+from featurestore.utils.display import human_bytes, text_table
 
 
 @dataclass(frozen=True)

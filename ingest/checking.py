@@ -15,29 +15,29 @@ from typing import Any
 import numpy as np
 import torch
 
-from featurestore.disk.states import BLOCK_ROWS, Floats, StatesArray
-from featurestore.disk.storage import connect
 from featurestore.errors import InputError, NotFoundError
 from featurestore.options import takes
-from featurestore.support.machine import cpu_count
-from featurestore.support.progress import say
-from featurestore.support.version import versions
+from featurestore.storage.objects import connect
+from featurestore.storage.states import BLOCK_ROWS, Floats, StatesArray
+from featurestore.utils.machine import cpu_count
+from featurestore.utils.progress import say
+from featurestore.utils.version import versions
 from featurestore.writing.block_writer import BlockWriter
 from ingest.checked import Check, CheckResult
+from ingest.datasets.arithmetic import cot_chains
 from ingest.forward import self_check
 from ingest.forward.extractor import Extractor
 from ingest.forward.plain import distinct_tokens, plain_states
 from ingest.forward.self_check import Layout
+from ingest.layouts.chains import refuse
 from ingest.models import devices, identity, loading, random_weights
 from ingest.models.anatomy import Anatomy
 from ingest.models.inference import attention_kernel, evaluating
 from ingest.models.shapes import expert_share, shape_of
 from ingest.options import CheckOptions
-from ingest.planning.plan import make_plan
-from ingest.planning.prompts import PromptSettings
-from ingest.planning.token_chains import TokenChain
-from ingest.sources.builtin.arithmetic import cot_chains
-from ingest.sources.chains import refuse
+from ingest.prompts.plan import make_plan
+from ingest.prompts.settings import PromptSettings
+from ingest.prompts.token_chains import TokenChain
 
 _COMPARED_CHAINS = 8
 _PLAIN_BATCH = 16

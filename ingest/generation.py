@@ -7,26 +7,26 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from featurestore.disk.datasets import Dataset
+from featurestore.catalog.snapshot import Snapshot
 from featurestore.errors import NotFoundError, needs_extra
 from featurestore.opening import StoreLike
 from featurestore.options import takes
-from featurestore.reading.snapshot import Snapshot
-from featurestore.support.hashing import digest
-from featurestore.support.locations import local_location
-from featurestore.support.progress import say
+from featurestore.storage.datasets import Dataset
+from featurestore.utils.hashing import digest
+from featurestore.utils.locations import local_location
+from featurestore.utils.progress import say
 from featurestore.writing.repository import Repository
 from ingest import pipeline
+from ingest.grading.graders import GRADERS, Grader, grader_of
+from ingest.grading.labels import grade
+from ingest.layouts.chains import refuse
+from ingest.layouts.questions import read_questions
+from ingest.layouts.responses import Question
 from ingest.options import GenerateOptions
 from ingest.pipeline import IngestResult
-from ingest.planning.command import with_command
-from ingest.planning.prompts import prompt_settings
-from ingest.planning.request import Request
-from ingest.sources.chains import refuse
-from ingest.sources.questions.graders import GRADERS, Grader, grader_of
-from ingest.sources.questions.grading import grade
-from ingest.sources.questions.question import Question
-from ingest.sources.questions.reading import read_questions
+from ingest.prompts.command import with_command
+from ingest.prompts.request import Request
+from ingest.prompts.settings import prompt_settings
 
 
 @dataclass(frozen=True)
@@ -89,9 +89,9 @@ def _request(
 def _generate(
     request: Request, asked: GenerateOptions, grader: Grader, old: Dataset | None, before: Snapshot
 ) -> GenerateResult:
-    from ingest.filling.responding import Sampling, Written, write_responses
     from ingest.models import loading
-    from ingest.planning import dataset_plan, repeats, responses, stored_responses
+    from ingest.prompts import dataset_plan, repeats, responses, stored_responses
+    from ingest.workers.responding import Sampling, Written, write_responses
 
     shape, tokenizer = loading.load_shape(request.model), loading.load_tokenizer(request.model)
     layers = dataset_plan.layers_to_keep(request.options, shape)

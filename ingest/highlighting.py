@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from featurestore.support.display import text_table, visible
+from featurestore.utils.display import text_table, visible
 
 Chain = dict[str, Any]
 

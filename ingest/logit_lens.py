@@ -8,21 +8,21 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 
-from featurestore.disk.commits import now
-from featurestore.disk.datasets import Dataset
-from featurestore.disk.entries import to_parquet
-from featurestore.disk.records import LensRecord
+from featurestore.catalog import slices
+from featurestore.catalog.snapshot import Snapshot
 from featurestore.errors import InputError, NotFiniteError, needs_extra
 from featurestore.opening import StoreLike, open_repository
-from featurestore.reading import slices
-from featurestore.reading.snapshot import Snapshot
-from featurestore.support.progress import progress
+from featurestore.storage.commits import now
+from featurestore.storage.datasets import Dataset
+from featurestore.storage.entries import to_parquet
+from featurestore.storage.records import LensRecord
+from featurestore.utils.progress import progress
 from featurestore.writing.small_entries import write_derived
 from featurestore.writing.verifying import entry_damage
 from ingest.models import identity
 
 if TYPE_CHECKING:
-    from featurestore.disk.states import Floats
+    from featurestore.storage.states import Floats
 
 TOP = 50
 

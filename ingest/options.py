@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from featurestore.options import LayerList, Options
-from featurestore.support.labels import meaning
+from featurestore.utils.labels import meaning
 
 READS = ("span", "step-end", "last", "every", "mean")
 

@@ -10,29 +10,29 @@ import warnings
 from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
-from featurestore.disk import commits
-from featurestore.disk.datasets import Dataset, check_name
-from featurestore.disk.records import StatesRecord
-from featurestore.disk.storage import connect
+from featurestore.catalog.snapshot import Snapshot
 from featurestore.errors import DamageError, FeatureStoreWarning, InputError, needs_extra
 from featurestore.opening import StoreLike
 from featurestore.options import takes
-from featurestore.reading.snapshot import Snapshot
-from featurestore.support.locations import local_location
-from featurestore.support.progress import say
+from featurestore.storage import commits
+from featurestore.storage.datasets import Dataset, check_name
+from featurestore.storage.objects import connect
+from featurestore.storage.records import StatesRecord
+from featurestore.utils.locations import local_location
+from featurestore.utils.progress import say
 from featurestore.writing.repository import Repository
+from ingest.datasets.capitals import stored_edition
+from ingest.datasets.sources import load_source
+from ingest.layouts.chains import Source, refuse
 from ingest.models.defaults import choose_dtype, choose_model
 from ingest.options import RunOptions
-from ingest.planning import preview, repeats
-from ingest.planning.command import with_command
-from ingest.planning.prompts import PromptSettings, prompt_settings
-from ingest.planning.request import Request
-from ingest.sources.builtin.capitals import stored_edition
-from ingest.sources.chains import Source, refuse
-from ingest.sources.datasets import load_source
+from ingest.prompts import preview, repeats
+from ingest.prompts.command import with_command
+from ingest.prompts.request import Request
+from ingest.prompts.settings import PromptSettings, prompt_settings
 
 if TYPE_CHECKING:
-    from ingest.planning.plan import Plan
+    from ingest.prompts.plan import Plan
 
 
 @dataclass(frozen=True)
@@ -148,7 +148,7 @@ def repeated(request: Request, old: Dataset) -> IngestResult:
 
 def _ingest(request: Request, old: Dataset | None, before: Snapshot) -> IngestResult:
     from ingest.models import loading
-    from ingest.planning import dataset_plan
+    from ingest.prompts import dataset_plan
 
     shape, weights = loading.load_shape(request.model), None
     layers, tokenizer = (
@@ -173,9 +173,9 @@ def previewed(request: Request, plan: Plan, states: StatesRecord, tokenizer: Any
 
 def _written_by_the_model(request: Request, tokenizer: Any) -> tuple[Request, Any]:
     """The request with the chains of `cot_generated`, and the model that was loaded to write them."""
+    from ingest.datasets.generated import cot_generated
     from ingest.forward.decoding import Decoder
     from ingest.models import loading
-    from ingest.sources.builtin.generated import cot_generated
 
     options = request.options
     weights = loading.load_model(request.model, options.device, request.dtype, options.attention)
@@ -192,8 +192,8 @@ def stored(
     weights: Any,
     files: dict[str, bytes],
 ) -> IngestResult:
-    from ingest.filling.storing import store
     from ingest.models.devices import choose_device
+    from ingest.workers.storing import store
 
     if not request.options.scheduler:
         choose_device(request.options.device)

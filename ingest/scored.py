@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
-from featurestore.reading.frames import to_pandas
-from featurestore.support.display import html_table, text_table, visible
+from featurestore.catalog.frames import to_pandas
+from featurestore.utils.display import html_table, text_table, visible
 from ingest import highlighting
 
 if TYPE_CHECKING:

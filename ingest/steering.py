@@ -8,9 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from featurestore.disk.commits import now
-from featurestore.disk.entries import to_parquet
-from featurestore.disk.records import SteeringRecord
+from featurestore.catalog.snapshot import Snapshot
 from featurestore.errors import ConflictError, InputError, NotFiniteError
 from featurestore.opening import StoreLike, open_repository
 from featurestore.options import takes
@@ -18,17 +16,19 @@ from featurestore.probes import SavedProbe
 from featurestore.probes.checks import check_space, direction_of, model_in
 from featurestore.probes.collection import probe_entry, read_probe
 from featurestore.probes.saved import flagging
-from featurestore.reading.snapshot import Snapshot
 from featurestore.selection import LocalSelection, select
-from featurestore.support.progress import progress
+from featurestore.storage.commits import now
+from featurestore.storage.entries import to_parquet
+from featurestore.storage.records import SteeringRecord
+from featurestore.utils.progress import progress
 from featurestore.writing.small_entries import write_derived
 from ingest.forward.steered import Push, Steerer
 from ingest.models import inference, probed_model
 from ingest.models.shapes import shape_of
 from ingest.options import SteerOptions
-from ingest.planning.prompts import Prompt
-from ingest.planning.stored_responses import stored_ids
-from ingest.planning.tokens import tokenise, tokens_hash
+from ingest.prompts.settings import Prompt
+from ingest.prompts.stored_responses import stored_ids
+from ingest.prompts.tokens import tokenise, tokens_hash
 
 
 @takes(SteerOptions)

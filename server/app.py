@@ -13,7 +13,7 @@ from fastapi.security import HTTPBearer
 from starlette.exceptions import HTTPException
 
 from featurestore.options import explain
-from featurestore.support.version import __version__
+from featurestore.utils.version import __version__
 from server.limits import Limits
 from server.routes import catalog, history, page, probes, questions, rows, scoring
 from server.routes.service import Service

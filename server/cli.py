@@ -11,7 +11,7 @@ import typer
 
 from featurestore.cli.common import StoreOption
 from featurestore.errors import InputError
-from featurestore.support.progress import say
+from featurestore.utils.progress import say
 from server.limits import Limits
 
 
@@ -57,7 +57,7 @@ def serve(
     store: StoreOption = None,
 ) -> None:
     """Serve the store: an HTTP API, and an explorer for the browser."""
-    from featurestore.support.locations import local_location
+    from featurestore.utils.locations import local_location
     from server.web.guards import is_loopback
 
     token = _token(no_token)

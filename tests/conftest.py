@@ -31,7 +31,7 @@ def _no_waiting_for_the_disk():
 @pytest.fixture
 def one_thread(monkeypatch):
     """For tests of thousands of tiny fits, where threads only wait for each other."""
-    monkeypatch.setattr("analyses.support.execution.cpu_count", lambda: 1)
+    monkeypatch.setattr("analyses.utils.execution.cpu_count", lambda: 1)
 
 
 def pytest_collection_finish():

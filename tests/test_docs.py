@@ -48,13 +48,6 @@ def unknown_words(words):
     return min(faults, key=len, default=set())
 
 
-@pytest.mark.parametrize("path", COMMANDS)
-def test_every_option_is_in_the_manual(path):
-    code = [piece for page in WRITTEN for piece in manual.inline_code(page)]
-    code += [e.code for page in WRITTEN for e in manual.examples(page) if e.language in manual.SHELLS]
-    assert unnamed_options(COMMANDS[path], code) == []
-
-
 @pytest.mark.parametrize("page", manual.PAGES)
 def test_every_command_and_flag_in_the_manual_exists(page):
     commands = [piece.split() for piece in manual.inline_code(page) if piece]

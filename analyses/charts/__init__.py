@@ -5,7 +5,7 @@ Altair is slow to import, so that waits until a chart is drawn.
 
 from typing import TYPE_CHECKING
 
-from featurestore.support.lazy import lazy_names
+from featurestore.utils.lazy import lazy_names
 
 if TYPE_CHECKING:
     from analyses.charts.figures import (

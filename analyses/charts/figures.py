@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from analyses.charts.saving import carrying
-from featurestore.support.display import visible
+from featurestore.utils.display import visible
 
 Rows = list[dict[str, Any]]
 

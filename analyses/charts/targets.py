@@ -10,7 +10,7 @@ import altair as alt
 import numpy as np
 
 from analyses.charts.figures import COLOURS, GREY, Rows, chart_of
-from analyses.support.arrays import Array
+from analyses.utils.arrays import Array
 
 _COUNTED_CLASSES = 12  # a larger confusion matrix shows its counts on hover only
 _DRAWN_POINTS = 5000  # in a panel

@@ -15,8 +15,8 @@ from featurestore.cli.common import JsonOption, StoreOption, new_app, print_json
 from featurestore.cli.flags import with_flags
 from featurestore.errors import ConflictError, listing
 from featurestore.opening import open_local
-from featurestore.support.display import columns_text, text_table, visible
-from featurestore.support.progress import say
+from featurestore.utils.display import columns_text, text_table, visible
+from featurestore.utils.progress import say
 
 if TYPE_CHECKING:
     from featurestore.probes import SavedProbe

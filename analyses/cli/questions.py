@@ -16,8 +16,8 @@ from featurestore.cli.common import JsonOption, StoreOption, print_json
 from featurestore.cli.flags import with_flags
 from featurestore.errors import InputError
 from featurestore.options import Options
-from featurestore.support.display import text_table
-from featurestore.support.progress import say
+from featurestore.utils.display import text_table
+from featurestore.utils.progress import say
 
 if TYPE_CHECKING:
     from analyses.results import Result
@@ -80,7 +80,7 @@ def _answer(
     scheduler: str | None = None,
 ) -> None:
     from analyses.api import ask
-    from analyses.support.execution import Execution
+    from analyses.utils.execution import Execution
 
     with _counter() as report:
         result = ask(name, store, options, workers, scheduler, Execution(report=report))

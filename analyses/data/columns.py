@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from analyses.data.targets import Binary, Classes, Number, Target
-from analyses.support.arrays import Array
+from analyses.utils.arrays import Array
 from featurestore.errors import Caution, InputError, LimitError, WarningCode, listing
-from featurestore.support import labels, target_values
+from featurestore.utils import labels, target_values
 
 MAX_CLASSES = 1000
 _PIECE = re.compile(r"""'[^']*'|"[^"]*"|--[^\n]*|/\*.*?\*/|.""", re.S)

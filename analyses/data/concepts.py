@@ -8,8 +8,8 @@ from scipy.special import betainc
 from analyses.data import columns
 from analyses.data.examples import Examples, Slice
 from analyses.data.targets import Target
-from analyses.support.arrays import Array
-from analyses.support.bases import beyond, span
+from analyses.utils.arrays import Array
+from analyses.utils.bases import beyond, span
 from featurestore.errors import Caution, InputError, WarningCode
 
 _CLOSE = 0.9  # a correlation above which few rows tell the concept from the target

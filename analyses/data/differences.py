@@ -8,9 +8,9 @@ from __future__ import annotations
 from typing import Any
 
 from analyses.data.examples import Examples, Slice
-from featurestore.disk.datasets import Dataset
 from featurestore.errors import Caution, WarningCode, listing
 from featurestore.probes import SavedProbe
+from featurestore.storage.datasets import Dataset
 
 _NAMES = {
     WarningCode.DTYPE_DIFFERS: "dtype",

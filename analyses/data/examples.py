@@ -17,17 +17,17 @@ import pyarrow.compute as pc
 from analyses.data import columns
 from analyses.data.sequences import Runs, Sequences
 from analyses.data.targets import Binary, Target, require_one_value
-from analyses.support.arrays import Array
-from analyses.support.execution import Execution
-from featurestore.disk.datasets import Dataset
+from analyses.utils.arrays import Array
+from analyses.utils.execution import Execution
+from featurestore.catalog import slices
+from featurestore.catalog.database import quoted
+from featurestore.catalog.snapshot import Snapshot
 from featurestore.errors import Caution, InputError, listing
 from featurestore.query import Fitting
-from featurestore.reading import slices
-from featurestore.reading.catalog import quoted
-from featurestore.reading.snapshot import Snapshot
 from featurestore.selection import LocalSelection, chosen_rows
-from featurestore.support import labels as spelling
-from featurestore.support.token_kinds import token_kind
+from featurestore.storage.datasets import Dataset
+from featurestore.utils import labels as spelling
+from featurestore.utils.token_kinds import token_kind
 
 _OPPOSITE = {"error": "true", "true": "error"}
 

@@ -10,11 +10,11 @@ import numpy as np
 
 from analyses.data.examples import Examples
 from analyses.data.sequences import Runs, Sequences
-from analyses.support.arrays import Array
-from analyses.support.execution import Execution
-from featurestore.disk.datasets import Dataset
-from featurestore.disk.records import LensRecord
+from analyses.utils.arrays import Array
+from analyses.utils.execution import Execution
 from featurestore.errors import NotFoundError
+from featurestore.storage.datasets import Dataset
+from featurestore.storage.records import LensRecord
 
 _KEPT_TOKENS = 50
 _READ_ROWS, _READ_CHAINS = 1024, 128

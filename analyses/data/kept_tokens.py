@@ -5,11 +5,11 @@ from __future__ import annotations
 import numpy as np
 
 from analyses.data.examples import Examples, Slice
+from featurestore.catalog import slices
+from featurestore.catalog.catalog_file import literal
 from featurestore.errors import Caution, WarningCode
 from featurestore.probes.token_choice import TokenChoice, conjuncts
 from featurestore.query import Fitting
-from featurestore.reading import slices
-from featurestore.reading.catalog_file import literal
 
 # A condition on these alone is about tokens, even where every stored token meets it.
 _OF_TOKENS = {"role", "reasoning", "turn_role", "turn_reasoning", "from_end", "token", "token_index"}

@@ -13,7 +13,7 @@ import numpy as np
 from scipy import sparse
 
 from analyses.data.examples import Examples
-from analyses.support.arrays import Array
+from analyses.utils.arrays import Array
 
 _CONTEXT_CHARACTERS = 2000
 _LINE_CHARACTERS = 200

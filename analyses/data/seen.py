@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from analyses.data.examples import Examples
-from analyses.support.arrays import Array
-from featurestore.support.hashing import text_hash
+from analyses.utils.arrays import Array
+from featurestore.utils.hashing import text_hash
 
 
 def row_hashes(examples: Examples, rows: Array) -> Array:

@@ -7,7 +7,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from analyses.support.arrays import Array
+from analyses.utils.arrays import Array
 
 _PIECE_VALUES = 2**20
 

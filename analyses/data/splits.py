@@ -14,10 +14,10 @@ from analyses.data import differences
 from analyses.data.columns import untrained
 from analyses.data.concepts import Concept
 from analyses.data.examples import Examples, Slice
-from analyses.support.arrays import Array
-from featurestore.disk.datasets import Dataset
+from analyses.utils.arrays import Array
 from featurestore.errors import Caution, InputError, WarningCode, listing
 from featurestore.query import Question
+from featurestore.storage.datasets import Dataset
 
 HELD_OUT = -1  # the fold of a row that is scored by a probe on the whole train slice
 _STOPPING_ONE_IN = 6

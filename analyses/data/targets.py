@@ -8,7 +8,7 @@ from typing import ClassVar, Protocol, Self
 import numpy as np
 
 from analyses.data.sequences import Runs
-from analyses.support.arrays import Array
+from analyses.utils.arrays import Array
 from featurestore.errors import InputError
 
 

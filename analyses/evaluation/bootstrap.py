@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from analyses.results import Estimate
-from analyses.support.arrays import Array
+from analyses.utils.arrays import Array
 
 # From (units, resamples) counts, a value for each resample.
 Statistic = Callable[[Array], Array]

@@ -9,9 +9,9 @@ import numpy as np
 from analyses.data.targets import Target
 from analyses.evaluation.metrics import AUC
 from analyses.results import Cell
-from analyses.support.arrays import Array
+from analyses.utils.arrays import Array
 from featurestore.errors import Caution, WarningCode
-from featurestore.support.layer_lists import format_layers
+from featurestore.utils.layer_lists import format_layers
 
 _FEW = 10
 _POOLING_GAP = 0.02

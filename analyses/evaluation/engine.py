@@ -17,15 +17,15 @@ from analyses.probes.descent.network import Architecture
 from analyses.probes.erased import Erased
 from analyses.probes.family import family_named, family_of
 from analyses.probes.fitted import NetworkProbe, Probe, score
-from analyses.probes.linalg.reduction import Reduction
-from analyses.probes.linalg.shared_gram import SharedGram
 from analyses.probes.training import TrainingSet
-from analyses.support.arrays import Array
-from analyses.support.execution import Execution
-from featurestore.disk.datasets import Dataset
+from analyses.solvers.reduction import Reduction
+from analyses.solvers.shared_gram import SharedGram
+from analyses.utils.arrays import Array
+from analyses.utils.execution import Execution
 from featurestore.errors import Caution, InputError, WarningCode, listing
 from featurestore.query import PROBES
-from featurestore.support.hashing import digest
+from featurestore.storage.datasets import Dataset
+from featurestore.utils.hashing import digest
 
 R = TypeVar("R")
 

@@ -21,7 +21,7 @@ from analyses.evaluation.measures.numbers import largest_miss
 from analyses.evaluation.metrics import HEADLINE, Sample
 from analyses.evaluation.pooling import ChainPooling
 from analyses.results import SCORES, Cell, Estimate
-from analyses.support.arrays import Array
+from analyses.utils.arrays import Array
 from featurestore.errors import Caution, InputError, WarningCode
 
 

@@ -11,11 +11,11 @@ from analyses.evaluation.diagnostics import cell_cautions
 from analyses.evaluation.engine import Engine, Probes, fits_of
 from analyses.evaluation.evaluator import Evaluator
 from analyses.results import AucResult, EvaluateResult
-from analyses.support.arrays import Array
-from analyses.support.execution import Execution
+from analyses.utils.arrays import Array
+from analyses.utils.execution import Execution
+from featurestore.catalog.snapshot import Snapshot
 from featurestore.errors import Caution, warning_fields
 from featurestore.query import EvaluateQuery, PairQuestion, described
-from featurestore.reading.snapshot import Snapshot
 
 
 class Experiment:

@@ -11,7 +11,7 @@ from analyses.evaluation.diagnostics import few_groups
 from analyses.evaluation.evaluator import Evaluator
 from analyses.evaluation.pooling import ChainPooling
 from analyses.results import Estimate
-from analyses.support.arrays import Array
+from analyses.utils.arrays import Array
 from featurestore.errors import Caution
 
 

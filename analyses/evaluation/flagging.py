@@ -15,7 +15,7 @@ from analyses.evaluation import metrics
 from analyses.evaluation.bootstrap import Statistic, mean
 from analyses.evaluation.metrics import AUC
 from analyses.evaluation.pooling import ChainPooling
-from analyses.support.arrays import Array
+from analyses.utils.arrays import Array
 from featurestore.errors import Caution, WarningCode
 from featurestore.probes.aggregates import AGGREGATES
 from featurestore.probes.scorer import RunningScore, Scorer

@@ -12,15 +12,15 @@ from analyses.evaluation.engine import Engine, fits_of
 from analyses.evaluation.evaluator import Evaluator
 from analyses.probes.fitted import Probe
 from analyses.results import Cell
-from analyses.support.execution import Execution
-from featurestore.disk.commits import Commit
-from featurestore.disk.storage import connect
+from analyses.utils.execution import Execution
+from featurestore.catalog.snapshot import Snapshot
 from featurestore.errors import Caution, WarningCode
 from featurestore.query import MatrixQuery, SweepQuery, described
-from featurestore.reading.snapshot import Snapshot
-from featurestore.support.clusters import gathered, shared
-from featurestore.support.hashing import digest
-from featurestore.support.layer_lists import format_layers
+from featurestore.storage.commits import Commit
+from featurestore.storage.objects import connect
+from featurestore.utils.clusters import gathered, shared
+from featurestore.utils.hashing import digest
+from featurestore.utils.layer_lists import format_layers
 
 Names = list[tuple[str, str]]
 Recipe = tuple[str, Commit, SweepQuery | MatrixQuery, Names, str | None]  # what a worker makes its Grid from

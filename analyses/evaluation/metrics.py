@@ -14,7 +14,7 @@ from analyses.data.targets import Target
 from analyses.evaluation.bootstrap import Resamples, Statistic, estimates, mean
 from analyses.evaluation.measures import classes, numbers
 from analyses.results import Estimate
-from analyses.support.arrays import Array
+from analyses.utils.arrays import Array
 from featurestore.errors import Caution, WarningCode
 
 FALSE_POSITIVE_RATES = (0.01, 0.05)

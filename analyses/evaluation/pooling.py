@@ -6,7 +6,7 @@ import numpy as np
 
 from analyses.data.examples import Examples
 from analyses.data.targets import Target, require_one_value
-from analyses.support.arrays import Array
+from analyses.utils.arrays import Array
 
 
 class ChainPooling:

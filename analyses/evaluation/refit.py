@@ -14,7 +14,7 @@ import numpy as np
 
 from analyses.data.splits import Pair, Splitter, Subset
 from analyses.results import Estimate
-from analyses.support.arrays import Array
+from analyses.utils.arrays import Array
 from featurestore.errors import Caution, InputError, WarningCode
 
 SPLITS = 10

@@ -11,7 +11,7 @@ from analyses.evaluation.bootstrap import percentile_interval
 from analyses.evaluation.engine import fits_of
 from analyses.evaluation.experiment import Experiment
 from analyses.results import Control
-from analyses.support.arrays import Array
+from analyses.utils.arrays import Array
 from featurestore.errors import Caution, InputError, WarningCode
 
 _SIZE_BANDS = 4

@@ -7,10 +7,10 @@ from importlib import import_module
 
 from analyses import results
 from analyses.operations.recording import answered
-from analyses.support.execution import Execution
+from analyses.utils.execution import Execution
 from featurestore import query
+from featurestore.catalog.snapshot import Snapshot
 from featurestore.options import Options
-from featurestore.reading.snapshot import Snapshot
 
 
 @dataclass(frozen=True)

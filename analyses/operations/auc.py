@@ -18,11 +18,11 @@ from analyses.evaluation.experiment import Experiment
 from analyses.evaluation.measures.classes import confusion
 from analyses.evaluation.metrics import Sample
 from analyses.results import AucResult, Estimate, Roc, Spread
-from analyses.support.arrays import Array
-from analyses.support.execution import Execution
+from analyses.utils.arrays import Array
+from analyses.utils.execution import Execution
+from featurestore.catalog.snapshot import Snapshot
 from featurestore.errors import Caution, InputError, WarningCode
 from featurestore.query import AucQuery
-from featurestore.reading.snapshot import Snapshot
 
 
 def _layers(

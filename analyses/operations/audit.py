@@ -24,11 +24,11 @@ from analyses.evaluation.metrics import AUC
 from analyses.evaluation.shuffling import against_chance, shuffles
 from analyses.results import AuditResult, Detector, Estimate, verdict_of
 from analyses.results.audit import BASELINES, COMBINED, WITH_PROBE
-from analyses.support.arrays import Array
-from analyses.support.execution import Execution
+from analyses.utils.arrays import Array
+from analyses.utils.execution import Execution
+from featurestore.catalog.snapshot import Snapshot
 from featurestore.errors import Caution, InputError, WarningCode, warning_fields
 from featurestore.query import AuditQuery, described
-from featurestore.reading.snapshot import Snapshot
 
 _SHUFFLES = 20  # the fewest that can give a p-value below 0.05
 _CS, _THINNED_CS = (1e-3, 1e-2, 1e-1, 1.0), (1e-3, 1e-1)

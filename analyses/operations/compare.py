@@ -13,11 +13,11 @@ from analyses.evaluation.bootstrap import Resamples, percentile_interval
 from analyses.evaluation.metrics import HEADLINE, Sample
 from analyses.operations.auc import Answer, answer
 from analyses.results import AucResult, Cell, CompareResult, Estimate
-from analyses.support.arrays import Array
-from analyses.support.execution import Execution
+from analyses.utils.arrays import Array
+from analyses.utils.execution import Execution
+from featurestore.catalog.snapshot import Snapshot
 from featurestore.errors import Caution, InputError, WarningCode, warning_fields
 from featurestore.query import SAME_QUESTION, CompareQuery, described
-from featurestore.reading.snapshot import Snapshot
 
 
 def _keys(table: pa.Table, *columns: str) -> list[Hashable]:

@@ -14,14 +14,14 @@ from analyses.evaluation.experiment import Experiment
 from analyses.evaluation.metrics import AUC
 from analyses.evaluation.shuffling import against_chance, shuffles
 from analyses.probes.fitted import LinearProbe, Probe, score
-from analyses.probes.linalg.panels import Standardised
 from analyses.probes.training import TrainingSet
 from analyses.results import Control, ControlsResult
-from analyses.support.arrays import Array
-from analyses.support.execution import Execution
+from analyses.solvers.panels import Standardised
+from analyses.utils.arrays import Array
+from analyses.utils.execution import Execution
+from featurestore.catalog.snapshot import Snapshot
 from featurestore.errors import Caution, WarningCode, warning_fields
 from featurestore.query import ControlsQuery, described
-from featurestore.reading.snapshot import Snapshot
 
 
 def _shuffled(experiment: Experiment, features: Features, usable: list[Target]) -> list[float]:

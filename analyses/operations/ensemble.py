@@ -6,11 +6,11 @@ import numpy as np
 
 from analyses.evaluation.experiment import Experiment
 from analyses.results import AucResult
-from analyses.support.arrays import Array
-from analyses.support.execution import Execution
+from analyses.utils.arrays import Array
+from analyses.utils.execution import Execution
+from featurestore.catalog.snapshot import Snapshot
 from featurestore.errors import Caution, WarningCode
 from featurestore.query import EnsembleQuery
-from featurestore.reading.snapshot import Snapshot
 
 
 def ensemble(snapshot: Snapshot, question: EnsembleQuery, execution: Execution) -> AucResult:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from analyses.evaluation.grid import Grid
 from analyses.results import Cell, MatrixResult
-from analyses.support.execution import Execution
+from analyses.utils.execution import Execution
+from featurestore.catalog.snapshot import Snapshot
 from featurestore.errors import warning_fields
 from featurestore.query import MatrixQuery, described
-from featurestore.reading.snapshot import Snapshot
 
 
 def matrix(snapshot: Snapshot, question: MatrixQuery, execution: Execution) -> MatrixResult:

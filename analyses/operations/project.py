@@ -11,17 +11,17 @@ import pyarrow as pa
 from analyses.data.examples import Examples
 from analyses.data.features import HiddenStates
 from analyses.data.seen import row_hashes
-from analyses.probes.linalg.lapack import gram, top_eigenpairs
 from analyses.results import Axes, ProjectResult
-from analyses.support.arrays import Array
-from analyses.support.execution import Execution
-from featurestore.disk.tables import plain
+from analyses.solvers.lapack import gram, top_eigenpairs
+from analyses.utils.arrays import Array
+from analyses.utils.execution import Execution
+from featurestore.catalog.snapshot import Snapshot
 from featurestore.errors import Caution, InputError, LimitError, WarningCode, warning_fields
 from featurestore.probes import SavedProbe
 from featurestore.probes.checks import check_space, direction_of, model_in
 from featurestore.probes.collection import read_probe
 from featurestore.query import ProjectQuery, described
-from featurestore.reading.snapshot import Snapshot
+from featurestore.storage.tables import plain
 
 _TEXT_CHARACTERS = 200
 _MOST_POINTS = 10**6  # in all layers

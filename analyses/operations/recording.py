@@ -10,6 +10,7 @@ import numpy
 import scipy
 
 from analyses.results import Result, captions
+from featurestore.catalog.snapshot import Snapshot
 from featurestore.history import records
 from featurestore.history.answer import Answer, files_hash, lens_inputs, listed, probe_inputs
 from featurestore.history.listing import tested_slices
@@ -17,8 +18,7 @@ from featurestore.options import Options
 from featurestore.probes import SavedProbe
 from featurestore.probes.collection import probe_entry, read_probe
 from featurestore.probes.saved import to_bytes
-from featurestore.reading.snapshot import Snapshot
-from featurestore.support.version import versions
+from featurestore.utils.version import versions
 
 R = TypeVar("R", bound=Result)
 Row = dict[str, Any]

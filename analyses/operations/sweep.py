@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from analyses.evaluation.grid import Grid
 from analyses.results import SweepResult
-from analyses.support.execution import Execution
+from analyses.utils.execution import Execution
+from featurestore.catalog.snapshot import Snapshot
 from featurestore.errors import Caution, warning_fields
 from featurestore.query import SweepQuery, described
-from featurestore.reading.snapshot import Snapshot
 
 
 def sweep(snapshot: Snapshot, question: SweepQuery, execution: Execution) -> SweepResult:

@@ -5,7 +5,7 @@ import numpy as np
 from analyses.data.sequences import Runs
 from analyses.probes.descent.network import Architecture
 from analyses.probes.family import Family
-from analyses.support.arrays import Array
+from analyses.utils.arrays import Array
 
 
 def pooling(outputs: Array, runs: Runs) -> tuple[Array, Array]:

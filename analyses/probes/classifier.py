@@ -13,9 +13,9 @@ from sklearn.utils.validation import has_fit_parameter
 from analyses.data.targets import Target
 from analyses.probes.family import Family
 from analyses.probes.fitted import NEVER
-from analyses.probes.linalg.reduction import Reduction
 from analyses.probes.training import TrainingSet
-from analyses.support.arrays import Array
+from analyses.solvers.reduction import Reduction
+from analyses.utils.arrays import Array
 from featurestore.errors import InputError
 
 

@@ -9,9 +9,9 @@ import numpy as np
 from analyses.data.features import Features
 from analyses.data.sequences import Runs
 from analyses.probes.fitted import LinearProbe, MatrixProbe, NetworkProbe, Probe
-from analyses.probes.linalg import leace
-from analyses.support.arrays import Array
-from analyses.support.execution import Tuning
+from analyses.solvers import leace
+from analyses.utils.arrays import Array
+from analyses.utils.execution import Tuning
 from featurestore.probes.scorer import Layer
 
 Erasers = list[tuple[slice, leace.Eraser]]  # one for each layer, where layers lie side by side

@@ -10,9 +10,9 @@ import numpy as np
 from scipy.linalg import block_diag
 
 from analyses.data.features import Features, TokenProbabilities, TokenStates
-from analyses.probes.linalg.panels import row_panels
-from analyses.support.arrays import Array
-from analyses.support.execution import Tuning
+from analyses.solvers.panels import row_panels
+from analyses.utils.arrays import Array
+from analyses.utils.execution import Tuning
 from featurestore.probes.scorer import Layer, RunningScore, Scorer
 
 NEVER = -1e30  # the logit of a class that was not trained on

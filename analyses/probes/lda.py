@@ -7,9 +7,9 @@ import numpy as np
 from analyses.data.targets import Target
 from analyses.probes.family import Family
 from analyses.probes.fitted import LinearProbe, MatrixProbe, Probe
-from analyses.probes.linalg.lapack import Cholesky
 from analyses.probes.training import TrainingSet
-from analyses.support.arrays import Array
+from analyses.solvers.lapack import Cholesky
+from analyses.utils.arrays import Array
 
 
 def _shrinkage(scaled: Array) -> float:

@@ -5,8 +5,8 @@ import numpy as np
 from analyses.data.targets import Target
 from analyses.probes.family import Family
 from analyses.probes.fitted import LinearProbe, MatrixProbe, Probe
-from analyses.probes.linalg.panels import row_panels
 from analyses.probes.training import TrainingSet
+from analyses.solvers.panels import row_panels
 
 
 def fit(data: TrainingSet, target: Target, C: float) -> Probe:

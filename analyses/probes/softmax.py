@@ -6,7 +6,7 @@ from analyses.data.sequences import Runs
 from analyses.probes import attention
 from analyses.probes.descent.network import Architecture
 from analyses.probes.family import Family
-from analyses.support.arrays import Array
+from analyses.utils.arrays import Array
 from featurestore.probes.aggregates import TEMPERATURE
 
 

@@ -11,14 +11,14 @@ import numpy as np
 from analyses.data.features import Features
 from analyses.data.targets import Target
 from analyses.probes.fitted import LinearProbe, MatrixProbe
-from analyses.probes.linalg import quasi_newton
-from analyses.probes.linalg.newton import Solution, minimise
-from analyses.probes.linalg.panels import ImpreciseError, Panels
-from analyses.probes.linalg.reduction import Reduction, first_precision
-from analyses.probes.linalg.ridge_path import RidgePath
-from analyses.probes.linalg.shared_gram import SharedGram
-from analyses.support.arrays import Array
-from analyses.support.execution import Execution
+from analyses.solvers import quasi_newton
+from analyses.solvers.newton import Solution, minimise
+from analyses.solvers.panels import ImpreciseError, Panels
+from analyses.solvers.reduction import Reduction, first_precision
+from analyses.solvers.ridge_path import RidgePath
+from analyses.solvers.shared_gram import SharedGram
+from analyses.utils.arrays import Array
+from analyses.utils.execution import Execution
 from featurestore.errors import InputError
 from featurestore.query import Fitting
 

@@ -12,9 +12,9 @@ from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, PlainValidat
 
 from analyses import charts
 from analyses.results import captions
+from featurestore.catalog.frames import to_pandas
 from featurestore.errors import Caution
-from featurestore.reading.frames import to_pandas
-from featurestore.support.display import html_table, text_table
+from featurestore.utils.display import html_table, text_table
 
 SCORES = pa.schema(
     [

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from featurestore.history.answer import listed
-from featurestore.support.layer_lists import format_layers
+from featurestore.utils.layer_lists import format_layers
 
 Row = dict[str, Any]
 

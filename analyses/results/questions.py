@@ -11,8 +11,8 @@ from pydantic import Field, model_validator
 from analyses import charts
 from analyses.results.base import Estimate, Record, Result, Table, interval, interval_note
 from analyses.results.captions import model_names
-from analyses.support.arrays import Array
-from featurestore.support.layer_lists import format_layers
+from analyses.utils.arrays import Array
+from featurestore.utils.layer_lists import format_layers
 
 _ROC_POINTS = 1000
 

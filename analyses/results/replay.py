@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import Field
 
 from analyses.results.base import Record
-from featurestore.support.display import columns_text, visible
+from featurestore.utils.display import columns_text, visible
 
 _SHOWN = 10
 

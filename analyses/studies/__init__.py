@@ -15,7 +15,7 @@ from featurestore.errors import NotFoundError, emit, listing, suggestion
 from featurestore.opening import StoreLike, opened
 from featurestore.options import takes
 from featurestore.query import StudyOptions
-from featurestore.support.locations import default_location, is_server
+from featurestore.utils.locations import default_location, is_server
 
 _STUDIES = {"audit": audit, "cross-position": cross_position, "cross-format": cross_format}
 _NEEDS = {

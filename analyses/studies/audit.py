@@ -9,7 +9,7 @@ from analyses.studies.report import Section
 from analyses.studies.runner import Runner
 from featurestore.errors import InputError, WarningCode, listing
 from featurestore.query import AuditQuery
-from featurestore.support.layer_lists import format_layers
+from featurestore.utils.layer_lists import format_layers
 
 _VERDICTS = {
     "beyond_baselines": "The probe knows something that the baselines do not.",

@@ -23,7 +23,7 @@ from analyses.studies.runner import (
     row,
 )
 from featurestore.errors import InputError, WarningCode
-from featurestore.support.layer_lists import format_layers
+from featurestore.utils.layer_lists import format_layers
 
 # The paper's table by layer: arithmetic and capitals in format, arithmetic → capitals, capitals → arithmetic.
 PAPER_LAYERS = {

@@ -20,9 +20,9 @@ from analyses.studies.runner import (
     is_above_chance,
     row,
 )
+from featurestore.catalog.catalog_file import literal
 from featurestore.errors import InputError
-from featurestore.reading.catalog_file import literal
-from featurestore.support.layer_lists import format_layers
+from featurestore.utils.layer_lists import format_layers
 
 FINAL, STEPS, ANSWER = "final", "intermediate", "answer"
 BOTH = [FINAL, STEPS]

@@ -16,11 +16,11 @@ import pyarrow as pa
 
 from analyses import charts
 from analyses.results import captions
-from featurestore.disk.commits import now
+from featurestore.catalog.export import inert
+from featurestore.catalog.frames import to_pandas
 from featurestore.errors import NotFoundError, WarningCode, listing
-from featurestore.reading.export import inert
-from featurestore.reading.frames import to_pandas
-from featurestore.support.display import html_table, visible
+from featurestore.storage.commits import now
+from featurestore.utils.display import html_table, visible
 
 PUBLISHED = "published (Qwen2.5-7B-Instruct)"
 _ABOUT_PUBLISHED = (

@@ -11,13 +11,13 @@ from analyses.api import ask
 from analyses.operations import OPERATIONS
 from analyses.results import Cell, CompareResult, interval, interval_note
 from analyses.studies.report import PUBLISHED, Report, Section
-from analyses.support.execution import Execution
+from analyses.utils.execution import Execution
+from featurestore.catalog import slices
 from featurestore.errors import ConflictError, InputError, NotFoundError, WarningCode, listing
 from featurestore.query import StudyOptions
-from featurestore.reading import slices
-from featurestore.support.locations import default_location
-from featurestore.support.progress import say
-from featurestore.support.version import versions
+from featurestore.utils.locations import default_location
+from featurestore.utils.progress import say
+from featurestore.utils.version import versions
 
 if TYPE_CHECKING:
     from featurestore import RemoteStore, Store

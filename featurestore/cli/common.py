@@ -15,7 +15,7 @@ import typer
 from typer.core import TyperGroup, TyperOption
 
 from featurestore.errors import FeatureStoreError, FeatureStoreWarning, InputError
-from featurestore.support.progress import say
+from featurestore.utils.progress import say
 
 StoreOption = Annotated[
     str | None,

@@ -11,8 +11,8 @@ from featurestore.cli.common import JsonOption, StoreOption, print_json
 from featurestore.cli.flags import with_flags
 from featurestore.errors import InputError
 from featurestore.history.options import HistoryOptions
-from featurestore.support.display import option_words, text_table, visible
-from featurestore.support.progress import say
+from featurestore.utils.display import option_words, text_table, visible
+from featurestore.utils.progress import say
 
 _SHOWN = 30
 

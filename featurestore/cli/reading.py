@@ -10,10 +10,10 @@ import typer
 import featurestore
 from featurestore.cli.common import JsonOption, ModelOption, StoreOption, print_json
 from featurestore.opening import open_repository
-from featurestore.support.column_names import distinct_names
-from featurestore.support.display import columns_text, text_table, visible
-from featurestore.support.layer_lists import format_layers
-from featurestore.support.progress import say
+from featurestore.utils.column_names import distinct_names
+from featurestore.utils.display import columns_text, text_table, visible
+from featurestore.utils.layer_lists import format_layers
+from featurestore.utils.progress import say
 
 
 def ls(store: StoreOption = None, json: JsonOption = False) -> None:

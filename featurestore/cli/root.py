@@ -10,7 +10,7 @@ import typer
 from featurestore.cli import history, reading, upkeep
 from featurestore.cli.common import Commands, new_app, run_app
 from featurestore.errors import suggestion
-from featurestore.support.version import __version__
+from featurestore.utils.version import __version__
 
 
 @cache

@@ -11,7 +11,7 @@ import typer
 from featurestore.cli.common import JsonOption, ModelOption, StoreOption, print_json
 from featurestore.errors import DamageError, listing
 from featurestore.opening import open_local
-from featurestore.support.display import human_bytes, text_table
+from featurestore.utils.display import human_bytes, text_table
 
 
 def verify(

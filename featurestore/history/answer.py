@@ -7,10 +7,10 @@ from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict
 
-from featurestore.disk.datasets import Dataset
-from featurestore.disk.records import LensRecord, ProbeRecord, SteeringRecord
-from featurestore.reading.snapshot import Snapshot
-from featurestore.support.hashing import digest
+from featurestore.catalog.snapshot import Snapshot
+from featurestore.storage.datasets import Dataset
+from featurestore.storage.records import LensRecord, ProbeRecord, SteeringRecord
+from featurestore.utils.hashing import digest
 
 Row = dict[str, Any]
 T = TypeVar("T")

@@ -10,15 +10,15 @@ from functools import cache
 from itertools import islice
 from typing import TYPE_CHECKING
 
-from featurestore.disk.storage import Folder, Storage
+from featurestore.catalog import slices
+from featurestore.catalog.snapshot import Snapshot
 from featurestore.errors import DamageError, FeatureStoreError, NotFoundError, emit
 from featurestore.history import records
 from featurestore.history.answer import Answer, Holdings, Row, listed
 from featurestore.history.options import HistoryOptions
 from featurestore.history.records import Summary
-from featurestore.reading import slices
-from featurestore.reading.snapshot import Snapshot
-from featurestore.support.hashing import digest
+from featurestore.storage.objects import Folder, Storage
+from featurestore.utils.hashing import digest
 
 if TYPE_CHECKING:
     import pyarrow as pa

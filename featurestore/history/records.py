@@ -16,10 +16,10 @@ from contextvars import ContextVar
 from datetime import UTC, datetime
 from typing import Any
 
-from featurestore.disk.storage import Folder, Storage
 from featurestore.errors import DamageError, InputError, NotFoundError
 from featurestore.history.answer import Answer, Row
-from featurestore.support.progress import say
+from featurestore.storage.objects import Folder, Storage
+from featurestore.utils.progress import say
 
 FOLDER = "results"
 SWITCH = "FEATURESTORE_HISTORY"

@@ -5,15 +5,15 @@ from __future__ import annotations
 import datetime
 from concurrent.futures import ThreadPoolExecutor
 
-from featurestore.disk.datasets import Dataset
-from featurestore.disk.records import ProbeRecord
-from featurestore.disk.storage import Storage
+from featurestore.catalog.snapshot import Snapshot
 from featurestore.errors import ConflictError, DamageError, InputError, NotFoundError
 from featurestore.history import records
 from featurestore.history.answer import Answer, Holdings
 from featurestore.history.listing import History
-from featurestore.reading.snapshot import Snapshot
-from featurestore.support.progress import say
+from featurestore.storage.datasets import Dataset
+from featurestore.storage.objects import Storage
+from featurestore.storage.records import ProbeRecord
+from featurestore.utils.progress import say
 from featurestore.writing.copying import Cargo
 from featurestore.writing.garbage import Garbage
 from featurestore.writing.verifying import Damage

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from featurestore.disk.datasets import Dataset, StateSpace
 from featurestore.errors import InputError
 from featurestore.probes.aggregates import Doubles
 from featurestore.probes.saved import SavedProbe
-from featurestore.support.token_kinds import token_kind
+from featurestore.storage.datasets import Dataset, StateSpace
+from featurestore.utils.token_kinds import token_kind
 
 _FAMILIAR = 0.02  # a share of the training rows
 

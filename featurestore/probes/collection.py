@@ -6,12 +6,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from featurestore.disk import commits
-from featurestore.disk.records import ProbeRecord
+from featurestore.catalog.snapshot import Snapshot
 from featurestore.errors import NotFoundError, listing, suggestion
 from featurestore.probes.checks import check_space, direction_of, space_of
 from featurestore.probes.saved import SavedProbe, from_bytes, readable, to_bytes
-from featurestore.reading.snapshot import Snapshot
+from featurestore.storage import commits
+from featurestore.storage.records import ProbeRecord
 from featurestore.writing.repository import Repository
 from featurestore.writing.small_entries import free_probe_name, write_entry
 

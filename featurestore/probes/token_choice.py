@@ -23,7 +23,7 @@ def _query(sql: str, parameters: list[Any] | None = None, tokens: pa.Table | Non
     """The first column. The condition may come from somebody else's file, so the connection can reach nothing."""
     import duckdb
 
-    from featurestore.reading.catalog import scratch_connection
+    from featurestore.catalog.database import scratch_connection
 
     with scratch_connection() as connection:
         try:
@@ -104,7 +104,7 @@ class TokenChoice:
             return np.ones(len(examples), dtype=bool)
         if reason := self.why_not():
             raise InputError(reason)
-        from featurestore.reading.catalog import FROM_END
+        from featurestore.catalog.database import FROM_END
 
         table = examples.append_column("_place", pa.array(np.arange(len(examples))))
         for name in _IN_EXTRA.intersection(self.columns):

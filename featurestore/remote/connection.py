@@ -11,7 +11,7 @@ import httpx
 
 from featurestore import errors
 from featurestore.errors import FeatureStoreError, InputError, LimitError, NotFoundError
-from featurestore.support.progress import say
+from featurestore.utils.progress import say
 
 _PATIENCE_SECONDS = 600
 _TIMEOUT = httpx.Timeout(300, connect=10)

@@ -8,7 +8,7 @@ from typing import Any
 
 from featurestore.errors import FeatureStoreError
 from featurestore.remote.connection import Connection, exception_of
-from featurestore.support.progress import progress
+from featurestore.utils.progress import progress
 
 _POLL_SECONDS = 1
 _QUIET_SECONDS = 5  # a shorter job shows no progress

@@ -10,12 +10,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from featurestore.disk.states import BLOCK_ROWS, Floats, Rows
 from featurestore.errors import LimitError
 from featurestore.remote.connection import Connection
 from featurestore.remote.protocol import BATCH_BYTES, format_places
 from featurestore.selection import TEXT_COLUMNS, Selection
-from featurestore.support.layer_lists import format_layers
+from featurestore.storage.states import BLOCK_ROWS, Floats, Rows
+from featurestore.utils.layer_lists import format_layers
 
 _MOST_ROWS = 8 * BLOCK_ROWS  # scattered, they still fit in a URL
 

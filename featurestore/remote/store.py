@@ -5,14 +5,14 @@ from __future__ import annotations
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from featurestore.catalog.slices import check_label
 from featurestore.errors import LimitError
 from featurestore.history import records
 from featurestore.history.listing import as_table
 from featurestore.history.options import HistoryOptions
 from featurestore.options import takes
-from featurestore.reading.slices import check_label
 from featurestore.remote.connection import Connection
-from featurestore.support.layer_lists import Layers, format_layers, parse_layers
+from featurestore.utils.layer_lists import Layers, format_layers, parse_layers
 
 if TYPE_CHECKING:
     import pyarrow as pa

@@ -13,18 +13,18 @@ from typing import Any, get_args
 import numpy as np
 import pyarrow as pa
 
-from featurestore.disk import tables
-from featurestore.disk.datasets import check_name
-from featurestore.disk.records import DefaultTarget
-from featurestore.disk.states import BLOCK_ROWS, Floats, require_finite
-from featurestore.disk.storage import Storage
 from featurestore.errors import FeatureStoreWarning, InputError, listing
-from featurestore.support import labels
-from featurestore.support.hashing import text_hash
-from featurestore.support.layer_lists import parse_layers
-from featurestore.support.machine import cpu_count
-from featurestore.support.target_values import Task, survey
-from featurestore.support.version import versions
+from featurestore.storage import tables
+from featurestore.storage.datasets import check_name
+from featurestore.storage.objects import Storage
+from featurestore.storage.records import DefaultTarget
+from featurestore.storage.states import BLOCK_ROWS, Floats, require_finite
+from featurestore.utils import labels
+from featurestore.utils.hashing import text_hash
+from featurestore.utils.layer_lists import parse_layers
+from featurestore.utils.machine import cpu_count
+from featurestore.utils.target_values import Task, survey
+from featurestore.utils.version import versions
 from featurestore.writing.arrays import floats, named_columns, sliceable
 from featurestore.writing.block_writer import BlockWriter
 from featurestore.writing.dataset_writer import DatasetWriter, NewDataset, states_record

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from featurestore.disk.states import Floats
 from featurestore.errors import InputError
+from featurestore.storage.states import Floats
 
 _METADATA_NAME = re.compile(r"labels?|target|group|id|row|step|token_index|(is|has)_.+|.+_id", re.IGNORECASE)
 

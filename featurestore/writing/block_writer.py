@@ -6,8 +6,8 @@ from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Self
 
-from featurestore.disk.states import Floats, StatesArray
-from featurestore.support.machine import cpu_count
+from featurestore.storage.states import Floats, StatesArray
+from featurestore.utils.machine import cpu_count
 
 _WAITING_BYTES = 2**29
 _SPARE_THREADS = 2  # for those that wait on the disk

@@ -8,16 +8,16 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from featurestore.disk import commits
-from featurestore.disk.commits import CollectedError, Commit
-from featurestore.disk.datasets import Dataset, find_dataset
-from featurestore.disk.entries import Claim, mend_files
-from featurestore.disk.records import DerivedRecord, ProbeRecord, Record, StatesRecord
-from featurestore.disk.states import states_array
-from featurestore.disk.storage import Storage
+from featurestore.catalog.snapshot import Snapshot
 from featurestore.errors import ConflictError, listing
-from featurestore.reading.snapshot import Snapshot
-from featurestore.support.layer_lists import format_layers
+from featurestore.storage import commits
+from featurestore.storage.commits import CollectedError, Commit
+from featurestore.storage.datasets import Dataset, find_dataset
+from featurestore.storage.entries import Claim, mend_files
+from featurestore.storage.objects import Storage
+from featurestore.storage.records import DerivedRecord, ProbeRecord, Record, StatesRecord
+from featurestore.storage.states import states_array
+from featurestore.utils.layer_lists import format_layers
 from featurestore.writing.parts import Part, dataset_parts, whole_parts
 from featurestore.writing.small_entries import admit, free_probe_name
 from featurestore.writing.verifying import owner_of

@@ -10,16 +10,16 @@ from typing import Any
 
 import pyarrow as pa
 
-from featurestore.disk import commits
-from featurestore.disk.commits import Commit, now
-from featurestore.disk.datasets import Dataset, find_dataset
-from featurestore.disk.entries import Claim, delete_entries, entry_key, file_fault, mend_files, to_parquet
-from featurestore.disk.records import MetadataRecord, Record, StatesRecord
-from featurestore.disk.states import BLOCK_ROWS, states_array
-from featurestore.disk.storage import Storage
-from featurestore.disk.tables import summarise
 from featurestore.errors import ConflictError
-from featurestore.support.hashing import digest
+from featurestore.storage import commits
+from featurestore.storage.commits import Commit, now
+from featurestore.storage.datasets import Dataset, find_dataset
+from featurestore.storage.entries import Claim, delete_entries, entry_key, file_fault, mend_files, to_parquet
+from featurestore.storage.objects import Storage
+from featurestore.storage.records import MetadataRecord, Record, StatesRecord
+from featurestore.storage.states import BLOCK_ROWS, states_array
+from featurestore.storage.tables import summarise
+from featurestore.utils.hashing import digest
 from featurestore.writing.small_entries import admit, publish
 
 

@@ -6,10 +6,10 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass
 
-from featurestore.disk import commits
-from featurestore.disk.entries import ABANDONED_SECONDS, StoredClaim, delete_entries, read_claim
-from featurestore.disk.storage import STAGING, Folder, Storage
 from featurestore.errors import DamageError
+from featurestore.storage import commits
+from featurestore.storage.entries import ABANDONED_SECONDS, StoredClaim, delete_entries, read_claim
+from featurestore.storage.objects import STAGING, Folder, Storage
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,12 @@ import hashlib
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
-from featurestore.disk.datasets import Dataset
-from featurestore.disk.records import DerivedRecord, LensRecord, Record
-from featurestore.disk.states import states_array
-from featurestore.reading.snapshot import Snapshot
-from featurestore.support.hashing import digest
-from featurestore.support.layer_lists import format_layers
+from featurestore.catalog.snapshot import Snapshot
+from featurestore.storage.datasets import Dataset
+from featurestore.storage.records import DerivedRecord, LensRecord, Record
+from featurestore.storage.states import states_array
+from featurestore.utils.hashing import digest
+from featurestore.utils.layer_lists import format_layers
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,10 @@ import os
 import warnings
 from contextlib import suppress
 
-from featurestore.disk import commits
-from featurestore.disk.storage import Folder, connect
+from featurestore.catalog.snapshot import Snapshot, SqlRunner
 from featurestore.errors import DamageError, FeatureStoreWarning, NotFoundError
-from featurestore.reading.snapshot import Snapshot, SqlRunner
+from featurestore.storage import commits
+from featurestore.storage.objects import Folder, connect
 
 
 class Repository:

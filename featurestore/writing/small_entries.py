@@ -5,13 +5,13 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 
-from featurestore.disk import commits
-from featurestore.disk.commits import CollectedError, Commit
-from featurestore.disk.entries import Claim, entry_key
-from featurestore.disk.records import DerivedRecord, ProbeRecord, Record, StatesRecord
-from featurestore.disk.states import states_array
-from featurestore.disk.storage import Storage
 from featurestore.errors import ConflictError, InputError
+from featurestore.storage import commits
+from featurestore.storage.commits import CollectedError, Commit
+from featurestore.storage.entries import Claim, entry_key
+from featurestore.storage.objects import Storage
+from featurestore.storage.records import DerivedRecord, ProbeRecord, Record, StatesRecord
+from featurestore.storage.states import states_array
 
 
 def admit(storage: Storage, commit: Commit, entry: str, record: Record) -> None:

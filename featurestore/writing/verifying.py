@@ -6,13 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from featurestore.disk import commits
-from featurestore.disk.commits import Commit
-from featurestore.disk.entries import entry_key, file_fault
-from featurestore.disk.records import DerivedRecord, StatesRecord
-from featurestore.disk.states import states_array
-from featurestore.disk.storage import Storage
 from featurestore.errors import DamageError
+from featurestore.storage import commits
+from featurestore.storage.commits import Commit
+from featurestore.storage.entries import entry_key, file_fault
+from featurestore.storage.objects import Storage
+from featurestore.storage.records import DerivedRecord, StatesRecord
+from featurestore.storage.states import states_array
 
 
 @dataclass(frozen=True)

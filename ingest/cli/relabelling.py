@@ -13,7 +13,7 @@ from featurestore.cli.common import JsonOption, ModelOption, StoreOption, print_
 from featurestore.cli.flags import with_flags
 from featurestore.errors import InputError, emit
 from featurestore.opening import open_local
-from featurestore.support.labels import spelling
+from featurestore.utils.labels import spelling
 from featurestore.writing.relabel.options import RelabelOptions
 
 _IDS = ("chain_id", "id")
@@ -42,12 +42,12 @@ def relabel(
 
 def _columns(file: str, encoding: str | None, options: RelabelOptions) -> dict[str, list[Any]]:
     """The file's columns by their normal names, and the column of `--label` by the name that was given."""
-    from ingest.sources.chains import refuse
-    from ingest.sources.formats.files import read_file
-    from ingest.sources.formats.memory import read_memory
-    from ingest.sources.formats.names import normal
-    from ingest.sources.formats.table import Column
-    from ingest.sources.layouts.labelling import MISSING
+    from ingest.layouts.chains import refuse
+    from ingest.layouts.labelling import MISSING
+    from ingest.readers.files import read_file
+    from ingest.readers.memory import read_memory
+    from ingest.readers.names import normal
+    from ingest.readers.table import Column
 
     if (exported := _export_without_states(file)) is not None:
         table = read_memory(exported, None)

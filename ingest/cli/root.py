@@ -11,8 +11,8 @@ import ingest
 from featurestore.cli.common import JsonOption, StoreOption, new_app, print_json, run_app
 from featurestore.cli.flags import with_flags
 from featurestore.errors import needs_extra
-from featurestore.support.display import human_bytes, text_table, visible
-from featurestore.support.layer_lists import format_layers
+from featurestore.utils.display import human_bytes, text_table, visible
+from featurestore.utils.layer_lists import format_layers
 from ingest.cli.checking import check
 from ingest.cli.monitors import lens, steer
 from ingest.options import GenerateOptions, RunOptions

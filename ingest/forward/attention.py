@@ -22,7 +22,7 @@ from transformers.masking_utils import causal_mask_function
 from ingest.forward.packing import Batch, fixed_length
 from ingest.models.anatomy import Anatomy
 from ingest.models.inference import attention_kernel, with_attention_kernel
-from ingest.planning.token_chains import Ints
+from ingest.prompts.token_chains import Ints
 
 # The kernels that take any mask, each with the most queries × keys of a tile. `eager` holds that many for each head.
 _TILE_AREA = {"sdpa": 2**26, "eager": 2**22}

@@ -142,20 +142,3 @@ class Decoder:
         caches = {name: cache for name, cache in output.items() if name in _CACHE_NAMES}
         usual = {name: cache for name, cache in caches.items() if hasattr(cache, "reorder_cache")}
         return output.logits[:, -1].float(), usual
-
-
-def drawing(temperature: float, seed: int, device: Any) -> Callable[[Any], int]:
-    """A function from one response's logits to its next token.
-
-    It takes the largest of the logits plus Gumbel noise. Rounding, which differs from one batch to another, changes
-    that only at a near tie, whereas it would move every boundary of a cumulative sum.
-    """
-    if not temperature:
-        return lambda logits: int(logits.argmax())
-    generator = torch.Generator(device).manual_seed(seed)
-
-    def draw(logits: Any) -> int:
-        noise = torch.empty(len(logits), device=device).exponential_(generator=generator)
-        return int((logits.to(device) - temperature * noise.clamp_(min=1e-30).log_()).argmax())
-
-    return draw

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from featurestore.disk.states import Floats
 from featurestore.errors import FeatureStoreError, InputError
+from featurestore.storage.states import Floats
 from ingest.forward import packing, self_check
 from ingest.forward.confidence import BatchConfidence
 from ingest.forward.packing import Batch
@@ -19,7 +19,7 @@ from ingest.forward.self_check import Comparison, Layout
 from ingest.models.anatomy import Anatomy
 from ingest.models.devices import is_out_of_memory
 from ingest.models.shapes import shape_of
-from ingest.planning.token_chains import TokenChain
+from ingest.prompts.token_chains import TokenChain
 
 
 class Fallback(NamedTuple):

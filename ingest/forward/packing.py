@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from ingest.planning.token_chains import Ints, TokenChain
+from ingest.prompts.token_chains import Ints, TokenChain
 
 _BRANCHES = 16  # times its prefix, or the budget, to which a tree with a long prefix may grow
 

@@ -11,7 +11,7 @@ import torch
 from ingest.forward import packing
 from ingest.models.devices import device_of
 from ingest.models.inference import evaluating
-from ingest.planning.token_chains import TokenChain
+from ingest.prompts.token_chains import TokenChain
 
 
 def plain_states(model: Any, chains: Sequence[TokenChain], batch_size: int) -> Any:

@@ -13,7 +13,7 @@ from ingest.forward import packing
 from ingest.forward.packing import Batch
 from ingest.forward.passes import Passes
 from ingest.models.shapes import expert_share
-from ingest.planning.token_chains import Ints, TokenChain
+from ingest.prompts.token_chains import Ints, TokenChain
 
 # Relative L2 error of a row at a layer, past which a layout is rejected. The 16-bit bounds are about twice
 # the most that rounding gave a correct pass on real models, and under the 0.1 that wrong positions usually give.

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from featurestore.disk.datasets import Dataset
 from featurestore.errors import InputError, listing
-from featurestore.support.progress import say
+from featurestore.storage.datasets import Dataset
+from featurestore.utils.progress import say
 from ingest.models import identity
 from ingest.models.identity import ModelRef
 from ingest.options import RunOptions

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from featurestore.errors import InputError, NotFoundError
-from featurestore.support.hashing import digest
-from featurestore.support.machine import cache_dir
+from featurestore.utils.hashing import digest
+from featurestore.utils.machine import cache_dir
 from ingest.models.load_errors import unavailable
 
 _WEIGHT_FILES = (

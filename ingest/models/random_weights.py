@@ -7,9 +7,9 @@ from typing import Any
 import torch
 import transformers
 
+from ingest.datasets.arithmetic import cot_chains
 from ingest.models.defaults import LARGE_MODEL_GB
 from ingest.models.devices import SPREAD, choose_device, gpu_gigabytes
-from ingest.sources.builtin.arithmetic import cot_chains
 
 QWEN_7B = {
     "hidden_size": 3584,

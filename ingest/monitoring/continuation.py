@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import replace
 
+from ingest.layouts.messages import THINK_TAG
 from ingest.monitoring.openings import Opening
 from ingest.monitoring.places import Place, Placed
 from ingest.monitoring.reading import Reading
-from ingest.planning.prompts import segments
-from ingest.planning.responses import ResponseText
-from ingest.planning.tokens import decode
-from ingest.sources.messages import THINK_TAG
+from ingest.prompts.responses import ResponseText
+from ingest.prompts.settings import segments
+from ingest.prompts.tokens import decode
 
 _OPENING_TAGS = ("<think>", "<thinking>")
 _RECENT = 16  # characters, which hold any tag

@@ -10,16 +10,16 @@ import numpy as np
 from featurestore.errors import InputError
 from featurestore.probes.checks import unfamiliar_tokens
 from ingest.forward.extractor import Extractor
+from ingest.layouts.chains import BadRow, Chain, Source
+from ingest.layouts.responses import Question
 from ingest.monitoring import openings
 from ingest.monitoring.continuation import Continuation
 from ingest.monitoring.places import Placed, chosen, places_of, scored_chain
 from ingest.monitoring.reading import Reading
-from ingest.planning.plan import check_tokens, locate_chains
-from ingest.planning.prompts import Remarks, Unreadable
-from ingest.planning.token_chains import TokenChain
+from ingest.prompts.plan import check_tokens, locate_chains
+from ingest.prompts.settings import Remarks, Unreadable
+from ingest.prompts.token_chains import TokenChain
 from ingest.scored import Scored
-from ingest.sources.chains import BadRow, Chain, Source
-from ingest.sources.questions.question import Question
 
 _ROWS_AT_ONCE = 4096
 _CHAINS_AT_ONCE = 512

@@ -11,17 +11,18 @@ from typing import Any, Self
 
 from featurestore.errors import FeatureStoreWarning
 from featurestore.probes.saved import flagging
-from featurestore.support.display import visible
+from featurestore.utils.display import visible
 from ingest import highlighting
-from ingest.forward.decoding import Decoder, drawing
+from ingest.forward.decoding import Decoder
+from ingest.forward.sampling import drawing
+from ingest.layouts.responses import Response
 from ingest.models.anatomy import Anatomy
 from ingest.models.inference import evaluating
 from ingest.monitoring.following import Event, Follower, on_host
 from ingest.monitoring.reading import Reading
 from ingest.options import LiveOptions
-from ingest.planning.responses import ResponseText
+from ingest.prompts.responses import ResponseText
 from ingest.scored import Scored
-from ingest.sources.questions.question import Response
 
 
 class LiveChain:

@@ -11,18 +11,18 @@ from typing import Any, Literal
 import numpy as np
 
 from featurestore.errors import InputError
+from ingest.layouts.chains import Chain
+from ingest.layouts.messages import Message, usual_role
 from ingest.monitoring.places import Place, places_of
 from ingest.monitoring.reading import Reading
 from ingest.monitoring.texts import with_preamble
-from ingest.planning.chats.conversation import conversation
-from ingest.planning.chats.recovery import Separators
-from ingest.planning.plan import check_tokens
-from ingest.planning.prompts import Part, Prompt, PromptSettings, Unreadable
-from ingest.planning.rendering import render
-from ingest.planning.responses import ResponseText, open_ended
-from ingest.planning.tokens import Tokens, locate
-from ingest.sources.chains import Chain
-from ingest.sources.messages import Message, usual_role
+from ingest.prompts.chats.conversation import conversation
+from ingest.prompts.chats.recovery import Separators
+from ingest.prompts.plan import check_tokens
+from ingest.prompts.rendering import render
+from ingest.prompts.responses import ResponseText, open_ended
+from ingest.prompts.settings import Part, Prompt, PromptSettings, Unreadable
+from ingest.prompts.tokens import Tokens, locate
 
 # What a read point stands for in the text that is still being written: all of it, or a line. A `response` is read
 # at the positions of `ingest generate`, `given` is token ids of which each counts, and `none` is not read.

@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from featurestore.disk import tables
 from featurestore.errors import NotFiniteError
 from featurestore.probes import SavedProbe
 from featurestore.probes.saved import flagging
 from featurestore.probes.token_choice import TokenChoice
-from ingest.planning.prompts import Part, Prompt, trimmed
-from ingest.planning.tokens import Read, Tokens, decode
+from featurestore.storage import tables
+from ingest.prompts.settings import Part, Prompt, trimmed
+from ingest.prompts.tokens import Read, Tokens, decode
 
 
 class Place(NamedTuple):

@@ -10,14 +10,14 @@ from typing import Any
 
 from featurestore.errors import InputError, WarningCode
 from featurestore.probes import SavedProbe
+from ingest.layouts.messages import usual_role
+from ingest.layouts.responses import POSITIONS
 from ingest.models.shapes import Shape
 from ingest.options import MonitorOptions
-from ingest.planning.chats.template import ChatTemplate
-from ingest.planning.plan import template_for
-from ingest.planning.prompts import PromptSettings
-from ingest.sources import templates
-from ingest.sources.messages import usual_role
-from ingest.sources.questions.question import POSITIONS
+from ingest.prompts.chats.template import ChatTemplate
+from ingest.prompts.plan import template_for
+from ingest.prompts.settings import PromptSettings
+from ingest.readers import templates
 
 
 @dataclass(frozen=True)

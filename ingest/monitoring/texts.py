@@ -11,17 +11,17 @@ from pathlib import Path
 from typing import Any
 
 from featurestore.errors import InputError, NotFoundError
+from ingest.layouts import registry as readers
+from ingest.layouts.chains import Chain, Source, Span
+from ingest.layouts.messages import Message, usual_role
+from ingest.layouts.questions import read_questions
+from ingest.layouts.responses import Question, Response
 from ingest.monitoring.reading import Reading
 from ingest.options import GenerateOptions, MonitorOptions, ReadOptions, ScoreOptions
-from ingest.planning.prompts import trimmed
-from ingest.sources import readers
-from ingest.sources.chains import Chain, Source, Span
-from ingest.sources.formats import names
-from ingest.sources.formats.cells import RowError, clean, parse_nested
-from ingest.sources.formats.files import read_plain_text
-from ingest.sources.messages import Message, usual_role
-from ingest.sources.questions.question import Question, Response
-from ingest.sources.questions.reading import read_questions
+from ingest.prompts.settings import trimmed
+from ingest.readers import names
+from ingest.readers.cells import RowError, clean, parse_nested
+from ingest.readers.files import read_plain_text
 
 _FILE_NAME = re.compile(r"\S+\.(csv|tsv|jsonl?|parquet|txt)(\.gz)?", re.IGNORECASE)
 _JSON_CHAT = re.compile(r"""[\s\[]*\{.{0,2000}?["'](role|from)["']\s*:""", re.DOTALL)

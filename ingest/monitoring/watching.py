@@ -21,7 +21,7 @@ from ingest.monitoring.following import Follower, on_host
 from ingest.monitoring.live import LiveChain
 from ingest.monitoring.openings import Opening
 from ingest.monitoring.reading import Reading
-from ingest.planning.prompts import Unreadable
+from ingest.prompts.settings import Unreadable
 
 _CANNOT_FOLLOW = (
     "`watch` follows plain greedy or sampled decoding from token ids. It cannot follow beam search, assisted "

@@ -19,9 +19,9 @@ from starlette.concurrency import run_in_threadpool
 
 from analyses.operations import OPERATIONS
 from analyses.operations.recording import record
-from analyses.support.execution import Execution
+from analyses.utils.execution import Execution
+from featurestore.catalog.snapshot import Snapshot
 from featurestore.errors import NotFoundError
-from featurestore.reading.snapshot import Snapshot
 from featurestore.writing.repository import Repository
 from server.answers.cache import Cache
 from server.answers.keys import answer_key

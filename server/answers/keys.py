@@ -9,14 +9,14 @@ from typing import Any
 
 import analyses
 import featurestore
-from featurestore.disk.datasets import Dataset
-from featurestore.disk.records import DerivedRecord, ProbeRecord
+from featurestore.catalog import slices
+from featurestore.catalog.snapshot import Snapshot
 from featurestore.errors import FeatureStoreError
 from featurestore.query import AnyTarget, CompareQuery, ProjectQuery
-from featurestore.reading import slices
-from featurestore.reading.snapshot import Snapshot
-from featurestore.support.hashing import digest
-from featurestore.support.version import versions
+from featurestore.storage.datasets import Dataset
+from featurestore.storage.records import DerivedRecord, ProbeRecord
+from featurestore.utils.hashing import digest
+from featurestore.utils.version import versions
 
 _SQL_OPTIONS = ("train_where", "test_where", "control_where", "group_by", "by", "erase")
 

@@ -11,7 +11,7 @@ from pydantic import Field
 from analyses import charts
 from analyses.results import Result, captions
 from featurestore.options import Options
-from featurestore.support.hashing import digest
+from featurestore.utils.hashing import digest
 
 _TYPES = {"json": "application/json", "png": "image/png", "svg": "image/svg+xml", "pdf": "application/pdf"}
 FILES: dict[int, Any] = {200: {"content": {kind: {} for name, kind in _TYPES.items() if name != "json"}}}

@@ -13,8 +13,8 @@ from fastapi import FastAPI, Request, Response
 from fastapi.responses import FileResponse
 from fastapi.staticfiles import StaticFiles
 
-from featurestore.support.hashing import digest
-from featurestore.support.version import versions
+from featurestore.utils.hashing import digest
+from featurestore.utils.version import versions
 from server.routes.service import Service
 
 _STATIC = Path(__file__).parent.parent / "static"

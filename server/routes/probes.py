@@ -7,13 +7,13 @@ from typing import Any, Literal
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
-from analyses.doses import dose_response
+from analyses.dose_response import dose_response
 from analyses.results import SteeringResult
-from featurestore.disk.records import SteeringRecord
 from featurestore.options import Options
 from featurestore.probes.collection import probe_entries, read_probe
 from featurestore.probes.saved import to_bytes
 from featurestore.query import Name
+from featurestore.storage.records import SteeringRecord
 from server.routes.figures import FILES, FigureOptions, drawn, figure_response
 from server.routes.service import Service
 from server.web.parameters import NoOptions, documented, parse

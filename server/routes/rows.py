@@ -15,18 +15,18 @@ import pyarrow.compute as pc
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
-from featurestore.disk.datasets import Dataset
-from featurestore.disk.states import Rows
+from featurestore.catalog.slices import choose_layers
+from featurestore.catalog.snapshot import Snapshot
 from featurestore.errors import ConflictError, InputError, LimitError
 from featurestore.options import LayerList, Options
 from featurestore.query import Layer, Name, Sql
-from featurestore.reading.slices import choose_layers
-from featurestore.reading.snapshot import Snapshot
 from featurestore.remote.protocol import ARROW, parse_places
 from featurestore.selection import LocalSelection, select
-from featurestore.support.display import human_bytes
-from featurestore.support.hashing import digest
-from featurestore.support.layer_lists import format_layers
+from featurestore.storage.datasets import Dataset
+from featurestore.storage.states import Rows
+from featurestore.utils.display import human_bytes
+from featurestore.utils.hashing import digest
+from featurestore.utils.layer_lists import format_layers
 from server.routes import streams
 from server.routes.service import Service
 from server.web.parameters import documented, parse

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from featurestore.errors import InputError
 from featurestore.store import Store
-from featurestore.support.machine import cache_dir
-from featurestore.support.progress import say
+from featurestore.utils.machine import cache_dir
+from featurestore.utils.progress import say
 from featurestore.writing.repository import Repository
 from server.answers.cache import Cache
 from server.answers.jobs import Jobs

@@ -21,10 +21,10 @@ from typing import Any
 import duckdb
 import pyarrow as pa
 
+from featurestore.catalog import database as catalog
 from featurestore.errors import InputError
-from featurestore.reading import catalog
-from featurestore.support.column_names import distinct_names
-from featurestore.support.display import human_bytes
+from featurestore.utils.column_names import distinct_names
+from featurestore.utils.display import human_bytes
 
 _BATCH_ROWS = 2048
 _MESSAGE_CHARS = 4000

@@ -19,9 +19,9 @@ from typing import Any, Literal
 
 import pyarrow as pa
 
+from featurestore.catalog.snapshot import Snapshot
 from featurestore.errors import FeatureStoreError, InputError, LimitError
-from featurestore.reading.snapshot import Snapshot
-from featurestore.support.display import human_bytes
+from featurestore.utils.display import human_bytes
 from server.limits import Limits
 from server.web.pool import abandoned
 

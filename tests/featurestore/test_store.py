@@ -10,7 +10,7 @@ from store_tools import files, put
 
 import featurestore
 from featurestore import ConflictError, FeatureStoreWarning, InputError, NotFoundError
-from featurestore.disk.states import StatesArray
+from featurestore.storage.states import StatesArray
 
 
 @pytest.fixture

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from tiny_models import make_tokenizer
 
+from ingest.layouts.registry import read
 from ingest.models.shapes import Shape
 from ingest.options import RunOptions
-from ingest.planning.plan import make_plan
-from ingest.planning.prompts import TurnFields, prompt_settings
-from ingest.sources.readers import read
+from ingest.prompts.plan import make_plan
+from ingest.prompts.settings import TurnFields, prompt_settings
 
 TEMPLATES = ["qwen2_5", "qwen3", "llama3", "llama3_1", "llama3_2", "gemma", "gemma3", "gptoss"]
 ADD = {

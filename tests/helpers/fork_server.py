@@ -78,8 +78,8 @@ def _serve():
 
     for module in (
         "ingest.pipeline",
-        "ingest.filling.fill",
-        "ingest.planning.dataset_plan",
+        "ingest.workers.fill",
+        "ingest.prompts.dataset_plan",
         "zarr",
         "duckdb",
         "pandas",

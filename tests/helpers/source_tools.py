@@ -5,8 +5,8 @@ import json
 from hypothesis import settings
 from hypothesis import strategies as st
 
+from ingest.layouts.registry import read
 from ingest.options import ReadOptions
-from ingest.sources.readers import read
 
 seeded = settings(derandomize=True, deadline=None, max_examples=100, database=None)
 characters = st.one_of(st.sampled_from(list('",;\t|\r\n {}[]\\\u2028é😀0')), st.characters(codec="utf-8"))

@@ -1,7 +1,7 @@
 """Questions that are made to take one of the solver's paths."""
 
 from analyses.api import ask
-from analyses.support.execution import Execution, Tuning
+from analyses.utils.execution import Execution, Tuning
 
 FLOAT64 = Tuning(float32_flops=float("inf"))
 FLOAT32 = Tuning(float32_flops=0)

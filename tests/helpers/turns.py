@@ -4,7 +4,7 @@ import sys
 import threading
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 
-from featurestore.disk.storage import S3, Folder
+from featurestore.storage.objects import S3, Folder
 
 _CALLS = ("get", "put", "create", "children", "sizes", "delete")
 _PATIENCE = 120  # seconds, after which a deadlock fails the test

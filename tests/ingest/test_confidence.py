@@ -22,9 +22,9 @@ from tiny_models import (
 import featurestore
 import ingest
 from featurestore import ConflictError, FeatureStoreWarning
-from ingest.filling import tasks
 from ingest.forward import confidence
 from ingest.forward.extractor import Extractor
+from ingest.workers import tasks
 
 
 @pytest.fixture(scope="module")

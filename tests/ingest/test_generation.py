@@ -24,10 +24,10 @@ import analyses
 import featurestore
 import ingest
 from featurestore import ConflictError, FeatureStoreWarning, InputError
-from ingest.filling import responding, tasks
 from ingest.forward.decoding import Decoder
-from ingest.planning.responses import ResponseText
-from ingest.planning.tokens import tokens_hash
+from ingest.prompts.responses import ResponseText
+from ingest.prompts.tokens import tokens_hash
+from ingest.workers import responding, tasks
 
 pytestmark = pytest.mark.filterwarnings("ignore::featurestore.FeatureStoreWarning")
 

@@ -10,7 +10,7 @@ from tiny_models import load, make_model, make_tokenizer, save_model
 import analyses
 import featurestore
 import ingest
-from featurestore.disk.records import LensRecord
+from featurestore.storage.records import LensRecord
 
 pytestmark = pytest.mark.filterwarnings("ignore::featurestore.FeatureStoreWarning")
 

@@ -15,9 +15,9 @@ from tiny_models import load, make_tokenizer, plain_states, relative_error, save
 import featurestore
 import ingest
 from featurestore import ConflictError, FeatureStoreWarning, InputError, NotFoundError
-from ingest.filling import tasks
 from ingest.models import defaults, devices
 from ingest.options import RunOptions
+from ingest.workers import tasks
 
 
 @pytest.fixture(scope="module")

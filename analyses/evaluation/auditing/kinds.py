@@ -15,7 +15,7 @@ from analyses.evaluation.evaluator import Evaluator
 from analyses.evaluation.experiment import Experiment
 from analyses.evaluation.metrics import AUC, Sample, estimate
 from analyses.results import Estimate
-from analyses.support.arrays import Array
+from analyses.utils.arrays import Array
 from featurestore.errors import Caution, InputError, WarningCode, listing
 
 _MOST_HELD_OUT_FITS = 10

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from analyses.data.examples import Examples
-from analyses.support.arrays import Array
+from analyses.utils.arrays import Array
 
 _MOST_BINS = 10
 _LEAST_IN_BIN = 20

@@ -17,9 +17,9 @@ from analyses.data.splits import Fit, Pair
 from analyses.data.targets import Target
 from analyses.evaluation.engine import Engine, fits_of, validation_score
 from analyses.probes.fitted import LinearProbe, Probe, score
-from analyses.probes.linalg.reduction import Reduction
 from analyses.probes.training import TrainingSet
-from analyses.support.arrays import Array
+from analyses.solvers.reduction import Reduction
+from analyses.utils.arrays import Array
 from featurestore.query import Fitting
 
 # A pair, and the labels of all examples that it is fitted to.

@@ -11,7 +11,7 @@ import numpy as np
 from analyses.data.examples import Examples
 from analyses.data.splits import Fit, Pair
 from analyses.evaluation.metrics import AUC
-from analyses.support.arrays import Array
+from analyses.utils.arrays import Array
 from featurestore.errors import Caution, WarningCode
 
 # In order of preference, each with the sign that makes it rise as the model grows less sure.

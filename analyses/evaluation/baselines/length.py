@@ -7,7 +7,7 @@ import json
 import numpy as np
 
 from analyses.data.examples import Examples
-from analyses.support.arrays import Array
+from analyses.utils.arrays import Array
 
 
 def lengths(examples: Examples, rows: Array) -> list[Array]:

@@ -12,7 +12,7 @@ from analyses.data.splits import Fit, Pair
 from analyses.evaluation.engine import Engine
 from analyses.evaluation.pooling import ChainPooling
 from analyses.probes.training import TrainingSet
-from analyses.support.arrays import Array
+from analyses.utils.arrays import Array
 from featurestore.query import Fitting
 
 # For one fit and some rows that it scores: the values of its inner pair's rows, and those of the rows.

@@ -13,8 +13,8 @@ from analyses.data.splits import Fit, Pair
 from analyses.data.targets import Target
 from analyses.evaluation.engine import Engine
 from analyses.probes.fitted import NEVER
-from analyses.probes.linalg import quasi_newton
-from analyses.support.arrays import Array
+from analyses.solvers import quasi_newton
+from analyses.utils.arrays import Array
 from featurestore.errors import Caution, WarningCode
 
 _TOLERANCE = 1e-6

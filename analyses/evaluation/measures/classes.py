@@ -6,7 +6,7 @@ import numpy as np
 from scipy import sparse
 
 from analyses.evaluation.bootstrap import Statistic, mean
-from analyses.support.arrays import Array
+from analyses.utils.arrays import Array
 
 
 def _tally(bins: Array, units: Array, n_bins: int) -> Statistic:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from analyses.evaluation.bootstrap import Statistic, mean
-from analyses.support.arrays import Array
+from analyses.utils.arrays import Array
 
 
 def r2(predicted: Array, true: Array, units: Array) -> Statistic:

@@ -10,7 +10,7 @@ import numpy as np
 from scipy.special import expit
 
 from analyses.data.sequences import Runs
-from analyses.support.arrays import Array
+from analyses.utils.arrays import Array
 from featurestore.probes.scorer import Layer, Scorer
 
 _MOMENTUM, _SQUARES, _AVERAGE = 0.9, 0.99, 0.8  # what each running mean keeps at a step

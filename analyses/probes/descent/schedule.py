@@ -15,8 +15,8 @@ from analyses.data.features import Features
 from analyses.data.sequences import Runs
 from analyses.probes.descent.network import Architecture, Networks
 from analyses.probes.fitted import NetworkProbe
-from analyses.support.arrays import Array
-from analyses.support.execution import Execution
+from analyses.utils.arrays import Array
+from analyses.utils.execution import Execution
 from featurestore.probes.scorer import Scorer
 from featurestore.query import Fitting
 

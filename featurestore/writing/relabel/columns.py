@@ -6,9 +6,9 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from featurestore.disk import tables
 from featurestore.errors import InputError, listing, suggestion
-from featurestore.support.labels import SPELLINGS, label_map, meaning, spelling
+from featurestore.storage import tables
+from featurestore.utils.labels import SPELLINGS, label_map, meaning, spelling
 from featurestore.writing.arrays import named_columns
 from featurestore.writing.relabel.options import RelabelOptions
 

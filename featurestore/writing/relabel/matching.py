@@ -9,10 +9,10 @@ from typing import Any
 
 import pyarrow as pa
 
-from featurestore.disk.datasets import Dataset
+from featurestore.catalog.export import inert
 from featurestore.errors import InputError, listing
-from featurestore.reading.export import inert
-from featurestore.support.labels import identifier
+from featurestore.storage.datasets import Dataset
+from featurestore.utils.labels import identifier
 from featurestore.writing.relabel.columns import LabelTable
 from featurestore.writing.relabel.options import RelabelOptions
 

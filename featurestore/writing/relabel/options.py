@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, BeforeValidator, Field, StringConstraints
 
 from featurestore.options import Options
-from featurestore.support.labels import meaning, spelling
+from featurestore.utils.labels import meaning, spelling
 
 _Words = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 

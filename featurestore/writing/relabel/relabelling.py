@@ -7,12 +7,12 @@ from typing import Any
 
 import pyarrow as pa
 
-from featurestore.disk.commits import Commit, now
-from featurestore.disk.datasets import Dataset, find_dataset
-from featurestore.disk.records import Origin
-from featurestore.disk.tables import summarise
+from featurestore.catalog.snapshot import Snapshot
 from featurestore.errors import ConflictError, InputError
-from featurestore.reading.snapshot import Snapshot
+from featurestore.storage.commits import Commit, now
+from featurestore.storage.datasets import Dataset, find_dataset
+from featurestore.storage.records import Origin
+from featurestore.storage.tables import summarise
 from featurestore.writing.dataset_writer import NewDataset
 from featurestore.writing.relabel.columns import LabelTable
 from featurestore.writing.relabel.matching import match

@@ -8,7 +8,7 @@ from support import add
 import analyses
 import featurestore
 from analyses.api import ask
-from analyses.support.execution import Execution
+from analyses.utils.execution import Execution
 from featurestore import FeatureStoreWarning, InputError, LimitError, NotFoundError
 
 pytestmark = pytest.mark.filterwarnings("ignore::featurestore.FeatureStoreWarning")

@@ -11,7 +11,7 @@ import featurestore
 from analyses.evaluation.engine import fits_of
 from analyses.evaluation.experiment import Experiment
 from analyses.evaluation.shuffling import LabelShuffler
-from analyses.support.execution import Execution
+from analyses.utils.execution import Execution
 from benchmarks.intervals import SIGNALS, simulate
 from featurestore.opening import open_repository
 from featurestore.query import AucQuery

@@ -9,7 +9,7 @@ import analyses
 import featurestore
 from analyses.evaluation.experiment import Experiment
 from analyses.evaluation.shuffling import LabelShuffler
-from analyses.support.execution import Execution
+from analyses.utils.execution import Execution
 from featurestore.query import AucQuery
 
 pytestmark = pytest.mark.filterwarnings("ignore::featurestore.FeatureStoreWarning")

@@ -12,9 +12,9 @@ import analyses
 import featurestore
 from analyses.data.features import Features
 from analyses.evaluation.experiment import Experiment
-from analyses.probes.linalg import leace
-from analyses.support.bases import beyond, span
-from analyses.support.execution import Execution, Tuning
+from analyses.solvers import leace
+from analyses.utils.bases import beyond, span
+from analyses.utils.execution import Execution, Tuning
 from featurestore.errors import InputError
 from featurestore.opening import open_repository
 from featurestore.query import AucQuery

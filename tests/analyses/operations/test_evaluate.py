@@ -23,11 +23,11 @@ import analyses
 import featurestore
 from analyses.data.targets import Classes, Number
 from analyses.evaluation.metrics import Sample, all_of
-from analyses.probes.linalg import quasi_newton
-from analyses.probes.linalg.panels import Panels
-from analyses.probes.linalg.ridge_path import RidgePath
 from analyses.results import EvaluateResult
-from analyses.support.execution import Execution
+from analyses.solvers import quasi_newton
+from analyses.solvers.panels import Panels
+from analyses.solvers.ridge_path import RidgePath
+from analyses.utils.execution import Execution
 from featurestore.errors import InputError
 
 pytestmark = pytest.mark.filterwarnings("ignore::featurestore.FeatureStoreWarning")

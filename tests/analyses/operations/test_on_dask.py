@@ -11,7 +11,7 @@ from store_tools import command, local_s3
 import analyses
 from analyses.evaluation.grid import Grid
 from featurestore import FeatureStoreError
-from featurestore.support.clusters import dask_client
+from featurestore.utils.clusters import dask_client
 
 QUESTION = {"train": "final", "test": "intermediate", "layers": "1-4", "bootstrap": 100}
 

@@ -16,7 +16,7 @@ import featurestore
 from analyses.evaluation.experiment import Experiment
 from analyses.evaluation.shuffling import LabelShuffler
 from analyses.operations import OPERATIONS
-from analyses.support.execution import Execution
+from analyses.utils.execution import Execution
 from featurestore.query import AucQuery
 
 pytestmark = pytest.mark.filterwarnings("ignore::featurestore.FeatureStoreWarning")

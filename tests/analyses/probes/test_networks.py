@@ -16,7 +16,7 @@ from analyses.probes.descent import schedule
 from analyses.probes.descent.network import Networks
 from analyses.probes.family import family_named
 from analyses.probes.fitted import NetworkProbe
-from analyses.support.execution import Execution
+from analyses.utils.execution import Execution
 from featurestore.probes.saved import weight_fields
 from featurestore.query import CHAIN_PROBES
 

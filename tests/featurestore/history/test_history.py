@@ -12,7 +12,7 @@ from support import add, planted_store
 
 import analyses
 import featurestore
-from featurestore.disk.storage import Folder
+from featurestore.storage.objects import Folder
 
 pytestmark = pytest.mark.filterwarnings("ignore::featurestore.FeatureStoreWarning")
 QUICK = {"bootstrap": 50, "folds": 2}

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from featurestore import InputError
-from featurestore.disk import tables
 from featurestore.probes.token_choice import TokenChoice, conjuncts
+from featurestore.storage import tables
 
 TURNS = [("user", False), ("assistant", True), ("assistant", False), ("user", False), ("assistant", False)]
 COLUMNS = {

@@ -16,10 +16,10 @@ from store_tools import files, put
 
 import featurestore
 from featurestore import ConflictError, DamageError, InputError, NotFoundError
-from featurestore.disk import commits
-from featurestore.disk.records import Record
-from featurestore.disk.storage import Folder
-from featurestore.reading import catalog
+from featurestore.catalog import database as catalog
+from featurestore.storage import commits
+from featurestore.storage.objects import Folder
+from featurestore.storage.records import Record
 from featurestore.writing.block_writer import BlockWriter
 from featurestore.writing.dataset_writer import DatasetWriter
 

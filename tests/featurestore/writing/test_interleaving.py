@@ -17,9 +17,9 @@ from turns import Killed, Turns
 import featurestore
 import ingest
 from featurestore import ConflictError, NotFoundError
-from featurestore.disk import commits
-from featurestore.disk.storage import connect
-from featurestore.reading.catalog import Catalog
+from featurestore.catalog.database import Catalog
+from featurestore.storage import commits
+from featurestore.storage.objects import connect
 from featurestore.writing import garbage
 
 pytestmark = pytest.mark.filterwarnings("ignore::featurestore.FeatureStoreWarning")

@@ -12,7 +12,7 @@ from store_tools import command, files, put
 
 import featurestore
 from featurestore import ConflictError, DamageError
-from featurestore.disk import storage
+from featurestore.storage import objects as storage
 from featurestore.writing import garbage
 
 FORMAT1 = Path(__file__).parents[2] / "fixtures" / "format1"

@@ -8,7 +8,8 @@ import torch
 from tiny_models import ARCHITECTURES, make_model, plain_logprobs
 
 from featurestore import InputError
-from ingest.forward.decoding import Decoder, drawing
+from ingest.forward.decoding import Decoder
+from ingest.forward.sampling import drawing
 
 
 def greedy(prompt, n):

@@ -9,7 +9,7 @@ from serving import Gate, served, until
 from support import add
 
 import featurestore
-from featurestore.disk.records import LensRecord
+from featurestore.storage.records import LensRecord
 from featurestore.writing.small_entries import write_derived
 from server.answers import keys
 from server.answers.cache import Cache

@@ -14,7 +14,7 @@ from serving import ENDLESS, serve_command, served, until
 from support import add, shell
 
 import featurestore
-from featurestore.disk.storage import Folder
+from featurestore.storage.objects import Folder
 from server.cli import serve
 
 # Every route and option that takes SQL.

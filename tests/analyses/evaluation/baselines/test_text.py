@@ -12,7 +12,7 @@ import featurestore
 from analyses.data.ngrams import Contexts, character_changes, word_changes
 from analyses.evaluation.baselines.text import TextBaseline
 from analyses.evaluation.experiment import Experiment
-from analyses.support.execution import Execution
+from analyses.utils.execution import Execution
 from featurestore.query import AucQuery
 
 WORDS = ["Ottawa", "is", "not", "12", "407", "=", "größer", "東京", "so,", "done.\n", "then \n\n", "  ", "🙂"]

@@ -1,0 +1,203 @@
+"""`catalog.duckdb`: derived from a commit, rebuilt whenever it does not match, and only ever read."""
+
+from __future__ import annotations
+
+import os
+import re
+import threading
+import uuid
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TypeVar
+
+import duckdb
+
+from featurestore.catalog.catalog_file import OFFLINE, build, literal
+from featurestore.errors import InputError
+from featurestore.storage import commits
+from featurestore.storage.commits import Commit
+from featurestore.storage.objects import Folder, Storage
+from featurestore.utils.hashing import digest
+from featurestore.utils.machine import cache_dir
+
+TABLES = ("examples", "chains", "datasets")
+# A row's place in its chain, of the table `e`, counted from 1 at the end.
+FROM_END = (
+    "row_number() OVER (PARTITION BY e.chain_id "
+    "ORDER BY e.token_index DESC NULLS LAST, e.step DESC NULLS LAST, e.row DESC)"
+)
+
+Connection = duckdb.DuckDBPyConnection
+Relation = duckdb.DuckDBPyRelation
+T = TypeVar("T")
+
+
+def quoted(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"'
+
+
+@contextmanager
+def _interruptible() -> Iterator[None]:
+    """DuckDB turns Ctrl-C into a RuntimeError. This turns it back."""
+    try:
+        yield
+    except RuntimeError as error:
+        if "interrupted" in str(error):
+            raise KeyboardInterrupt from None
+        raise
+
+
+def attach(path: Path, checksum: str) -> Connection | None:
+    """A connection to the catalog of this commit, or None if the file is anything else.
+
+    `duckdb.connect(path)` would keep serving a file that has since been replaced, hence the ATTACH.
+    """
+    connection = duckdb.connect(":memory:", config=OFFLINE)
+    with suppress(duckdb.Error, UnicodeDecodeError):
+        connection.execute(f"ATTACH {literal(path)} AS catalog (READ_ONLY, TYPE duckdb)")
+        if connection.execute("SELECT checksum FROM catalog.internal.commit").fetchall() == [(checksum,)]:
+            return connection
+    connection.close()
+    return None
+
+
+def confine(connection: Connection) -> None:
+    for setting in (
+        "temp_directory = ''",
+        "enable_external_access = false",
+        "disabled_filesystems = 'LocalFileSystem'",
+        "lock_configuration = true",
+    ):
+        connection.execute(f"SET {setting}")
+
+
+def scratch_connection() -> Connection:
+    """An empty database that can reach no file."""
+    connection = duckdb.connect(":memory:", config={**OFFLINE, "threads": 1})
+    confine(connection)
+    return connection
+
+
+def _watched(cursor: Connection, work: Callable[[], T]) -> T:
+    """Do the work in another thread, because DuckDB does not notice Ctrl-C during a long query."""
+    with ThreadPoolExecutor(1) as pool:
+        result = pool.submit(work)
+        try:
+            return result.result()
+        finally:
+            while not result.done():
+                cursor.interrupt()
+                wait([result], timeout=0.05)
+
+
+def _require_one_select(sql: str, kinds: list[duckdb.StatementType]) -> None:
+    kind, remedy = duckdb.StatementType, f"Give one SELECT on {', '.join(TABLES)}."
+    if kinds == [kind.SELECT]:
+        return
+    if not kinds:
+        raise InputError(f"The query is empty. {remedy}")
+    if kinds == [kind.EXPLAIN]:
+        raise InputError(f"EXPLAIN is not available. {remedy}")
+    if set(kinds) == {kind.SELECT}:
+        raise InputError(f"That is {len(kinds)} statements. {remedy}")
+    if kinds[0] in (kind.MULTI, kind.CREATE) and re.match(r"(?is)(?!.*\bcreate\b).*\bpivot", sql):
+        # DuckDB finds the columns by creating a type.
+        raise InputError(
+            "A PIVOT needs its columns listed here, as in: PIVOT examples ON label IN (0, 1) "
+            "USING count(*) GROUP BY dataset"
+        )
+    raise InputError(f"The catalog is read-only. {remedy}")
+
+
+def run(connection: Connection, sql: str, fetch: Callable[[Relation], T], watch: bool = False) -> T:
+    """Run one statement that cannot write. Its type is only a first check: a SELECT can hold a DELETE."""
+    cursor = connection.cursor()
+    try:
+        _require_one_select(sql, [statement.type for statement in cursor.extract_statements(sql)])
+        cursor.execute("USE catalog; BEGIN TRANSACTION READ ONLY")
+        return _watched(cursor, lambda: fetch(cursor.sql(sql))) if watch else fetch(cursor.sql(sql))
+    except (duckdb.IOException, duckdb.FatalException, duckdb.OutOfMemoryException):
+        raise
+    except (duckdb.Error, TypeError, UnicodeError) as error:
+        raise InputError(f"The SQL failed. {error}") from None
+    finally:
+        cursor.close()
+
+
+class Catalog:
+    """The catalog of one commit: in the store where that can be written, else in the user's cache."""
+
+    def __init__(self, storage: Storage, commit: Commit) -> None:
+        self._storage, self._commit = storage, commit
+        self._lock = threading.RLock()
+        self._connection: Connection | None = None
+
+    @_interruptible()
+    def query(self, sql: str, fetch: Callable[[Relation], T]) -> T:
+        watch = threading.current_thread() is threading.main_thread()  # the only one that gets signals
+        try:
+            try:
+                return run(self._connect(), sql, fetch, watch)
+            except (duckdb.IOException, duckdb.FatalException):  # a damaged block, found only when read
+                return run(self._connect(rebuild=True), sql, fetch, watch)
+        except duckdb.Error as error:
+            raise InputError(f"The SQL failed. {error}") from None
+
+    def _connect(self, rebuild: bool = False) -> Connection:
+        with self._lock:
+            while self._connection is None or rebuild:
+                self._connection = attach(self.path(rebuild), self._commit.checksum)
+                rebuild = False
+                if self._connection is not None:
+                    confine(self._connection)
+            return self._connection
+
+    @_interruptible()
+    def path(self, rebuild: bool = False) -> Path:
+        """A file that held this commit's catalog just now. A writer may replace it at any time."""
+        with self._lock:
+            storage = self._storage
+            if isinstance(storage, Folder):
+                path = storage.root / commits.CATALOG
+                if not rebuild and self._matches(path):
+                    return path
+                if self._is_latest():
+                    with suppress(OSError, duckdb.Error):  # read-only or full: use the cache
+                        self._build(storage.scratch(), path, None if rebuild else path)
+                        if self._is_latest():
+                            return path
+                        # This may have overwritten the catalog of a commit made meanwhile.
+                        Catalog(storage, commits.latest(storage)).path()
+            folder = cache_dir(f"catalogs/{digest(storage.url)}")
+            path = folder / f"{self._commit.number:08d}-{self._commit.checksum}.duckdb"
+            if not rebuild and self._matches(path):
+                return path
+            cached = sorted(folder.glob("*.duckdb"))
+            for old in cached[:-2]:
+                old.unlink(missing_ok=True)
+            try:
+                return self._build(
+                    folder / f"{uuid.uuid4().hex}.tmp", path, cached[-1] if cached and not rebuild else None
+                )
+            except duckdb.Error as error:  # a full disk is an IO, a transaction or a fatal error
+                raise OSError("The catalog cannot be written to the store or the cache folder") from error
+
+    def _is_latest(self) -> bool:
+        return commits.newest_number(self._storage) == self._commit.number
+
+    def _matches(self, path: Path) -> bool:
+        connection = attach(path, self._commit.checksum) if path.is_file() else None
+        if connection is not None:
+            connection.close()
+        return connection is not None
+
+    def _build(self, scratch: Path, path: Path, earlier: Path | None) -> Path:
+        try:
+            build(self._storage, self._commit, scratch, earlier)
+            os.replace(scratch, path)
+        finally:
+            scratch.unlink(missing_ok=True)
+            Path(f"{scratch}.wal").unlink(missing_ok=True)
+        return path

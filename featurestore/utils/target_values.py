@@ -1,0 +1,163 @@
+"""A column's values as classes or as numbers, with whatever had to be assumed to read them."""
+
+from __future__ import annotations
+
+import math
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from decimal import Decimal
+from typing import Any, Literal
+
+from featurestore.errors import Caution, InputError, WarningCode, listing
+from featurestore.utils import labels
+
+Task = Literal["binary", "classes", "number"]
+
+_FEW_VALUES = 20  # more whole numbers than this are a quantity, unless they look like class ids
+_ROWS_OF_AN_ID = 3  # the least that a class has on average
+_MOSTLY = 0.8  # the share of a column's cells that makes it a column of numbers
+_PLAIN = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.ASCII)
+# By the decimal mark. The other mark, a space or an apostrophe may part the thousands.
+_WRITTEN = {
+    mark: re.compile(
+        rf"[-+]?(\d+|[1-9]\d{{0,2}}([{other} '’]\d{{3}})+|(?=[{mark}]\d))([{mark}]\d*)?(e[-+]?\d+)?", re.ASCII
+    )
+    for mark, other in (".,", ",.")
+}
+
+
+def is_binary(values: Iterable[Any]) -> bool:
+    """Whether all are 1/0, true/false, yes/no or empty."""
+    return all(text is None or text in labels.SPELLINGS for text in map(labels.spelling, values))
+
+
+def _is_empty(value: Any) -> bool:
+    return labels.identifier(value) is None
+
+
+def _readings(text: str) -> dict[str, float]:
+    """The number that a cell is with each decimal mark that can read it."""
+    text = unicodedata.normalize("NFKC", text).strip().lower().replace("−", "-")
+    return {
+        mark: float(re.sub(f"[^-+0-9e{mark}]", "", text).replace(",", "."))
+        for mark, pattern in _WRITTEN.items()
+        if pattern.fullmatch(text)
+    }
+
+
+def _counted(cells: Counter[str]) -> str:
+    return listing((f"{text[:40]!r} ({count})" for text, count in cells.most_common()), 5)
+
+
+def _parsed(values: Sequence[Any], what: str) -> tuple[list[float | None], Counter[str], list[Caution]]:
+    """The numbers, the cells that are neither numbers nor empty, and how the marks were read."""
+    cells = Counter(value for value in values if isinstance(value, str))
+    readings = {text: _readings(text) for text in cells}
+    # 1,5 can only have a decimal comma. 1,500 follows the cells that leave no doubt, or else is 1500.
+    certain = {mark for own in readings.values() if len(own) == 1 for mark in own}
+    usual = "," if certain == {","} else "."
+    known = {text: own.get(usual, next(iter(own.values()))) for text, own in readings.items() if own}
+    commas = Counter(
+        {text: cells[text] for text in known if "," in text or len({*readings[text].values()}) > 1}
+    )
+    cautions = []
+    if commas := Counter(
+        {t: n for t, n in commas.items() if usual == "," or not _PLAIN.fullmatch(t.strip())}
+    ):
+        doubtful = [text for text in commas if len({*readings[text].values()}) > 1]
+        examples = ", and ".join(
+            f"{t!r} as {known[t]:.10g}" for t in dict.fromkeys([next(iter(commas)), *doubtful[:1]])
+        )
+        message = (
+            f"{what} has {commas.total()} numbers written with a decimal comma or a thousands mark, and reads "
+            f"{examples}. To read them otherwise, use an SQL expression with replace()."
+        )
+        cautions.append(Caution(WarningCode.NUMBER_FORMAT_ASSUMED, message))
+
+    def number(value: Any) -> float | None:
+        found = float(value) if isinstance(value, int | float | Decimal) else None
+        found = known.get(value) if isinstance(value, str) else found
+        return found if found is not None and math.isfinite(found) else None
+
+    found = [number(value) for value in values]
+    odd = Counter(str(v) for v, own in zip(values, found, strict=True) if own is None and not _is_empty(v))
+    return found, odd, cautions
+
+
+def numbers(values: Sequence[Any], what: str) -> tuple[list[float | None], list[Caution]]:
+    """None for a cell that holds no finite number. `what` names the column."""
+    found, odd, cautions = _parsed(values, what)
+    if odd and all(value is None for value in found):
+        raise InputError(f"{what} holds no numbers, but {_counted(odd)}. Set task to classes.")
+    if odd:
+        message = f"{what} is not a number in {odd.total()} rows, which are left out: {_counted(odd)}."
+        cautions.append(Caution(WarningCode.VALUES_LEFT_OUT, message))
+    return found, cautions
+
+
+def classes(values: Sequence[Any], what: str) -> tuple[list[str | None], list[Caution]]:
+    """Each cell's class, without stray spaces. 7, 7.0 and "7.0" are one class."""
+
+    def name(value: Any) -> str | None:
+        text = labels.identifier(str(value).lower() if isinstance(value, bool) else value)
+        return text and re.sub(r"^(-?\d+)\.0+$", r"\1", text)
+
+    found = [name(value) for value in values]
+    counts = Counter(text for text in found if text is not None)
+    folded = Counter(text.casefold() for text in counts)
+    doubts = {
+        "differ from another only in case, and are kept apart. The SQL function lower() joins them": [
+            text for text in counts if folded[text.casefold()] > 1
+        ],
+        "may stand for an empty cell, and are kept. The SQL function nullif() leaves one out": [
+            text for text in counts if text.casefold() in labels.MISSING
+        ],
+    }
+    messages = (
+        f"{what} has classes that {doubt}: {_counted(Counter({text: counts[text] for text in texts}))}."
+        for doubt, texts in doubts.items()
+        if texts
+    )
+    return found, [Caution(WarningCode.CLASS_NAMES_DOUBTFUL, message) for message in messages]
+
+
+def survey(values: Sequence[Any], task: str, what: str) -> tuple[str, list[str]]:
+    """For a column that is about to be stored as a target: a sentence on what it holds, and warnings."""
+    found, cautions = classes(values, what) if task == "classes" else numbers(values, what)
+    known: list[Any] = [value for value in found if value is not None]
+    if not known:
+        raise InputError(f"{what} is empty in every row, so there is nothing to predict. Name another.")
+    holds = (
+        f"{len(set(known))} classes"
+        if task == "classes"
+        else f"numbers from {min(known):g} to {max(known):g}"
+    )
+    empty = sum(map(_is_empty, values))
+    warnings = [f"{what} is empty in {empty} of {len(values)} rows, which questions will leave out."] * (
+        empty > 0
+    )
+    return f"{what} holds {holds}.", [caution.message for caution in cautions] + warnings
+
+
+def task_of(values: Sequence[Any], what: str, remedy: str) -> tuple[Task, list[Caution]]:
+    """What the values look like. `remedy` says how to choose, where they could be either."""
+    if is_binary(values):
+        return "binary", []
+    parsed, odd, _ = _parsed(values, what)
+    found = [value for value in parsed if value is not None]
+    n_words = sum(count for text, count in odd.items() if text.strip().casefold() not in labels.MISSING)
+    if not found or len(found) < _MOSTLY * (len(found) + n_words):
+        return "classes", []
+    distinct = set(found)
+    if any(value % 1 for value in distinct):
+        return "number", []
+    low, high = min(distinct), max(distinct)
+    are_ids = low in (0, 1) and high - low < len(distinct) <= len(found) / _ROWS_OF_AN_ID
+    task: Task = "classes" if are_ids or len(distinct) <= _FEW_VALUES else "number"
+    message = (
+        f"{what} holds {len(distinct)} different whole numbers, from {low:.0f} to {high:.0f}, and they are read "
+        f"as {'classes' if task == 'classes' else 'a quantity'}. {remedy}"
+    )
+    return task, [Caution(WarningCode.TASK_ASSUMED, message)]

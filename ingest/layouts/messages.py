@@ -1,0 +1,184 @@
+"""A chat's messages and tools, from the forms in which files hold them to the one that chat templates take."""
+
+from __future__ import annotations
+
+import json
+import re
+from contextlib import suppress
+from typing import Any
+
+from ingest.readers.cells import RowError, as_list, brief, is_empty, keyword, parse_nested
+
+Message = dict[str, Any]
+
+# The keys under which files give a turn's reasoning, and under which templates look for it.
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+REASONING_PARTS = "reasoning_parts"  # reasoning that the file had among the parts of the content
+CALL_ROLES = ("function_call", "tool_call")  # of a turn whose whole content is a tool call
+_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant"}
+_ROLES = {
+    **_SHAREGPT_ROLES,
+    "prompter": "user",
+    "developer": "system",
+    **dict.fromkeys(["model", "ai", "chatbot", *CALL_ROLES], "assistant"),
+    **dict.fromkeys(["observation", "function", "function_response", "ipython", "environment"], "tool"),
+    **dict.fromkeys(["tool_response", "tool_result", "tool_output"], "tool"),
+}
+_REASONING_TYPES = ("thinking", "reasoning", "reasoning_text")
+THINK_TAG = re.compile(r"<(/?)think(?:ing)?>")
+
+
+def usual_role(role: str) -> str:
+    """`system`, `user`, `assistant` or `tool` for the names that public files give them; else the role itself."""
+    return _ROLES.get(role, role)
+
+
+def holds_messages(value: Any) -> bool:
+    with suppress(RowError):
+        value = parse_nested(value)
+    item = value[0] if isinstance(value, list) and value else value
+    return isinstance(item, dict) and ("role" in item or "from" in item)
+
+
+def as_messages(value: Any, what: str) -> list[Message]:
+    """Messages with a role as the file names it, text content, and any tool calls in OpenAI's form."""
+    parsed = parse_nested(value)
+    items = [parsed] if isinstance(parsed, dict) and holds_messages(parsed) else as_list(parsed, what)
+    messages = [_message(item, f"message {index}") for index, item in enumerate(items)]
+    if all(is_empty(m.get(key)) for m in messages for key in ("content", "tool_calls", REASONING_PARTS)):
+        raise RowError(f"{what} has no message with any text")
+    return messages
+
+
+def transcript(messages: list[Message]) -> str:
+    return "\n".join(f"{message['role']}: {message['content']}" for message in messages)
+
+
+def as_calls(value: Any, what: str) -> list[dict[str, Any]]:
+    return [_function(item, f"a tool call of {what}") for item in _one_or_more(value, what)]
+
+
+def as_tools(value: Any, what: str) -> list[dict[str, Any]]:
+    tools = [_function(item, f"a tool of {what}") for item in _one_or_more(value, what)]
+    for function in (tool["function"] for tool in tools):
+        if "input_schema" in function:  # Anthropic's name
+            function["parameters"] = function.pop("input_schema")
+    return tools
+
+
+def reasoning_ranges(text: str) -> list[tuple[int, int]]:
+    """The parts of a reply that lie in think tags, with the tags.
+
+    The first may lack its opening tag, which some templates write themselves. A reply that opens with a tag and
+    never closes it was cut off while it reasoned.
+    """
+    ranges: list[tuple[int, int]] = []
+    start = None
+    for tag in THINK_TAG.finditer(text):
+        if not tag[1]:
+            start = tag.start() if start is None else start
+        elif start is not None or not ranges:
+            ranges.append((start or 0, tag.end()))
+            start = None
+    return [(start, len(text))] if start is not None and not text[:start].strip() else ranges
+
+
+def without_tags(text: str, start: int, end: int) -> tuple[int, int]:
+    """The bounds of one of `reasoning_ranges`, inside its tags."""
+    tags = list(THINK_TAG.finditer(text, start, end))
+    return start if tags[0][1] else tags[0].end(), tags[-1].start() if tags[-1][1] else end
+
+
+def _one_or_more(value: Any, what: str) -> list[Any]:
+    parsed = parse_nested(value)
+    return [parsed] if isinstance(parsed, dict) else as_list(parsed, what)
+
+
+def _function(item: Any, what: str) -> dict[str, Any]:
+    """A tool or a call of one, with its name and the rest under `function`."""
+    item = parse_nested(item)
+    if isinstance(item, dict) and isinstance(item.get("function"), str):  # Inspect's form
+        item = {("name" if key == "function" else key): value for key, value in item.items()}
+    if isinstance(item, dict) and "function" not in item:
+        own = {key: value for key, value in item.items() if key not in ("id", "type")}
+        item = {"type": "function", **({"id": item["id"]} if "id" in item else {}), "function": own}
+    function = item.get("function") if isinstance(item, dict) else None
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise RowError(f"{what} has no name: {brief(item)}")
+    return {**item, "function": dict(function)}
+
+
+def _message(item: Any, what: str) -> Message:
+    if not isinstance(item, dict):
+        raise RowError(f"{what} is {brief(item)}, not an object with a role and content")
+    # Arrow gives every message every key, and a template may act on a key merely being there.
+    rest = {key: value for key, value in item.items() if value is not None}
+    if "role" not in rest and rest.get("type") in ("function_call", "function_call_output"):
+        rest = _from_response_item(rest)
+    if "content" not in rest and isinstance(rest.get("refusal"), str):
+        rest["content"] = rest.pop("refusal")
+    sharegpt = "role" not in rest
+    role = rest.pop("from" if sharegpt else "role", None)
+    if not isinstance(role, str) or not role.strip():
+        raise RowError(f"{what} has no role")
+    role = _SHAREGPT_ROLES.get(keyword(role), keyword(role)) if sharegpt else keyword(role)
+    key = next((key for key in ("content", "value", "parts") if key in rest), None)
+    if key is None and not rest.keys() & {"tool_calls", "function_call", *REASONING_KEYS}:
+        raise RowError(f"{what} has no content")
+    content = rest.pop(key) if key else ""
+    calls = as_calls(rest.pop("tool_calls", None) or rest.pop("function_call", None) or [], what)
+    message = {"role": role, "content": content, **rest, **({"tool_calls": calls} if calls else {})}
+    try:
+        if isinstance(content, list):
+            _join_parts(message, what)
+        elif not isinstance(content, str):
+            raise RowError(f"the content of {what} is {brief(content)}, which is not text")
+    except RowError:
+        if usual_role(role) != "tool" and role not in CALL_ROLES:
+            raise
+        message["content"] = json.dumps(content, ensure_ascii=False)  # a call or its result, as data
+    return message
+
+
+def _from_response_item(item: dict[str, Any]) -> Message:
+    """OpenAI's Responses API gives a call and its result as items without a role."""
+    call_id = item.get("call_id", "")
+    if item["type"] == "function_call_output":
+        return {"role": "tool", "tool_call_id": call_id, "content": item.get("output", "")}
+    call = {"id": call_id, "name": item.get("name"), "arguments": item.get("arguments", {})}
+    return {"role": "assistant", "tool_calls": [call]}
+
+
+def _join_parts(message: Message, what: str) -> None:
+    """Sort a content's parts into text, reasoning and tool calls. A turn of tool results alone is a tool's."""
+    parts, texts, reasoning = message["content"], [], []
+    kinds = [part.get("type") if isinstance(part, dict) else None for part in parts]
+    for part, kind in zip(parts, kinds, strict=True):
+        if kind in ("tool_use", "tool_call"):
+            arguments = part.get("input") or part.get("arguments") or {}
+            call = {"id": part.get("id") or "", "name": part.get("name"), "arguments": arguments}
+            message.setdefault("tool_calls", []).extend(
+                as_calls(part if part.get("function") else call, what)
+            )
+        elif kind == "tool_result":
+            result = _message({"role": "tool", "content": part.get("content") or ""}, what)["content"]
+            texts.append(result + "\n" * (part is not parts[-1]))
+        elif kind in _REASONING_TYPES or (isinstance(part, dict) and part.get("thought") is True):
+            reasoning.append(_text_of(part, ("thinking", "reasoning", "text", "value"), what))
+        elif kind != "redacted_thinking":  # which holds nothing that a model can read
+            has_text = kind in (None, "text", "input_text", "output_text")
+            keys = ("text", "value", "content") if has_text else ("text", "refusal")
+            texts.append(_text_of(part, keys, what))
+    message["content"] = "".join(texts)
+    if reasoning:
+        message[REASONING_PARTS] = "\n".join(reasoning)
+    if kinds and all(kind == "tool_result" for kind in kinds):
+        message["role"] = "tool"
+
+
+def _text_of(part: Any, keys: tuple[str, ...], what: str) -> str:
+    found = [part.get(key) for key in keys] if isinstance(part, dict) else [part]
+    text = next((value for value in found if isinstance(value, str)), None)
+    if text is None:
+        raise RowError(f"{what} has a part that is not text: {brief(part)}")
+    return text

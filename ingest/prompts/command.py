@@ -1,0 +1,60 @@
+"""The command that makes a dataset again, which `featurestore show` prints. It is no part of a fingerprint."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from featurestore.utils.display import option_words
+from ingest import datasets as builtin
+from ingest.datasets.sources import is_builtin
+from ingest.options import IngestOptions
+from ingest.prompts.request import Request
+
+# These say where and how a run goes, and not what it stores.
+_LEFT_OUT = {"device", "batch_tokens", "workers", "scheduler", "replace", "repair", "dry_run", "show_prompt"}
+
+
+def _as_typed(name: str, value: Any) -> Any:
+    if isinstance(value, list) and name != "layers":
+        return [_as_typed(name, item) for item in value]
+    if name in ("template", "stop"):
+        return value.replace("\\", "\\\\").replace("\n", "\\n")
+    if isinstance(value, dict):
+        return json.dumps(value, default=str)
+    return f"<the function {getattr(value, '__name__', '')}>" if callable(value) else value
+
+
+def _text(value: Any) -> str:
+    """A path may hold bytes that are not text."""
+    return os.fsencode(value).decode(errors="replace")
+
+
+def with_command(request: Request, verb: str, data: Any, asked: IngestOptions) -> Request:
+    """With the model's commit, the dtype, `n` and the seed spelt out, since their defaults may change."""
+    is_named, source = isinstance(data, str | os.PathLike), request.model.source or {}
+    options = {
+        "dataset": _text(data) if is_named else "<data from Python>",
+        "model": source.get("model", "<a model in memory>"),
+        "revision": source.get("revision"),
+        "adapter": source.get("adapter"),
+        "name": request.name,
+        "dtype": request.dtype,
+        "n": asked.n or (builtin.GENERATORS.get(data, (None, None))[1] if is_builtin(data) else None),
+        "seed": asked.seed,
+    }
+    for name, field in type(asked).model_fields.items():
+        if name not in {*options, *_LEFT_OUT} and (value := getattr(asked, name)) != field.default:
+            options[name] = _as_typed(name, value)
+    if request.model.name != options["model"]:
+        options["model_name"] = request.model.name
+    files = []
+    if is_named and not is_builtin(data) and (path := Path(data).expanduser()).is_file():  # not a pipe
+        with path.open("rb") as file:
+            files.append({"path": _text(data), "sha256": hashlib.file_digest(file, "sha256").hexdigest()})
+    words = option_words({name: value for name, value in options.items() if value is not None})
+    return replace(request, made_by={"command": " ".join(["ingest", verb, *words]), "files": files})

@@ -1,0 +1,146 @@
+"""A question's prompt, the text of a response's tokens, and where the two together are read."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from ingest.layouts.chains import Chain, Span
+from ingest.layouts.responses import Question, Response
+from ingest.prompts.chats.rendered import RenderedChat
+from ingest.prompts.chats.template import ChatTemplate
+from ingest.prompts.settings import Prompt, PromptSettings, Unreadable
+from ingest.prompts.tokens import Read, Tokens, tokenise
+from ingest.readers import templates
+
+_CONTEXT = 4  # tokens before one that is decoded, on which its text may depend
+
+
+def question_prompt(question: Chain, settings: PromptSettings, chat_template: ChatTemplate) -> Prompt:
+    """All that comes before the response."""
+    text = question.text
+    if settings.template and "text" in templates.field_names(settings.template):
+        text = templates.fill(settings.template, text, question.fields)[0]
+    if settings.chat:
+        messages = question.messages or [{"role": "user", "content": text}]
+        chat = RenderedChat(question, messages, [], chat_template)
+        return Prompt(chat.text, [], [], True, remarks=chat.remarks)
+    remarks = [
+        f"the {name} column is not in the prompt. Add --chat to use it, or pass --{name} none"
+        for name, value in (("system", question.system), ("tools", question.tools))
+        if value
+    ]
+    if text.endswith(" "):
+        remarks.append(
+            "the prompt ends in a space, which most tokenizers would join to the next word. Remove it"
+        )
+    return Prompt(text, [], [], remarks=remarks)
+
+
+def open_ended(prompts: Sequence[Prompt], tokenizer: Any) -> list[Tokens]:
+    """The tokens, without an end token that the tokenizer would add."""
+    return tokenise([replace(prompt, is_chat=True) for prompt in prompts], tokenizer)
+
+
+class ResponseText:
+    """A response's text as it grows by a token at a time. A token that ends inside a character adds none yet."""
+
+    def __init__(self, tokenizer: Any, prompt: Sequence[int], stops: Sequence[str] = ()) -> None:
+        self._tokenizer, self._stops = tokenizer, stops
+        self._window = [int(token) for token in prompt[-_CONTEXT:]]
+        self._seen = len(self._decode(self._window))
+        self.ids: list[int] = []
+        self.pieces: list[str] = []
+        self.text = ""
+
+    def _decode(self, ids: list[int]) -> str:
+        return str(self._tokenizer.decode(ids, clean_up_tokenization_spaces=False))
+
+    def add(self, token: int) -> Response | None:
+        """The response, if this token completes a stop string."""
+        self.ids.append(token)
+        self._window.append(token)
+        piece = self._decode(self._window)[self._seen :]
+        whole = piece.rstrip("\ufffd")
+        self._seen += len(whole)
+        if whole and whole == piece and len(self._window) > 4 * _CONTEXT:
+            self._window = self._window[-_CONTEXT:]
+            self._seen = len(self._decode(self._window))
+        self.pieces.append(whole)
+        before, self.text = len(self.text), self.text + whole
+        found = [self.text.find(stop, max(0, before - len(stop) + 1)) for stop in self._stops]
+        return self._until(min(at for at in found if at >= 0)) if max(found, default=-1) >= 0 else None
+
+    def _until(self, stop: int) -> Response:
+        """A token that the stop string begins in is kept only if the response has visible text in it."""
+        text, count = self.text[:stop], 0
+        for index, end in enumerate(accumulate(map(len, self.pieces))):
+            start = end - len(self.pieces[index])
+            if start < end and (end <= stop or text[start:].strip()):
+                count = index + 1
+        return Response(text, self.ids[:count])
+
+    def ended(self, cut_off: bool) -> Response:
+        return Response(self.text, self.ids, cut_off)
+
+
+def settled(response: Response, stops: Sequence[str], ends: Sequence[int], tokenizer: Any) -> Response:
+    """A response that was made elsewhere, up to its first stop string or end token."""
+    if response.ids is None:
+        cuts = [at for stop in stops if (at := response.text.find(stop)) >= 0]
+        return Response(response.text[: min(cuts)]) if cuts else response
+    # Some tokenizers drop the space that a text begins with, so this one does not begin with the response.
+    text = ResponseText(tokenizer, tokenizer(":", add_special_tokens=False)["input_ids"], stops)
+    for token in response.ids:
+        if token in ends:
+            return text.ended(False)
+        if stopped := text.add(token):
+            return stopped
+    return text.ended(response.cut_off)
+
+
+def locate_response(
+    question: Question, settings: PromptSettings, tokenizer: Any, chat_template: ChatTemplate
+) -> tuple[Prompt, Tokens, list[Read]]:
+    """A row's confidence is that of the response so far, and at `prompt` that of the likeliest first token."""
+    prompt, response = question_prompt(question, settings, chat_template), question.response or Response("")
+    whole, tokens, first = _joined(prompt, response, tokenizer)
+    if not first:
+        raise Unreadable("its prompt has no token of its own")
+    last = len(tokens.ids) - 1
+    places = [("prompt", first - 1)]
+    if last >= first:
+        between = [("response_middle", index) for index in range(first + 1, last)]
+        places += [("response_start", first), *between * (settings.read == "every"), ("response", last)]
+    reads = []
+    for position, index in places:
+        if position in question.positions or position == "response_middle":
+            start, end = int(tokens.starts[index]), int(tokens.ends[index])
+            reads.append(
+                Read(index, index, start, end, Span(start, end, position=position), (first, index + 1))
+            )
+    if not reads:
+        raise Unreadable("its response is empty")
+    return replace(prompt, text=whole, regions=[(len(prompt.text), len(whole))]), tokens, reads
+
+
+def _joined(prompt: Prompt, response: Response, tokenizer: Any) -> tuple[str, Tokens, int]:
+    """The text and tokens of the prompt with its response, and where the response's tokens begin."""
+    if response.ids is None and response.text:
+        is_apart = prompt.is_chat or prompt.text[-1].isspace() or response.text[0].isspace()
+        whole = prompt.text + ("" if is_apart else " ") + response.text
+        (tokens,) = open_ended([replace(prompt, text=whole)], tokenizer)
+        own = np.flatnonzero(tokens.ends > len(prompt.text))
+        return whole, tokens, int(own[0]) if len(own) else len(tokens.ids)
+    (tokens,) = open_ended([prompt], tokenizer)
+    text = ResponseText(tokenizer, tokens.ids.tolist())
+    for token in response.ids or ():
+        text.add(token)
+    edges = np.cumsum([len(prompt.text), *map(len, text.pieces)])
+    ids = np.concatenate([tokens.ids, np.array(text.ids, dtype=np.int32)])
+    joined = Tokens(ids, np.append(tokens.starts, edges[:-1]), np.append(tokens.ends, edges[1:]))
+    return prompt.text + text.text, joined, len(tokens.ids)

@@ -1,0 +1,172 @@
+"""CSV and TSV: the separator, the header, and rows with their line numbers. Cells stay as written."""
+
+from __future__ import annotations
+
+import csv
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain, islice, pairwise
+from typing import IO, NamedTuple
+
+from featurestore.errors import InputError, LimitError
+from ingest.readers import limits
+from ingest.readers.cells import RowError
+from ingest.readers.names import normal
+from ingest.readers.table import Table
+from ingest.readers.text import lines
+
+_SEPARATORS = {",": "commas", "\t": "tabs", ";": "semicolons", "|": "bars"}
+_TOTALS = {"total", "totals", "grand total"}
+HEAD_ROWS = 100  # searched for the header
+
+
+class Record(NamedTuple):
+    line: int  # its first, from 1
+    cells: list[str]
+    written: Sequence[str] = ()  # its lines in a text file
+    broken: bool = False  # by its quotes
+
+
+@dataclass(frozen=True)
+class Header:
+    record: Record
+    n_expected: int  # of its names
+    n_alike: int  # records near it that have as many cells
+
+
+def read_delimited(text: IO[str], table: Table, expected: set[str]) -> str:
+    """Fill `table`, and say how the file was understood."""
+    csv.field_size_limit(max(csv.field_size_limit(), limits.MAX_RECORD))
+    if not any('"' in line for line in lines(text, table.title)):  # so no row takes two lines
+        limits.check_rows(
+            sum(not line.isspace() for line in lines(text, table.title)) - HEAD_ROWS, table.title
+        )
+    top = list(islice(lines(text, table.title), HEAD_ROWS))
+    headers = {
+        separator: found
+        for separator in _SEPARATORS
+        if (found := find_header(_records(top, 1, separator, padded=True), expected))
+    }
+    if not headers:
+        raise InputError(f"{table.title} has no header near its top. Name the columns on its first line.")
+    separator = max(headers, key=lambda separator: _merit(headers[separator], separator))
+    header = headers[separator].record
+    if any(map(str.strip, top[: header.line - 1])):
+        table.notes.append(f"The header is line {header.line}; what is above it was left out.")
+    written = "".join(header.written).rstrip().removesuffix(separator)
+    padded = separator in written and written.count(separator) == written.count(separator + " ")
+    start = header.line + len(header.written)
+    records = _records(islice(lines(text, table.title), start - 1, None), start, separator, padded)
+    table.load(named_rows(header, _checked(records, _width(header), separator, table), table, separator))
+    return "one column" if len(header.cells) == 1 else f"values between {_SEPARATORS[separator]}"
+
+
+def _records(source: Iterable[str], line: int, separator: str, padded: bool) -> Iterator[Record]:
+    """The records that are not blank. Broken quotes cost one line: the parser starts again on the next."""
+    source, again = iter(source), deque[str]()
+    taken: list[str] = []
+
+    def feed() -> Iterator[str]:
+        while (text := again.popleft() if again else next(source, None)) is not None:
+            taken.append(text)
+            yield text
+
+    while True:
+        try:
+            for cells in csv.reader(feed(), delimiter=separator, skipinitialspace=padded, strict=True):
+                if any(map(str.strip, cells)):
+                    yield Record(line, cells, tuple(taken))
+                line += len(taken)
+                taken.clear()
+            return
+        except csv.Error:
+            yield Record(line, [], taken[:1], broken=True)
+            line += 1
+            again.extendleft(reversed(taken[1:]))
+            taken.clear()
+
+
+def find_header(top: Iterable[Record], expected: set[str]) -> Header | None:
+    """The first full record that has an expected name; failing that, the first full one."""
+    records = [record for record in top if record.cells]
+    if not records:
+        return None
+
+    def n_expected(record: Record) -> int:
+        return len(expected.intersection(map(normal, record.cells)))
+
+    widths = Counter(len(record.cells) for record in records)
+    least = 2 if widths[1] <= len(records) / 2 else 1
+    full = [record for record in records if sum(bool(cell.strip()) for cell in record.cells) >= least]
+    found = next(filter(n_expected, [*full, records[0]]), (full or records)[0])
+    return Header(found, n_expected(found), widths[len(found.cells)])
+
+
+def _merit(header: Header, separator: str) -> tuple[int, int, int]:
+    width = len(header.record.cells)
+    # One column is read with tabs, so that its commas need no quotes.
+    return header.n_expected, header.n_alike if width > 1 else -(separator != "\t"), width
+
+
+def _width(header: Record) -> int:
+    """Up to the last column that has a name."""
+    return max(place for place, name in enumerate(header.cells, 1) if name.strip())
+
+
+def _checked(records: Iterable[Record], width: int, separator: str, table: Table) -> Iterator[Record]:
+    """The records, with a word about quotes that may not have been meant as quotes."""
+    n_broken = 0
+    for record in records:
+        line, _, written, broken = record
+        if broken and separator == "\t" and written[0].count("\t") == width - 1:
+            record = Record(line, written[0].rstrip("\r\n").split("\t"))  # many writers of TSV never quote
+        elif broken and (n_broken := n_broken + 1) > limits.MAX_QUOTE_ERRORS:
+            raise LimitError(
+                f"{table.title} has unmatched quotes in over {limits.MAX_QUOTE_ERRORS:,} rows, such as "
+                f"line {line}. Save it again with a CSV writer, or as JSON Lines."
+            )
+        if len(written) > 1 and width > 1 and _look_like_rows(written, separator, width):
+            table.warnings.append(
+                f"{table.origin(line)} opens a quote that closes on line {line + len(written) - 1}, so those "
+                "lines are one row. If they are several, put each text in quotes and double the quotes inside it."
+            )
+        yield record
+
+
+def _look_like_rows(written: Sequence[str], separator: str, width: int) -> bool:
+    """Commas are too common in prose to tell."""
+    return separator != "," and all(line.count(separator) == width - 1 for line in written)
+
+
+def named_rows(
+    header: Record, records: Iterable[Record], table: Table, separator: str | None = None
+) -> Iterator[tuple[int, dict[str, str] | RowError]]:
+    """The records below a header, as `Table.load` takes them."""
+    keys = table.distinct(name.strip() for name in header.cells[: _width(header)])
+    for record, following in pairwise(chain(records, [None])):
+        assert record is not None
+        if not following and len(keys) > 1 and record.cells and record.cells[0].strip().lower() in _TOTALS:
+            yield record.line, RowError("it looks like a row of totals; if it is data, move it up")
+        else:
+            yield record.line, _named(record, keys, header, separator)
+
+
+def _named(
+    record: Record, keys: list[str], header: Record, separator: str | None
+) -> dict[str, str] | RowError:
+    cells = record.cells
+    if record.broken:
+        return RowError('a quote is not closed, or has text after it; write "" for a quote inside quotes')
+    if cells == header.cells:
+        return RowError("it repeats the header")
+    if len(cells) < len(keys):
+        return RowError(f"it has only {len(cells)} of the header's {len(keys)} columns")
+    if len(cells) > len(keys) and any(map(str.strip, cells[len(keys) :])):
+        remedy = (
+            f"put quotes around a text that holds {_SEPARATORS[separator]}"
+            if separator
+            else "name every column"
+        )
+        return RowError(f"it has {len(cells)} values and the header {len(keys)}; {remedy}")
+    return dict(zip(keys, cells, strict=False))

@@ -1,0 +1,220 @@
+"""Rows from any source, with where each came from, and the search for their columns."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from sys import getsizeof, intern
+from typing import Any, NamedTuple
+
+from featurestore.errors import InputError, listing, suggestion
+from ingest.layouts.chains import BadRow, Chain
+from ingest.readers import limits
+from ingest.readers.cells import RowError, brief, clean, is_empty, parse_nested
+from ingest.readers.names import Tiers, normal
+from ingest.readers.spill import Spill, SpilledCells
+
+_UNNAMED = re.compile(r"|unnamed:_\d+|__index_level_\d+__")
+_ROW_BYTES = 180  # a Row and its numbers, apart from its cells
+
+Sampler = Callable[[Iterable[Chain]], list[Chain]]
+
+
+class Row(NamedTuple):
+    number: int  # among the data rows, from 1; bad rows count, so correcting one renumbers nothing
+    line: int
+    cells: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Column:
+    """A column, or a field that a dotted path reaches inside one."""
+
+    key: str
+    path: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        return repr(".".join((self.key, *self.path)))
+
+    def of(self, row: Row) -> Any:
+        value = row.cells.get(self.key)
+        for part in self.path:
+            value = _child(value, part)
+        return value
+
+
+def _child(value: Any, part: str) -> Any:
+    """A field of an object, an item of a list, or that field of each of a list's items."""
+    try:
+        value = parse_nested(value)
+    except RowError:
+        return None
+    if isinstance(value, dict):
+        if part in value:
+            return value[part]
+        return next((item for key, item in value.items() if normal(key) == normal(part)), None)
+    if not isinstance(value, list):
+        return None
+    if re.fullmatch(r"-?[0-9]{1,9}", part):
+        return value[int(part)] if -len(value) <= int(part) < len(value) else None
+    items = [_child(item, part) for item in value]
+    return items if any(item is not None for item in items) else None
+
+
+@dataclass
+class Table:
+    title: str = "The data"
+    name: str | None = None
+    place: str = "row"  # what precedes a row's number in a message, such as "cities.csv line"
+    rows: list[Row] = field(default_factory=list)
+    columns: list[str] = field(default_factory=list)
+    repeated: set[str] = field(default_factory=set)  # names that the header has more than once
+    bad: list[tuple[int, str]] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    sampler: Sampler | None = None  # given where only a sample is wanted, so that the table may be larger
+    _spill: Spill | None = None
+    _memory: int = 0
+
+    def origin(self, line: int) -> str:
+        return f"{self.place} {line}"
+
+    def bad_rows(self) -> list[BadRow]:
+        return [BadRow(self.origin(line), reason) for line, reason in sorted(self.bad)]
+
+    def distinct(self, header: Iterable[str]) -> list[str]:
+        """A header's names, with a number after each repeat."""
+        keys: dict[str, None] = {}
+        for place, name in enumerate(header, 1):
+            key = name
+            while key in keys:
+                self.repeated.add(normal(name))
+                key = f"{key}_{place}" if name.strip() else f"Unnamed: {place}"
+            keys[key] = None
+        return list(keys)
+
+    def load(self, records: Iterable[tuple[int, Any]]) -> None:
+        """Take `(line, record)` pairs. A record is a mapping, or the RowError met in parsing it."""
+        seen: dict[str, None] = {}
+        number = 0
+        for line, record in records:
+            try:
+                if isinstance(record, RowError):
+                    raise record
+                if not isinstance(record, dict | Mapping):
+                    raise RowError(f"it is {brief(clean(record))}, not an object with named fields")
+                cells = {intern(clean(str(key))): clean(value, 1) for key, value in record.items()}
+            except RowError as error:
+                self.bad.append((line, str(error)))
+            else:
+                if all(map(is_empty, cells.values())):
+                    continue
+                seen.update(dict.fromkeys(cells))
+                self._make_room(cells)
+                self.rows.append(Row(number + 1, line, cells))
+            number += 1
+            limits.check_rows(number, self.title)
+        self._name_columns(list(seen))
+        if self._spill:
+            for index, row in enumerate(self.rows):
+                self.rows[index] = Row(row.number, row.line, SpilledCells(row.cells, self._spill))
+
+    def _make_room(self, cells: dict[str, Any]) -> None:
+        """Count a row against the limits. Past some size, a sampled table keeps its long values on disk."""
+        if self.sampler and not self._spill and self._memory > limits.SPILL_BYTES:
+            self._spill = Spill()
+        self._memory += _ROW_BYTES + getsizeof(cells)
+        if self._spill:
+            self._memory += self._spill.move(cells)
+            limits.check_bytes(self._spill.size, self.title, sampled=True)
+        else:
+            self._memory += sum(map(limits.memory_of, cells.values()))
+        limits.check_memory(self._memory, self.title, limits.SPLIT if self.sampler else limits.SAMPLE)
+
+    def keep(self, chains: Iterable[Chain]) -> list[Chain]:
+        """The chains that a layout makes of the rows: all, or just the sample if the rows are on disk."""
+        if not (self._spill and self.sampler):
+            return list(chains)
+        self.notes.append("It is large, so only the sample was searched for repeated texts.")
+        return self.sampler(chains)
+
+    def _name_columns(self, written: list[str]) -> None:
+        """Give columns their normal names, unless two of one row would then share one."""
+        uses = Counter(map(normal, written))
+        rivals = {key: normal(key) for key in written if uses[normal(key)] > 1}
+        clashes: set[str] = set()
+        for row in self.rows if rivals else ():
+            here = Counter(rivals[key] for key in row.cells if key in rivals)
+            clashes.update(name for name, count in here.items() if count > 1)
+        names: dict[str, str] = {}
+        for place, key in enumerate(written, 1):
+            if not _UNNAMED.fullmatch(normal(key)):
+                names[key] = key if normal(key) in clashes else normal(key)
+            elif not all(_is_row_index(row.cells.get(key)) for row in self.rows):
+                names[key] = f"unnamed_{place}"
+            else:
+                self.notes.append(f"Left out column {place}, which has no name and only row numbers.")
+        self.columns = list(dict.fromkeys(names.values()))
+        if self.columns == written:
+            return
+        for index, row in enumerate(self.rows):
+            cells = {names[key]: value for key, value in row.cells.items() if key in names}
+            self.rows[index] = Row(row.number, row.line, cells)
+        if changed := [f"{key!r} as {name}" for key, name in names.items() if key.strip() != name]:
+            self.notes.append(f"Column names: {listing(changed, 8)}.")
+
+    def _key(self, name: str) -> str | None:
+        if normal(name) in self.repeated:
+            raise InputError(f"{self.title} has more than one column called {name!r}. Rename all but one.")
+        return next((key for key in (name, normal(name)) if key in self.columns), None)
+
+    def named(self, name: str, option: str) -> Column:
+        """The column or dotted path that the user gave for `option`."""
+        parts = name.split(".")
+        for cut in range(len(parts), 0, -1):  # a column's own name may have dots
+            if (key := self._key(".".join(parts[:cut]))) is not None:
+                column = Column(key, tuple(parts[cut:]))
+                if not column.path or any(column.of(row) is not None for row in self.rows):
+                    return column
+        known = list(self.columns)
+        for key, value in self.rows[0].cells.items():
+            if isinstance(value, dict):
+                known += [f"{key}.{inner}" for inner in value]
+        raise InputError(
+            f"{option} names {name!r}, but {self.title_in_sentence} has no such column."
+            f"{suggestion(name, known)} Choose among: {listing(known, 40)}."
+        )
+
+    def usual(self, tiers: Tiers, option: str = "") -> Column | None:
+        """The column with one of the usual names. Where `option` could choose, two are refused."""
+        for tier in tiers:
+            found = [key for key in map(self._key, tier) if key is not None]
+            if len(found) > 1 and option:
+                raise InputError(
+                    f"{self.title} has the columns {listing(found)}, and it is not clear which to use. "
+                    f"Name one with {option}."
+                )
+            if found:
+                return Column(found[0])
+        return None
+
+    def find(self, name: str | None, tiers: Tiers, option: str) -> Column | None:
+        return self.usual(tiers, option) if name is None else self.named(name, option)
+
+    def first(self, column: Column) -> Any:
+        """The column's first value that is not empty."""
+        return next((value for value in map(column.of, self.rows) if not is_empty(value)), None)
+
+    def lacks(self, what: str, remedy: str) -> InputError:
+        columns = listing(map(brief, self.columns), 40)
+        return InputError(f"{self.title} has no {what} column by a usual name. It has: {columns}. {remedy}")
+
+    @property
+    def title_in_sentence(self) -> str:
+        return "the data" if self.name is None else self.title
+
+
+def _is_row_index(value: Any) -> bool:
+    return is_empty(value) or str(value).strip().isdigit()

@@ -1,1 +1,0 @@
-"""Where chains come from: built-in datasets, and users' files and tables."""

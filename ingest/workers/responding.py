@@ -1,0 +1,199 @@
+"""Generating the responses that are still missing, in this process or on a cluster."""
+
+from __future__ import annotations
+
+import json
+import uuid
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+from featurestore.catalog.snapshot import Snapshot
+from featurestore.errors import ConflictError, FeatureStoreError
+from featurestore.utils.hashing import digest
+from featurestore.utils.progress import progress, say
+from featurestore.writing.repository import Repository
+from ingest.forward.decoding import Decoder, Writer
+from ingest.forward.sampling import drawing
+from ingest.layouts.responses import Question, Response
+from ingest.models.anatomy import has_hooks
+from ingest.models.identity import ModelRef
+from ingest.models.loading import load_model, load_tokenizer
+from ingest.options import RunOptions
+from ingest.prompts.request import Request
+from ingest.prompts.responses import ResponseText
+from ingest.prompts.stored_responses import held_responses
+from ingest.prompts.tokens import tokens_hash
+from ingest.workers import cluster
+from ingest.workers.checkpoints import Checkpoints
+
+_TASK_PROMPTS = 512
+
+
+class Wanted(NamedTuple):
+    prompt: Any  # token ids
+    seed: int
+
+
+Prompts = dict[str, Wanted]  # by a hash of all that decides the response
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_new_tokens: int
+    temperature: float
+    stops: Sequence[str]
+    end_tokens: Sequence[int]
+    context: int | None
+
+
+@dataclass(frozen=True)
+class Job:
+    model: ModelRef
+    dtype: str
+    device: str | None
+    attention: str | None
+    batch_tokens: int | None
+    sampling: Sampling
+    checkpoints: Checkpoints
+
+
+class Responder:
+    def __init__(self, job: Job, say: Callable[[str], None]) -> None:
+        self.job, self._tokenizer = job, load_tokenizer(job.model)
+        self.model = load_model(job.model, job.device, job.dtype, job.attention)
+        self._decoder = Decoder(self.model, job.batch_tokens, say)
+
+    def respond(
+        self, prompts: Prompts, advance: Callable[[int], None] = lambda _: None
+    ) -> dict[str, Response]:
+        """Each batch is saved as it ends."""
+        keys, found = list(prompts), dict[str, Response]()
+        work = [partial(self._write, prompt.tolist(), seed) for prompt, seed in prompts.values()]
+        for results in self._decoder.run(work, self.job.sampling.max_new_tokens):
+            batch = {keys[at]: response for at, response in results.items()}
+            saved = json.dumps({key: asdict(response) for key, response in batch.items()})
+            self.job.checkpoints.put(min(batch), saved.encode())
+            found |= batch
+            advance(len(batch))
+        return found
+
+    def _write(self, prompt: list[int], seed: int) -> Writer[Response]:
+        logits = yield prompt
+        sampling = self.job.sampling
+        draw = drawing(sampling.temperature, seed, self._decoder.device)
+        text = ResponseText(self._tokenizer, prompt, sampling.stops)
+        while (token := draw(logits)) not in sampling.end_tokens:
+            if stopped := text.add(token):
+                return stopped
+            if len(text.ids) == sampling.max_new_tokens or len(prompt) + len(text.ids) == sampling.context:
+                return text.ended(cut_off=True)
+            logits = yield [token]
+        return text.ended(cut_off=False)
+
+
+def _on_worker(job: Job, prompts: Prompts) -> tuple[dict[str, Response], list[str]]:
+    cluster.check_visible(job.checkpoints.location)
+    key = (job.checkpoints.location, job.checkpoints.entry, job.device, job.attention, job.batch_tokens)
+    with cluster.kept(key, partial(Responder, job)) as (responder, messages):
+        return responder.respond(prompts), messages
+
+
+@dataclass(frozen=True)
+class Written:
+    """What is known of the responses that the model wrote."""
+
+    keys: Sequence[str] = ()
+    mark: str = "given"  # a hash of all that decided them
+    n_generated: int = 0
+    weights: Any = None  # if they were loaded in this process
+    checkpoints: Checkpoints | None = None  # to release once the dataset is committed
+
+
+def write_responses(
+    request: Request, questions: list[Question], prompts: list[Any], sampling: Sampling, before: Snapshot
+) -> Written:
+    """Give each question its response: from the store, from an interrupted run, or from the model."""
+    ref, options = request.model, request.options
+    wanted = _wanted(prompts, options.seed if sampling.temperature else None)
+    settings = digest(ref.weights_id, request.dtype, asdict(sampling))
+    keys = [digest(settings, tokens_hash(prompt), seed) for prompt, seed in wanted]
+    mark, old = digest(keys), before.find(request.name, ref.name)
+    if old and old.states.responses != mark and not options.replace:
+        raise ConflictError(
+            f"{old.title} is already stored with other questions or settings. Pass --replace (replace=True) to "
+            "replace it, or choose another --name. Responses that the store holds are not generated again."
+        )
+    # What a hook does cannot be hashed, so responses made under one are found only by a repeat of their dataset.
+    is_hooked = ref.loaded is not None and has_hooks(ref.loaded[0])
+    donors = [item for item in before.datasets if not (is_hooked or item.states.hooks)]
+    found = held_responses(before, [old] if old and not options.replace else donors, keys)
+    missing = {key: item for key, item in zip(keys, wanted, strict=True) if key not in found}
+    if not missing:
+        for question, key in zip(questions, keys, strict=True):
+            question.response = found[key]
+        return Written(keys, mark)
+    storage, about = Repository(before.storage.url, create=True).storage, f"responses of {request.name!r}"
+    checkpoints = Checkpoints.claim(storage, about, uuid.uuid4().hex if is_hooked else mark)
+    job = Job(
+        ref, request.dtype, options.device, options.attention, options.batch_tokens, sampling, checkpoints
+    )
+    try:
+        made, n_generated, weights = _respond(job, missing, options)
+    except FeatureStoreError:
+        if not checkpoints.read():
+            checkpoints.release()
+        raise
+    for question, key in zip(questions, keys, strict=True):
+        question.response = found.get(key) or made[key]
+    return Written(keys, mark, n_generated, weights, checkpoints)
+
+
+def _wanted(prompts: list[Any], seed: int | None) -> list[Wanted]:
+    """A response's seed depends on its prompt and on how many equal prompts came before, but not on its place."""
+    seen: Counter[str] = Counter()
+    wanted = []
+    for prompt in prompts:
+        seen[identity := tokens_hash(prompt)] += 1
+        wanted.append(
+            Wanted(prompt, 0 if seed is None else int(digest(seed, identity, seen[identity])[:15], 16))
+        )
+    return wanted
+
+
+def _respond(job: Job, prompts: Prompts, options: RunOptions) -> tuple[dict[str, Response], int, Any]:
+    """The responses, how many had to be generated, and the model if it was loaded in this process."""
+    saved = (json.loads(data) for data in job.checkpoints.read().values())
+    found = {key: Response(**fields) for batch in saved for key, fields in batch.items() if key in prompts}
+    missing = {key: prompt for key, prompt in prompts.items() if key not in found}
+    if found:
+        say(f"Resuming: {len(found)} of {len(prompts)} responses are already generated.")
+    if not missing:
+        return found, 0, None
+    model = None
+    try:
+        with progress("Generating", len(missing), "responses") as advance:
+            if options.workers or options.scheduler:
+                with cluster.connected(options, job.model) as client:
+                    work = _tasks(missing, max(2, len(client.nthreads())))
+                    for responses in cluster.results(client, partial(_on_worker, job), work, say):
+                        found |= responses
+                        advance(len(responses))
+            else:
+                responder = Responder(job, say)
+                found |= responder.respond(missing, advance)
+                model = responder.model
+    except KeyboardInterrupt:
+        say("Interrupted. Finished responses are kept, and the same command goes on from them.")
+        raise
+    return found, len(missing), model
+
+
+def _tasks(prompts: Prompts, workers: int) -> Iterator[Prompts]:
+    """Prompts of like length, the longest first."""
+    keys = sorted(prompts, key=lambda key: (-len(prompts[key].prompt), prompts[key].prompt.tobytes()))
+    size = min(_TASK_PROMPTS, -(-len(keys) // workers))
+    for start in range(0, len(keys), size):
+        yield {key: prompts[key] for key in keys[start : start + size]}
