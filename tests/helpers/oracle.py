@@ -10,8 +10,11 @@ from sklearn.preprocessing import StandardScaler
 from threadpoolctl import threadpool_limits
 
 
-def logistic(C=1.0, balanced=True):
-    return LogisticRegression(C=C, class_weight="balanced" if balanced else None, tol=1e-8, max_iter=100_000)
+def logistic(C=1.0, balanced=True, **settings):
+    """A converged LogisticRegression. From scikit-learn 1.10 on, its penalty is `alpha`, which is 1 / C."""
+    penalty = {"alpha": 1 / C} if "alpha" in LogisticRegression().get_params() else {"C": C}
+    defaults = {"class_weight": "balanced" if balanced else None, "tol": 1e-8, "max_iter": 100_000}
+    return LogisticRegression(**penalty, **(defaults | settings))
 
 
 def pipeline(states, pca=256, classifier=None):
