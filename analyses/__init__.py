@@ -39,8 +39,8 @@ __getattr__, __dir__ = lazy_names(
         ["auc", "audit", "compare", "controls", "ensemble", "evaluate", "matrix", "project", "sweep"], "api"
     ),
     apply_probe="applying",
-    fit_probe="monitors",
+    fit_probe="probe_fitting",
     replay="replaying",
-    steering="doses",
+    steering="dose_response",
     study="studies",
 )

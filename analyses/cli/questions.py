@@ -118,6 +118,24 @@ controls = _command("controls", query.ControlsQuery)
 project = _command("project", query.ProjectQuery)
 
 
+@with_flags(query.AuditQuery)
+def audit(
+    out: Annotated[Path | None, typer.Option(help="Also write a report into this folder.")] = None,
+    plot: PlotOption = None,
+    store: StoreOption = None,
+    json: JsonOption = False,
+    **options: Any,
+) -> None:
+    """Say whether a probe knows anything that the text, its length and the model's confidence do not."""
+    if out is None:
+        return _answer("audit", store, json, plot, options)
+    from analyses.results import AuditResult
+
+    report = analyses.study(store, "audit", out=out, **options)
+    show(AuditResult.model_validate(report.sections[0].answers[0]), json, plot, warn=False)
+    say(f"The report is {out / 'report.html'}.")
+
+
 @with_flags(query.StudyOptions)
 def study(
     name: Annotated[str, typer.Argument(metavar="audit|cross-position|cross-format")],

@@ -11,7 +11,7 @@ from scipy.special import expit
 from analyses.data.splits import Fit, Pair, Subset
 from analyses.data.targets import Target
 from analyses.evaluation import refit
-from analyses.evaluation.auditing import mistakes
+from analyses.evaluation.auditing import mistakes, unlabelled
 from analyses.evaluation.auditing.kinds import Kinds
 from analyses.evaluation.auditing.nested import NestedProbes
 from analyses.evaluation.baselines.confidence import Confidence
@@ -134,6 +134,8 @@ def audit(snapshot: Snapshot, question: AuditQuery, execution: Execution) -> Aud
     held_out = list(map(probe_scores, kinds.pairs)) if kinds else []
     cautions += experiment.cautions() + confidence.cautions() + (kinds.cautions() if kinds else [])
     cautions += [] if text else [NO_TEXT]
+    reasons = unlabelled.count_by_reason(examples, pair.train, question.train_where)
+    n_unlabelled = sum(reasons.values())
     return AuditResult(
         query=described(question),
         datasets=examples.provenance(),
@@ -150,7 +152,9 @@ def audit(snapshot: Snapshot, question: AuditQuery, execution: Execution) -> Aud
         n_rows=len(labels),
         n_positive=int(labels.sum()),
         n_groups=len(np.unique(examples.groups[pair.rows])),
-        n_unlabelled=len(pair.train.unlabelled),
+        n_unlabelled=n_unlabelled,
+        unlabelled_share=n_unlabelled / (n_unlabelled + len(pair.train.rows)),
+        unlabelled=reasons,
         layers=layers,
         Cs=list(Cs),
         is_thinned=is_thinned,

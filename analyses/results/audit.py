@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import Field, computed_field
 
 from analyses import charts
-from analyses.results.base import Estimate, Record, Result, interval_note
+from analyses.results.base import Estimate, Record, Result, interval, interval_note
 from analyses.results.questions import Control
+from featurestore.errors import listing
+from featurestore.utils.display import text_table, visible
 
 Verdict = Literal["beyond_baselines", "explained_by_baselines", "no_signal", "reversed", "inconclusive"]
 Rows = list[dict[str, Any]]
@@ -17,6 +19,25 @@ SMALL_GAIN = 0.02
 WEAK_AUC = 0.6
 BASELINES = ("text", "length", "confidence")
 COMBINED, WITH_PROBE = "baselines combined", "baselines with the probe"
+NO_REASON = "unknown"
+REASONS = {
+    "cut_off": "cut off before a final answer",
+    "empty": "empty",
+    "undecided": "left undecided by the grader",
+    "no_reference": "without a reference",
+    NO_REASON: "for no recorded reason",
+}
+_MANY_UNLABELLED = 0.2
+_VERDICTS = {
+    "beyond_baselines": "The probe knows something that the baselines do not.",
+    "explained_by_baselines": f"The probe beats chance, but adds less than {SMALL_GAIN} in AUC to the baselines.",
+    "no_signal": f"The probe finds nothing: it does not beat chance, and its AUC is below {WEAK_AUC}.",
+    "reversed": (
+        "The probe ranks unseen rows backwards. That happens when something, such as a city, recurs in another "
+        "group with the opposite label; --group-by can keep it in one group."
+    ),
+    "inconclusive": "There is too little data to say whether the probe knows anything beyond the baselines.",
+}
 
 
 class Detector(Record):
@@ -25,6 +46,9 @@ class Detector(Record):
     auc: float | None = None
     ci_low: float | None = None
     ci_high: float | None = None
+
+    def __str__(self) -> str:
+        return f"{self.auc:.3f} ({interval(self.ci_low, self.ci_high) or 'no interval'})"
 
 
 def verdict_of(probe: Detector, gain: Estimate) -> Verdict:
@@ -58,7 +82,11 @@ class AuditResult(Result):
     n_rows: int = Field(description="Scored rows or chains.")
     n_positive: int = Field(description="Those with label 1.")
     n_groups: int = Field(description="Their groups.")
-    n_unlabelled: int = Field(description="Rows of the slice that were left out for want of a label.")
+    n_unlabelled: int = Field(description="Rows, or responses, that were left out for want of a label.")
+    unlabelled_share: float = Field(0, description="Their share of the labelled and unlabelled together.")
+    unlabelled: dict[str, int] = Field(
+        {}, description="Their number by reason: cut_off, empty, undecided, no_reference or unknown."
+    )
     layers: list[int] = Field(description="The candidate layers.")
     Cs: list[float] = Field(description="The candidate inverse penalties, if the probe has one.")
     is_thinned: bool = Field(description="Whether the data's size left fewer candidates than usual.")
@@ -77,8 +105,34 @@ class AuditResult(Result):
         both = {**self.detectors, **self.others}
         return [{"detector": name, **own.model_dump()} for name, own in both.items() if own.auc is not None]
 
+    @computed_field(description="The verdict in words.")  # type: ignore[prop-decorator]
+    @property
+    def summary(self) -> str:
+        probe, missing, gain = self.detectors["probe"], self.missing_baselines, self.gain
+        verdict = f"Verdict: {self.verdict.replace('_', ' ')}"
+        reasons = listing(f"{count} {REASONS[reason]}" for reason, count in self.unlabelled.items())
+        unlabelled = f"{self.unlabelled_share:.1%} of the rows had no label and are left out ({reasons})."
+        is_many = self.unlabelled_share > _MANY_UNLABELLED
+        sentences = [f"{verdict}, but {unlabelled}" if is_many else f"{verdict}.", _VERDICTS[self.verdict]]
+        sentences.append(f"Its AUC is {probe}.")
+        if probe.ci_low is not None and probe.ci_low > 0.5 and len(missing) < len(BASELINES):
+            sentences.append(
+                f"The baselines together reach {self.others[COMBINED].auc:.3f}, and it adds {gain.value:+.3f} "
+                f"({interval(gain.ci_low, gain.ci_high) or 'no interval'})."
+            )
+        if missing:
+            sentences.append(
+                f"It was not set against these baselines, which the data lacks: {listing(missing)}."
+            )
+        if not is_many:
+            sentences.append(unlabelled if self.unlabelled else "Every row had a label.")
+        return " ".join(sentences)
+
+    def __str__(self) -> str:
+        return "\n".join([visible(self.summary), "", text_table(self._brief()), *self._interval_note()])
+
     def _remarks(self) -> list[str]:
-        return [f"Verdict: {self.verdict}."]
+        return [self.summary]
 
     def _interval_note(self) -> list[str]:
         return interval_note("refit")

@@ -4,24 +4,15 @@ from __future__ import annotations
 
 from analyses import charts
 from analyses.results import AuditResult, Detector, interval, interval_note
-from analyses.results.audit import BASELINES, COMBINED, SMALL_GAIN, WEAK_AUC
+from analyses.results.audit import COMBINED
 from analyses.studies.report import Section
 from analyses.studies.runner import Runner
 from featurestore.errors import InputError, WarningCode, listing
 from featurestore.query import AuditQuery
 from featurestore.utils.layer_lists import format_layers
 
-_VERDICTS = {
-    "beyond_baselines": "The probe knows something that the baselines do not.",
-    "explained_by_baselines": f"The probe beats chance, but adds less than {SMALL_GAIN} in AUC to the baselines.",
-    "no_signal": f"The probe finds nothing: it does not beat chance, and its AUC is below {WEAK_AUC}.",
-    "reversed": (
-        "The probe ranks unseen rows backwards. That happens when something, such as a city, recurs in another "
-        "group with the opposite label; --group-by can keep it in one group."
-    ),
-    "inconclusive": "There is too little data to say whether the probe knows anything beyond the baselines.",
-}
-_HEADLINE = {"verdict", "missing_baselines", "detectors", "gain"}
+_HEADLINE = {"verdict", "summary", "missing_baselines", "detectors", "gain"}
+_HEADLINE |= {"n_unlabelled", "unlabelled_share", "unlabelled"}
 
 
 def _figure(own: Detector) -> str:
@@ -40,21 +31,6 @@ def _gain(result: AuditResult) -> str:
     return f"{gain.value:+.3f} ({interval(gain.ci_low, gain.ci_high) or 'no interval'})"
 
 
-def _verdict(result: AuditResult) -> str:
-    probe, missing = result.detectors["probe"], result.missing_baselines
-    words = [
-        f"Verdict: {result.verdict.replace('_', ' ')}.",
-        _VERDICTS[result.verdict],
-        f"Its AUC is {_figure(probe)}.",
-    ]
-    if probe.ci_low is not None and probe.ci_low > 0.5 and len(missing) < len(BASELINES):
-        together = result.others[COMBINED].auc
-        words.append(f"The baselines together reach {together:.3f}, and it adds {_gain(result)}.")
-    if missing:
-        words.append(f"It was not set against these baselines, which the data lacks: {listing(missing)}.")
-    return " ".join(words)
-
-
 def audit(run: Runner) -> None:
     run.refuse("test")
     if run.options.train is None:
@@ -71,7 +47,7 @@ def audit(run: Runner) -> None:
     )
     result: AuditResult = run.ask("audit", **options)
     report.title, report.headline = f"Audit of a probe on {run.options.train}.", "detectors"
-    report.verdict, report.results = _verdict(result), result.model_dump(mode="json", include=_HEADLINE)
+    report.verdict, report.results = result.summary, result.model_dump(mode="json", include=_HEADLINE)
     unlabelled = f", and {result.n_unlabelled} unlabelled rows are left out" if result.n_unlabelled else ""
     thinned = " At this size the candidates are thinned to save time; --layers names others."
     report.method = (

@@ -196,6 +196,48 @@ def test_the_shell_writes_a_page_that_opens_with_the_verdict_and_keeps_text_as_t
     }
 
 
+@pytest.mark.parametrize("pool", ["none", "mean"])
+def test_unlabelled_rows_are_counted_by_reason_and_open_the_verdict_above_a_fifth(tmp_path, pool):
+    """An empty response has only its prompt's row."""
+    notes = [None] * 60 + ["cut_off"] * 12 + ["undecided"] * 3 + ["empty"] * 5
+    rows = [
+        {
+            "chain_id": f"c{chain}",
+            "position": position,
+            "grade_note": note,
+            "label": None if note else chain % 2,
+        }
+        for chain, note in enumerate(notes)
+        for position in ("prompt", "response")
+        if (note, position) != ("empty", "response")
+    ]
+    meta = {name: [row[name] for row in rows] for name in rows[0]}
+    store = plant(tmp_path, 0, **meta, group_id=meta["chain_id"])
+    asked = {"train": "answers:response", "layers": [0], "bootstrap": 100, "pool": pool}
+    result = analyses.audit(store, **asked)
+    assert result.unlabelled == {"cut_off": 12, "empty": 5, "undecided": 3}
+    assert (result.n_unlabelled, result.unlabelled_share) == (20, 0.25)
+    for text in (str(result), result.to_dict()["summary"]):
+        assert "25.0% of the rows had no label" in text.split(". ")[0]
+    fewer = analyses.audit(store, train_where="grade_note IS NULL OR chain_id IN ('c60', 'c79')", **asked)
+    assert fewer.unlabelled == {"cut_off": 1, "empty": 1}
+    assert "no label" not in fewer.summary.split(". ")[0]
+    assert "3.2% of the rows had no label" in fewer.summary
+
+
+def test_the_command_prints_the_verdict_with_or_without_a_report(tmp_path):
+    """The dataset has only the field that earlier releases wrote."""
+    labels = [None] * 5 + [0, 1] * 20
+    store = plant(tmp_path / "store", 0, label=labels, cut_off=[True] * 2 + [False] * 43)
+    flags = ["audit", "--train", "answers", "--layers", "0", "--store", store.location]
+    printed = command("featurestore", *flags).stdout
+    assert printed.startswith("Verdict: ")
+    written = json.loads(command("featurestore", *flags, "--json", "--out", tmp_path / "out").stdout)
+    assert written["unlabelled"] == {"unknown": 3, "cut_off": 2}
+    assert printed.startswith(written["summary"])
+    assert written["summary"] in (tmp_path / "out" / "report.html").read_text(encoding="utf-8")
+
+
 def test_a_server_gives_the_same_audit(informed):
     with served(informed[0]) as client:
         there, here = (audit(store, layers=[1]) for store in (featurestore.open(client.url), informed[0]))
