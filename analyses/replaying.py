@@ -26,7 +26,10 @@ Row = dict[str, Any]
 # Another processor or BLAS rounds differently. This is of a number's size, or of 1 if that is larger.
 TOLERANCE = 1e-5
 # Messages may be reworded, and a model's folder may lie elsewhere.
-_NOT_FIGURES = ("options", "warnings", "warning_codes", "model")
+_NOT_FIGURES = ("options", "warnings", "warning_codes", "model", "summary")
+# What a result that does not name these options was computed with.
+_EARLIER_DEFAULTS = {"interval": "test", "auc_method": "pooled"}
+_BOUNDS = ("ci_low", "ci_high", "low", "high", "lead_low", "lead_high")
 
 
 def result_types() -> dict[str, type[Result]]:
@@ -90,7 +93,9 @@ def _ask_again(store: Store | RemoteStore, answer: Answer) -> Result:
     options = options_of(answer, store.datasets())
     if name == "apply":
         return apply_probe(store, str(answer.probe), **options)
-    return ask(name, store, options)
+    fields = OPERATIONS[name].query.model_fields
+    earlier = {option: value for option, value in _EARLIER_DEFAULTS.items() if option in fields}
+    return ask(name, store, earlier | options)
 
 
 def _pairs(old: Any, new: Any, field: str) -> Iterator[tuple[str, Any, Any]]:
@@ -134,6 +139,16 @@ def compared(answers: Sequence[Answer], results: Sequence[Result]) -> Replay:
             raise InputError(
                 "This result holds a question but no numbers. Give the whole of its --json output."
             )
+        if old.versions.get("featurestore", "0.1.0") in ("0.1.0", "0.2.0") and "auc_method" not in old.query:
+            moved = [
+                pair for pair in own if pair[0].rpartition(".")[2] in _BOUNDS and not _is_same(*pair[1:])
+            ]
+            if moved:
+                own = [pair for pair in own if pair not in moved]
+                changes.append(
+                    "Its intervals were computed by an earlier method, so they are not compared. Run the query "
+                    "again for today's."
+                )
         pairs += own
         changes += old.changes(new.datasets, new.inputs)
         changes += [
