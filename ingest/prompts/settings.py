@@ -33,10 +33,11 @@ class PromptSettings:
     date: str | None = None  # what a chat template that prints today's date is told
     token_ids: bool | None = None  # whether the chains came as `input_ids`, of which no token is a template's
     stop: list[str] | None = None  # the texts at which the model's responses were ended
+    instruction: str | None = None  # what follows each question, to ask for a marked final answer
 
     def record(self) -> dict[str, Any]:
         """A dataset's fingerprint hashes this, so a setting that few datasets have is left out where it is unset."""
-        rare = ("date", "token_ids", "stop")
+        rare = ("date", "token_ids", "stop", "instruction")
         return {name: value for name, value in asdict(self).items() if value is not None or name not in rare}
 
 
