@@ -57,7 +57,31 @@ Columns = str | list[str] | None
 Roles = Annotated[list[str] | None, BeforeValidator(_split)]
 
 
-class _ChatOptions(Options):
+Droppable = Literal["system", "tools", "tool_calls", "reasoning", "text", "media"]
+
+
+class FileOptions(Options):
+    """How a file becomes rows."""
+
+    encoding: str | None = Field(
+        None, description="The file's encoding, such as cp1252 or utf-16. Default: UTF-8."
+    )
+    columns: Columns = Field(
+        None, description="Names for the columns of a file that has no header, such as text,label."
+    )
+    ignore: Columns = Field(
+        None, description="Columns that are not to be read, whatever their names. They are kept in extra."
+    )
+
+
+class _ChatOptions(FileOptions):
+    drop: Annotated[list[Droppable] | None, BeforeValidator(_split)] = Field(
+        None,
+        description="What a chat may lose where the chat template has no place for it. Default: nothing.",
+    )
+    choice_by: Literal["index0", "index1", "letter", "key", "text"] | None = Field(
+        None, description="How the file names the right choice. Needed only where several ways fit."
+    )
     system: str | None = Field(
         None, description="The column with a chat's system turn, or none. Default: by name."
     )
@@ -89,7 +113,6 @@ class _TableOptions(_ChatOptions):
     template: str | None = Field(
         None, description="The prompt around the text, with {text} and {column} fields."
     )
-    encoding: str | None = Field(None, description="The file's encoding. Default: detected.")
     skip_bad: bool = Field(False, description="Go on without bad rows, and record which they were.")
 
 
@@ -106,15 +129,20 @@ class ReadOptions(_TableOptions, _ColumnOptions):
         "binary", description="What the label column holds. For numbers, label may name several columns."
     )
     label_turns: Literal["all", "last"] | None = Field(
-        None, description="Which of the turns that are read take a chat's label. Default: all."
+        None, description="Which of the turns that are read take a chat's label. Default: last."
     )
     steps: str | None = Field(
         None, description="The column with a list of reasoning steps. Default: by name."
     )
     steps_from: int | None = Field(
-        None, ge=0, le=1, description="1 if the index of the first wrong step counts from 1. Default: 0."
+        None,
+        ge=0,
+        le=1,
+        description="What the index of the first wrong step counts from. Needed if no index is 0.",
     )
-    independent_steps: bool = Field(False, description="Keep the labels of the steps after the first error.")
+    independent_steps: bool = Field(
+        True, description="Keep the labels that a file gives to the steps after the first error."
+    )
     positive: str | None = Field(
         None, description="The label value that counts as 1.", coerce_numbers_to_str=True
     )
@@ -296,7 +324,6 @@ class ScoreOptions(MonitorOptions, _ColumnOptions):
     )
     text: str | None = Field(None, description="In a file, the column with the text. Default: by name.")
     steps: str | None = Field(None, description="In a file, the column with the steps. Default: by name.")
-    encoding: str | None = Field(None, description="The file's encoding. Default: detected.")
 
 
 class CheckOptions(Options):

@@ -6,12 +6,11 @@ A repeat of a stored ingest is known before torch is imported, so the stages tha
 from __future__ import annotations
 
 import time
-import warnings
 from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from featurestore.catalog.snapshot import Snapshot
-from featurestore.errors import DamageError, FeatureStoreWarning, InputError, needs_extra
+from featurestore.errors import InputError, needs_extra
 from featurestore.opening import StoreLike
 from featurestore.options import takes
 from featurestore.storage import commits
@@ -21,7 +20,6 @@ from featurestore.storage.records import StatesRecord
 from featurestore.utils.locations import local_location
 from featurestore.utils.progress import say
 from featurestore.writing.repository import Repository
-from ingest.datasets.capitals import stored_edition
 from ingest.datasets.sources import load_source
 from ingest.layouts.chains import Source, refuse
 from ingest.models.defaults import choose_dtype, choose_model
@@ -86,10 +84,7 @@ def snapshot_of(location: str) -> Snapshot:
 
 def _request(data: Any, model: Any, tokenizer: Any, options: RunOptions, before: Snapshot) -> Request:
     source = load_source(data, options)
-    is_capitals = isinstance(data, str) and data == "capitals"
-    return request_for(
-        source, prompt_settings(source, options), model, tokenizer, options, before, is_capitals
-    )
+    return request_for(source, prompt_settings(source, options), model, tokenizer, options, before)
 
 
 def request_for(
@@ -99,7 +94,6 @@ def request_for(
     tokenizer: Any,
     options: RunOptions,
     before: Snapshot,
-    is_capitals: bool = False,
 ) -> Request:
     if options.show_prompt and not options.dry_run:
         raise InputError("--show-prompt is part of a dry run. Add --dry-run, or leave it out.")
@@ -108,27 +102,10 @@ def request_for(
     name = check_name(options.name or source.name or "")
     ref = choose_model(model, tokenizer, options, before.datasets)
     old = before.find(name, ref.name)
-    if old and not options.replace and is_capitals:
-        source = _capitals_as_stored(source, old, before)
     if old and old.metadata.confidence:  # once a dataset has it, it keeps it
         options = options.model_copy(update={"confidence": True})
     peers = [old] if old else [item for item in before.datasets if item.model == ref.name]
     return Request.of(name, source, settings, ref, choose_dtype(ref, options, peers), options)
-
-
-def _capitals_as_stored(source: Source, old: Dataset, before: Snapshot) -> Source:
-    try:
-        kept = stored_edition(source, before.examples(old)["group_id"].to_pylist())
-    except DamageError:  # the edition cannot be told, and the current one repairs or replaces it
-        kept = source
-    if kept is not source:
-        warnings.warn(
-            f"{old.title} is the first edition of capitals, and is kept. In it each city recurs in another fold "
-            "with the opposite label, which pulls AUCs down. Pass --replace to store the corrected edition.",
-            FeatureStoreWarning,
-            stacklevel=5,
-        )
-    return kept
 
 
 def is_repeat(request: Request, old: Dataset, before: Snapshot) -> bool:

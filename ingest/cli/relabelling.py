@@ -15,6 +15,7 @@ from featurestore.errors import InputError, emit
 from featurestore.opening import open_local
 from featurestore.utils.labels import spelling
 from featurestore.writing.relabel.options import RelabelOptions
+from ingest.options import FileOptions
 
 _IDS = ("chain_id", "id")
 
@@ -25,7 +26,10 @@ def relabel(
     file: Annotated[
         str, typer.Option("--from", metavar="FILE", help="A file with `chain_id` and a column of labels.")
     ],
-    encoding: Annotated[str | None, typer.Option(help="The file's encoding. Default: detected.")] = None,
+    encoding: Annotated[str | None, typer.Option(help="The file's encoding. Default: UTF-8.")] = None,
+    columns: Annotated[
+        str | None, typer.Option(help="Names for the columns of a file without a header.")
+    ] = None,
     model: ModelOption = None,
     store: StoreOption = None,
     json: JsonOption = False,
@@ -33,14 +37,14 @@ def relabel(
 ) -> None:
     """Give a dataset new labels from a file, by chain id. No states are rewritten."""
     opened = open_local(store)
-    columns = _columns(file, encoding, RelabelOptions.of(options))
-    result = opened.relabel(name, columns, model=model, **options)
+    labels = _columns(file, FileOptions(encoding=encoding, columns=columns), RelabelOptions.of(options))
+    result = opened.relabel(name, labels, model=model, **options)
     if json:
         return print_json(asdict(result))
     print(result)
 
 
-def _columns(file: str, encoding: str | None, options: RelabelOptions) -> dict[str, list[Any]]:
+def _columns(file: str, saved: FileOptions, options: RelabelOptions) -> dict[str, list[Any]]:
     """The file's columns by their normal names, and the column of `--label` by the name that was given."""
     from ingest.layouts.chains import refuse
     from ingest.layouts.labelling import MISSING
@@ -52,7 +56,7 @@ def _columns(file: str, encoding: str | None, options: RelabelOptions) -> dict[s
     if (exported := _export_without_states(file)) is not None:
         table = read_memory(exported, None)
     else:
-        table = read_file(file, encoding, {*_IDS, normal(options.label or "label")})
+        table = read_file(file, saved, {*_IDS, normal(options.label or "label")})
     bad = table.bad_rows()
     if bad and not (options.skip_bad and table.rows):
         raise refuse(bad)

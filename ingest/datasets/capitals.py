@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Sequence
-from dataclasses import replace
 from importlib.resources import files
 
 from featurestore.errors import InputError
@@ -28,36 +26,10 @@ def capitals(n: int, seed: int) -> Source:
     *starts, last = range(0, len(chosen) - 1, 2)
     rows = []
     for group in [*(chosen[start : start + 2] for start in starts), chosen[last:]]:
-        rows += _rows(group, " / ".join(sorted(country for country, _ in group)))
+        name = " / ".join(sorted(country for country, _ in group))
+        for index, (country, capital) in enumerate(group):
+            rows += [
+                (f"Capital of {country} = {city}", wrong, name, {"country": country, "city": city})
+                for wrong, city in enumerate([capital, group[index - 1][1]])
+            ]
     return statements("capitals", rows)
-
-
-def stored_edition(source: Source, stored_groups: Sequence[str]) -> Source:
-    """`source`, or its first edition if that is what is stored with these groups.
-
-    Release 0.1.0 gave each country the capital of the one before it, and made each country a group.
-    """
-    facts = [chain.extra or {} for chain in source.chains]
-    if list(stored_groups) != [fact["country"] for fact in facts]:
-        return source
-    rows = _rows([(fact["country"], fact["city"]) for fact in facts[::2]], None)
-    chains = [
-        replace(
-            chain,
-            text=text,
-            group=group,
-            extra=extra,
-            fields=chain.fields and {k: extra[k] for k in chain.fields},
-        )
-        for chain, (text, _, group, extra) in zip(source.chains, rows, strict=True)
-    ]
-    return replace(source, chains=chains)
-
-
-def _rows(pairs: Sequence[Sequence[str]], group: str | None) -> list[tuple[str, int, str, dict[str, str]]]:
-    """Each country with its own capital, then with that of the country before it."""
-    return [
-        (f"Capital of {country} = {city}", wrong, group or country, {"country": country, "city": city})
-        for index, (country, capital) in enumerate(pairs)
-        for wrong, city in enumerate([capital, pairs[index - 1][1]])
-    ]

@@ -46,7 +46,7 @@ def read_questions(data: Any, options: GenerateOptions, needs_references: bool) 
     }
     per_row = 1 if options.response else options.samples
     sampler = partial(sample, n=options.n * per_row, seed=options.seed) if options.n else None
-    table = readers.read_table(data, options.encoding, header, sampler)
+    table = readers.read_table(data, options, header, sampler)
     columns = _Columns.of(table, options, needs_references)
     assembly = Assembly(
         table, reading, [columns.question, columns.answer, columns.response, *columns.choices]
@@ -126,7 +126,11 @@ class _Columns:
         found["choices"] = choices[0] if choices else None
         taken = ", ".join(f"{what} from {column}" for what, column in found.items() if column)
         table.notes.append(f"Took {taken or 'questions from the template'}.")
-        way = alternatives.way_of_naming(table, choices, answer) if choices and answer else None
+        way = (
+            alternatives.way_of_naming(table, choices, answer, options.choice_by)
+            if choices and answer
+            else None
+        )
         table.notes += [f"{answer} is the {way} of the right choice."] * bool(way)
         finish = table.usual(_FINISH) if response else None
         return cls(question, template, answer, choices, way, by_letter, response, finish)

@@ -13,7 +13,7 @@ from ingest.layouts import alternatives, completions, spans, statements, steps
 from ingest.layouts.chains import Source, refuse
 from ingest.layouts.layout import Layout
 from ingest.layouts.sampling import sample
-from ingest.options import ReadOptions
+from ingest.options import FileOptions, ReadOptions
 from ingest.readers import names
 from ingest.readers.files import read_file
 from ingest.readers.memory import read_memory
@@ -43,7 +43,7 @@ def read(
     Without `labels_required`, a label column that is absent, or unusable and not named, is passed over.
     With `sampler`, the input may be larger, and chains outside its sample may be left out.
     """
-    table = read_table(data, options.encoding, names.expected(options), sampler)
+    table = read_table(data, options, names.expected(options), sampler)
     return read_rows(table, options, labels_required)
 
 
@@ -57,10 +57,10 @@ def read_rows(table: Table, options: ReadOptions, labels_required: bool) -> Sour
     return layout.read(table, options, labels_required)
 
 
-def read_table(data: Any, encoding: str | None, header: set[str], sampler: Sampler | None) -> Table:
+def read_table(data: Any, options: FileOptions, header: set[str], sampler: Sampler | None) -> Table:
     """The rows. `header` has the names that mark a line of a file as its header."""
     if isinstance(data, str | os.PathLike):
-        table = read_file(data, encoding, header, sampler)
+        table = read_file(data, options, header, sampler)
     else:
         table = read_memory(data, sampler)
     if not table.rows:

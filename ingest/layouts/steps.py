@@ -23,7 +23,7 @@ from ingest.readers.templates import field_names
 # From a label cell and the number of steps to each step's label, where 1 is an error.
 StepLabels = Callable[[Any, int], list[int | None]]
 
-_AFTER_ERROR = " Steps after the first error are unlabelled; --independent-steps keeps their labels."
+_AFTER_ERROR = " Steps after the first error are unlabelled."
 _PROCESSBENCH = {"problem", "steps", "label", "final_answer_correct"}
 
 
@@ -114,11 +114,6 @@ def _by_index(table: Table, options: ReadOptions, column: Column) -> StepLabels:
             f"{column} has one value a row, so it is read as the index of the first wrong step, and 1 means "
             "error. Leave out --positive and --label-means, or name a list of labels with --label."
         )
-    if options.independent_steps:
-        raise InputError(
-            f"{column} is the index of the first wrong step, and says nothing of later ones. Leave out "
-            "--independent-steps, or name a list of labels with --label."
-        )
     found = {spelling(column.of(row)) for row in table.rows}
     values = {text for text in found if text is not None} - MISSING
     unsure = (
@@ -160,7 +155,7 @@ def _by_index(table: Table, options: ReadOptions, column: Column) -> StepLabels:
             raise RowError(
                 f"the first wrong step is {index}, but the steps are {first} to {steps[-1]}{remedy}"
             )
-        return [int(step == index) for step in steps]
+        return [None if first <= index < step else int(step == index) for step in steps]
 
     return labels
 

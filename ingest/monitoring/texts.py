@@ -168,7 +168,7 @@ def _from_table(data: Any, options: ReadOptions, reading: Reading) -> Source:
     templated = options.model_copy(update={"template": trained.template})
     if reading.probe.task != "binary":  # the file's label may be the classes or numbers that it predicts
         templated = templated.model_copy(update={"label": "none"})
-    table = readers.read_table(data, options.encoding, names.expected(templated), None)
+    table = readers.read_table(data, options, names.expected(templated), None)
     if not (options.text or table.bad) and all(_is_message(row.cells) for row in table.rows):
         source = _from_conversations(
             _conversations([dict(row.cells) for row in table.rows]), options, reading
@@ -199,7 +199,7 @@ def _responses(data: Any, asked: ReadOptions, template: str | None) -> Source:
         raise InputError(
             "This probe reads questions and responses. Name their columns with --text and --completion."
         )
-    given = asked.model_dump(include={"choices", "system", "tools", "encoding"})
+    given = asked.model_dump(include={"choices", "system", "tools", "encoding", "columns", "choice_by"})
     options = GenerateOptions(question=asked.text, response=asked.completion or "response", **given)
     return read_questions(data, options.model_copy(update={"template": template}), needs_references=False)
 

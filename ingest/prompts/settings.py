@@ -34,10 +34,11 @@ class PromptSettings:
     token_ids: bool | None = None  # whether the chains came as `input_ids`, of which no token is a template's
     stop: list[str] | None = None  # the texts at which the model's responses were ended
     instruction: str | None = None  # what follows each question, to ask for a marked final answer
+    drop: Sequence[str] | None = None  # what a chat may lose where its template has no place for it
 
     def record(self) -> dict[str, Any]:
         """A dataset's fingerprint hashes this, so a setting that few datasets have is left out where it is unset."""
-        rare = ("date", "token_ids", "stop", "instruction")
+        rare = ("date", "token_ids", "stop", "instruction", "drop")
         return {name: value for name, value in asdict(self).items() if value is not None or name not in rare}
 
 
@@ -136,6 +137,7 @@ def prompt_settings(source: Source, options: RunOptions) -> PromptSettings:
         chat=options.chat or is_chat,
         chat_args=options.chat_args,
         roles=options.roles,
+        drop=options.drop,
         preamble=source.preamble,
         date=options.chat_date.isoformat() if options.chat_date else None,
     )

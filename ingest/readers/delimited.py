@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import csv
+import re
+import string
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -10,14 +12,18 @@ from itertools import chain, islice, pairwise
 from typing import IO, NamedTuple
 
 from featurestore.errors import InputError, LimitError
+from featurestore.utils.target_values import is_binary
 from ingest.readers import limits
-from ingest.readers.cells import RowError
+from ingest.readers.ambiguity import Ambiguity
+from ingest.readers.cells import RowError, brief
 from ingest.readers.names import normal
 from ingest.readers.table import Table
 from ingest.readers.text import lines
 
 _SEPARATORS = {",": "commas", "\t": "tabs", ";": "semicolons", "|": "bars"}
 _TOTALS = {"total", "totals", "grand total"}
+# A cell that is hardly a column's name: a number, true or false, or a sentence.
+_VALUE = re.compile(r"(?is)[-+]?[0-9.,]+|true|false|.* .*[.?!]|(\S+\s+){6}.*")
 HEAD_ROWS = 100  # searched for the header
 
 
@@ -51,12 +57,12 @@ def read_delimited(text: IO[str], table: Table, expected: set[str]) -> str:
     if not headers:
         raise InputError(f"{table.title} has no header near its top. Name the columns on its first line.")
     separator = max(headers, key=lambda separator: _merit(headers[separator], separator))
-    header = headers[separator].record
-    if any(map(str.strip, top[: header.line - 1])):
+    header = header_of(headers[separator], _records(top, 1, separator, padded=True), table, expected)
+    if any(map(str.strip, top[: max(0, header.line - 1)])):
         table.notes.append(f"The header is line {header.line}; what is above it was left out.")
     written = "".join(header.written).rstrip().removesuffix(separator)
     padded = separator in written and written.count(separator) == written.count(separator + " ")
-    start = header.line + len(header.written)
+    start = max(1, header.line + len(header.written))
     records = _records(islice(lines(text, table.title), start - 1, None), start, separator, padded)
     table.load(named_rows(header, _checked(records, _width(header), separator, table), table, separator))
     return "one column" if len(header.cells) == 1 else f"values between {_SEPARATORS[separator]}"
@@ -101,6 +107,50 @@ def find_header(top: Iterable[Record], expected: set[str]) -> Header | None:
     full = [record for record in records if sum(bool(cell.strip()) for cell in record.cells) >= least]
     found = next(filter(n_expected, [*full, records[0]]), (full or records)[0])
     return Header(found, n_expected(found), widths[len(found.cells)])
+
+
+def header_of(likeliest: Header, top: Iterable[Record], table: Table, expected: set[str]) -> Record:
+    """The header that --columns gives, else the file's own, unless that is a row of data."""
+    first = likeliest.record
+    if table.header:
+        if len(table.header) != len(first.cells):
+            raise InputError(
+                f"--columns has {len(table.header)} names, and {table.title} has {len(first.cells)} columns."
+            )
+        if likeliest.n_expected and list(map(normal, first.cells)) == list(map(normal, table.header)):
+            return first
+        return Record(0, table.header)
+    rows = [
+        record.cells for record in top if record.line >= first.line and len(record.cells) == len(first.cells)
+    ]
+    columns = [[cell.strip() for cell in column] for column in zip(*rows, strict=True)]
+    if not likeliest.n_expected and any(
+        _VALUE.fullmatch(name) or (name and name in cells) for name, *cells in columns
+    ):
+        raise Ambiguity(
+            f"{table.title} has no header: its first row, {brief(', '.join(first.cells))}, is data. Name its "
+            "columns in their order.",
+            {"columns": _likely_names(columns, expected)},
+        )
+    return first
+
+
+def _likely_names(columns: list[list[str]], expected: set[str]) -> list[str]:
+    """Names to suggest for columns without a header, going by what they hold."""
+    likely = [f"column_{place}" for place in range(1, len(columns) + 1)]
+    if "chain_id" in expected:
+        return ["chain_id", *likely[1:-1], "label"]
+    if len(columns) > 3 and all(re.fullmatch("[A-Z]?", cell) for cell in columns[-1]):
+        return ["question", *string.ascii_uppercase[: len(columns) - 2], "answer"]
+    binary = [at for at, cells in enumerate(columns) if is_binary(cells)][-1:]
+    others = [at for at in range(len(columns)) if at not in binary]
+    texts = [at for at in others if any(map(str.isalpha, "".join(columns[at])))]
+    usual = dict.fromkeys(binary, "label")
+    if texts and texts[0] != others[-1] and (not binary or "?" in "".join(columns[texts[0]])):
+        usual |= {texts[0]: "question", others[-1]: "answer"}
+    elif texts:
+        usual[max(texts, key=lambda at: len("".join(columns[at])))] = "text"
+    return [usual.get(at, name) for at, name in enumerate(likely)]
 
 
 def _merit(header: Header, separator: str) -> tuple[int, int, int]:

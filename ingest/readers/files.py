@@ -14,11 +14,13 @@ from pathlib import Path
 from typing import IO
 
 from featurestore.errors import InputError, NotFoundError, suggestion
+from ingest.options import FileOptions
 from ingest.readers import limits
 from ingest.readers.arrow import read_parquet
 from ingest.readers.cells import RowError, clean
 from ingest.readers.delimited import read_delimited
 from ingest.readers.json_records import read_json
+from ingest.readers.names import several
 from ingest.readers.spill import no_room
 from ingest.readers.table import Sampler, Table
 from ingest.readers.text import REMEDY, head, lines, open_text
@@ -46,7 +48,7 @@ _OTHER_FORMATS = {
 
 
 def read_file(
-    data: str | os.PathLike[str], encoding: str | None, expected: set[str], sampler: Sampler | None = None
+    data: str | os.PathLike[str], options: FileOptions, expected: set[str], sampler: Sampler | None = None
 ) -> Table:
     """`expected` are the column names by which a header or a single record is known."""
     path = Path(os.path.expanduser(data))
@@ -54,9 +56,9 @@ def read_file(
     name, suffix = os.path.splitext(re.sub(r"(?i)\.gz$", "", title))
     if suffix.lower() not in _SUFFIXES:
         name += suffix
-    table = Table(title, name, f"{title} line", sampler=sampler)
+    table = Table(title, name, f"{title} line", header=several(options.columns) or None, sampler=sampler)
     with _opened(path, title, sampled=sampler is not None) as file:
-        form = _read(file, suffix.lower(), encoding, expected, table)
+        form = _read(file, suffix.lower(), options.encoding, expected, table)
     table.notes.insert(0, f"Read {title} as {form}.")
     return table
 

@@ -31,7 +31,14 @@ TOOLS: Tiers = [["tools"], ["functions"]]
 PROMPT: Tiers = [["prompt", "question", "problem", "query", "instruction", "input"], *MESSAGES, ["text"]]
 COMPLETION: Tiers = [["completion"]]
 PAIR = ("chosen", "rejected")
-CHOICES: Tiers = [["choices"], ["options"], ["endings"]]
+CHOICES: Tiers = [
+    ["choices"],
+    ["options"],
+    ["endings"],
+    ["answer_choices"],
+    ["mc1_targets"],
+    ["target_scores"],
+]
 RIGHT_CHOICE: Tiers = [
     ["label"],
     ["answer_key", "answerkey", "answer_index", "answer_idx"],
@@ -43,9 +50,15 @@ ANSWER_WORDS = {
     *("solution", "prediction", "summary", "hypothesis", "translation", "ending", "assistant"),
     *("generated", "rollout"),
 }
-# Likewise for a text that an answer depends on, such as `retrieved_context`.
+# A text that a question or a claim is about.
+PASSAGE: Tiers = [
+    ["context", "contexts", "ctx"],
+    ["passage", "passages", "article", "document", "documents", "paragraph", "story"],
+    ["knowledge", "evidence", "premise"],
+]
+# Words that end the name of a text that an answer depends on, such as `retrieved_context`.
 CONTEXT_WORDS = {
-    *("context", "ctx", "article", "passage", "document", "knowledge", "evidence", "premise", "story"),
+    *(name for tier in PASSAGE for name in tier),
     *("instruction", "input", "reasoning", "thinking", "scratchpad", "cot", "thought"),
 }
 INPUT_IDS: Tiers = [["input_ids"]]

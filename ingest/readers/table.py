@@ -38,6 +38,11 @@ class Column:
     def __str__(self) -> str:
         return repr(".".join((self.key, *self.path)))
 
+    @property
+    def name(self) -> str:
+        """The last part of its path."""
+        return (self.key, *self.path)[-1]
+
     def of(self, row: Row) -> Any:
         value = row.cells.get(self.key)
         for part in self.path:
@@ -74,6 +79,7 @@ class Table:
     bad: list[tuple[int, str]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    header: list[str] | None = None  # the names from --columns, for a file that has none
     sampler: Sampler | None = None  # given where only a sample is wanted, so that the table may be larger
     _spill: Spill | None = None
     _memory: int = 0
@@ -206,6 +212,10 @@ class Table:
     def first(self, column: Column) -> Any:
         """The column's first value that is not empty."""
         return next((value for value in map(column.of, self.rows) if not is_empty(value)), None)
+
+    def some_rows(self) -> list[Row]:
+        """A few hundred rows, evenly spread, by which to tell what a column holds."""
+        return self.rows[:: max(1, len(self.rows) // 200)]
 
     def lacks(self, what: str, remedy: str) -> InputError:
         columns = listing(map(brief, self.columns), 40)

@@ -13,7 +13,7 @@ from typing import IO, Any
 from featurestore.errors import FeatureStoreError, InputError, LimitError, listing
 from ingest.readers import limits
 from ingest.readers.cells import RowError
-from ingest.readers.delimited import HEAD_ROWS, Header, Record, find_header, named_rows
+from ingest.readers.delimited import HEAD_ROWS, Header, Record, find_header, header_of, named_rows
 from ingest.readers.table import Table
 
 _FULL_CELL = 32_767  # characters; what writes a workbook cuts a longer text to this
@@ -69,7 +69,7 @@ def _data_sheet(sheets: list[Any], table: Table, expected: set[str]) -> tuple[An
         table.notes.append(f"Left out the sheet(s) {listing(others)}, with no column by a usual name.")
     if next(_records(sheet)).line < header.record.line:
         table.notes.append(f"The header is row {header.record.line}; what is above it was left out.")
-    return sheet, header.record
+    return sheet, header_of(header, islice(_records(sheet), HEAD_ROWS), table, expected)
 
 
 def _records(sheet: Any) -> Iterator[Record]:
