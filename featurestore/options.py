@@ -19,6 +19,23 @@ LayerList = Annotated[
 ]
 
 
+def comma_separated(value: Any) -> Any:
+    """A list or tuple of names as `a,b`. Anything else stays as it is."""
+    is_names = isinstance(value, list | tuple) and all(isinstance(item, str) for item in value)
+    return ",".join(value) if is_names else value
+
+
+# In an option's `Annotated[str, …]`: it takes a list too.
+OR_LIST = BeforeValidator(comma_separated)
+# As a field's `json_schema_extra`: `--help` shows it first, with the required options.
+COMMON: dict[str, Any] = {"group": "Common options"}
+
+
+def group(title: str) -> dict[str, Any]:
+    """As a field's `json_schema_extra`: its heading in `--help` and in the reference."""
+    return {"group": title}
+
+
 class Options(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
 

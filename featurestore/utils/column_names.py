@@ -1,12 +1,55 @@
-"""Names for a query's columns that can serve as the keys of a JSON object."""
+"""The usual names of columns, which `ingest`, `store.add` and `relabel` all read.
+
+Each is a list of tiers: an earlier tier wins, and two names in one tier clash.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+
+from featurestore.errors import InputError, listing
+
+Tiers = Sequence[Sequence[str]]
+
+TEXT: Tiers = [["text"], ["statement", "sentence", "claim"], ["prompt", "input", "content", "question"]]
+LABEL: Tiers = [
+    ["label"],
+    ["labels", "is_true", "is_correct", "is_error", "correct", "truth"],
+    ["target", "class", "y"],
+]
+MESSAGES: Tiers = [["messages"], ["conversations", "conversation"]]
+ID: Tiers = [["id"], ["chain_id"]]
+GROUP: Tiers = [["group"], ["group_id"]]
+FORMAT: Tiers = [["format"]]
+
+
+def normal(name: str) -> str:
+    """A column's name in lower case, with underscores between its words."""
+    words = unicodedata.normalize("NFKC", name).replace("\ufeff", "").strip().lower()
+    return re.sub(r"\s+|(?<=\w)-(?=\w)", "_", words)
+
+
+def several(given: str | Iterable[str] | None) -> list[str]:
+    """The names in an option that takes several, parted by commas or given one by one."""
+    items = [given] if isinstance(given, str) else given or []
+    return [name.strip() for item in items for name in item.split(",")]
+
+
+def usual_column(columns: Iterable[str], tiers: Tiers, remedy: str = "Rename all but one.") -> str | None:
+    """The column that has one of these names, in any case. Two of one tier are refused."""
+    for tier in tiers:
+        fitting = [name for name in columns if normal(name) in tier]
+        if len(fitting) > 1:
+            raise InputError(f"It is not clear which of the columns {listing(fitting)} to use. {remedy}")
+        if fitting:
+            return fitting[0]
+    return None
 
 
 def distinct_names(names: Sequence[str]) -> list[str]:
-    """A repeated name gets its column's number, from 0, as often as it takes to differ from every other name."""
+    """Names that can be the keys of a JSON object: a repeated one gets its column's number, from 0."""
     distinct: list[str] = []
     for place, name in enumerate(names):
         if name in distinct:
