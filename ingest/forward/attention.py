@@ -8,9 +8,9 @@ sinks therefore apply as usual, and so does a sliding window: the model's mask i
 from __future__ import annotations
 
 import sys
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -30,12 +30,11 @@ _FEWEST_QUERIES = 64
 _KEPT_MASK_VALUES = 2**24
 
 
-class _Thread(threading.local):
-    batch: Batch | None = None  # without one, attention is the model's own
-    fixed_lengths = False
-
-
-_thread = _Thread()
+# Is given the model's own attention, as a function of (query, key, value, mask), and a layer's query, key and value.
+# It takes (sequences, heads, tokens, width), and returns (sequences, tokens, heads, width).
+Attend = Callable[[Callable[..., Any], Any, Any, Any], Any]
+# Makes that from what the model asks of a mask. Without one, attention is the model's own.
+_replacement = ContextVar[Callable[[dict[str, Any]], Attend] | None]("attention", default=None)
 
 
 def can_tile(anatomy: Anatomy) -> bool:
@@ -45,18 +44,29 @@ def can_tile(anatomy: Anatomy) -> bool:
 
 
 def installed(anatomy: Anatomy) -> AbstractContextManager[None]:
-    """Inside this, `in_tiles` takes effect."""
+    """Inside this, `replaced` takes effect."""
     return with_attention_kernel(anatomy.model, f"tiled_{attention_kernel(anatomy.model)}")
 
 
 @contextmanager
-def in_tiles(batch: Batch, fixed_lengths: bool) -> Iterator[None]:
-    """For this thread's pass over `batch`."""
-    _thread.batch, _thread.fixed_lengths = batch, fixed_lengths
+def replaced(make: Callable[[dict[str, Any]], Attend]) -> Iterator[None]:
+    """For this thread's pass."""
+    token = _replacement.set(make)
     try:
         yield
     finally:
-        _thread.batch = None
+        _replacement.reset(token)
+
+
+def in_tiles(batch: Batch, fixed_lengths: bool) -> AbstractContextManager[None]:
+    return replaced(partial(_TiledMask, batch, fixed_lengths))
+
+
+def additive_mask(asked: dict[str, Any], queries: Any, keys: Any, may_see: Any) -> Any:
+    """What the model's own mask adds to the scores, given the positions of queries and keys in their chains."""
+    first, dtype = queries.new_zeros(1, 1), asked["dtype"]  # sequence and head
+    is_seen = may_see & asked["mask_function"](first, first, queries, keys)
+    return torch.zeros_like(is_seen, dtype=dtype).masked_fill_(~is_seen, torch.finfo(dtype).min)
 
 
 class _Tile(NamedTuple):
@@ -67,8 +77,8 @@ class _Tile(NamedTuple):
 class _TiledMask:
     """What the model passes to its attention in place of a mask of tokens × tokens."""
 
-    def __init__(self, kernel: str, batch: Batch, asked: dict[str, Any]) -> None:
-        self._kernel, self._asked = kernel, asked
+    def __init__(self, batch: Batch, fixed_lengths: bool, asked: dict[str, Any]) -> None:
+        self._kernel, self._asked, self._fixed_lengths = asked["kernel"], asked, fixed_lengths
         self._device = torch.device(asked["device"])
         size = batch.ids.shape[1]
         self._ends = np.full(size, size) if batch.subtree_ends is None else batch.subtree_ends
@@ -92,7 +102,7 @@ class _TiledMask:
             if window := self._asked.get("local_size"):
                 ancestors = ancestors[max(self._positions[start:stop].min() - window, 0) :]
             keys = np.concatenate([ancestors, np.arange(start, stop)])
-            if _thread.fixed_lengths:  # -1 is hidden from every query
+            if self._fixed_lengths:  # -1 is hidden from every query
                 keys = np.pad(keys, (0, fixed_length(len(keys)) - len(keys)), constant_values=-1)
             found.append(_Tile(slice(start, stop), self._on_device(keys)))
             start = stop
@@ -109,23 +119,27 @@ class _TiledMask:
         """(1, 1, queries, keys), to be added to the scores. Small ones are kept for the next decoder layer."""
         if (kept := self._masks.get(tile.queries.start)) is not None:
             return kept
-        (positions, ends), keys, dtype = self._tree, tile.keys[None], self._asked["dtype"]
+        (positions, ends), keys = self._tree, tile.keys[None]
         queries = torch.arange(tile.queries.start, tile.queries.stop, device=self._device)[:, None]
-        first = queries.new_zeros(1, 1)  # sequence and head
-        is_seen = (keys >= 0) & (keys <= queries) & (queries < ends[keys])
-        is_seen &= self._asked["mask_function"](first, first, positions[queries], positions[keys])
-        mask = torch.zeros_like(is_seen, dtype=dtype).masked_fill_(~is_seen, torch.finfo(dtype).min)[
-            None, None
-        ]
+        is_ancestor = (keys >= 0) & (keys <= queries) & (queries < ends[keys])
+        mask = additive_mask(self._asked, positions[queries], positions[keys], is_ancestor)[None, None]
         if sum(part.numel() for part in (mask, *self._masks.values())) <= _KEPT_MASK_VALUES:
             self._masks[tile.queries.start] = mask
         return mask
 
+    def __call__(self, kernel: Callable[..., Any], query: Any, key: Any, value: Any) -> Any:
+        if self.is_causal and self._kernel == "sdpa" and _has_fused_kernel(query, key, value):
+            return kernel(query, key, value, None)
+        parts = []
+        for tile in self.tiles:
+            keys, mask = tile.keys.to(query.device), self.mask(tile).to(query.device)
+            parts.append(kernel(query[:, :, tile.queries], key[:, :, keys], value[:, :, keys], mask))
+        return torch.cat(parts, dim=1)
+
 
 def _make_mask(kernel: str, **asked: Any) -> Any:
-    if _thread.batch is None:
-        return AttentionMaskInterface()[kernel](**asked)
-    return _TiledMask(kernel, _thread.batch, asked)
+    make = _replacement.get()
+    return make({**asked, "kernel": kernel}) if make else AttentionMaskInterface()[kernel](**asked)
 
 
 def _has_fused_kernel(query: Any, key: Any, value: Any) -> bool:
@@ -138,25 +152,13 @@ def _has_fused_kernel(query: Any, key: Any, value: Any) -> bool:
 
 def _attend(
     kernel: str, module: Any, query: Any, key: Any, value: Any, attention_mask: Any, **settings: Any
-) -> tuple[Any, Any]:
-    """Takes (sequences, heads, tokens, width), and returns (sequences, tokens, heads, width)."""
-    own: Callable[..., tuple[Any, Any]] = (
-        AttentionInterface()[kernel]
-        if kernel != "eager"
-        else sys.modules[type(module).__module__].eager_attention_forward
-    )
-    if _thread.batch is None:
-        return own(module, query, key, value, attention_mask, **settings)
-    if not isinstance(attention_mask, _TiledMask):
-        raise TypeError("the model makes its own mask")
-    if attention_mask.is_causal and kernel == "sdpa" and _has_fused_kernel(query, key, value):
-        return own(module, query, key, value, None, **settings)
-    parts = []
-    for tile in attention_mask.tiles:
-        keys, mask = tile.keys.to(query.device), attention_mask.mask(tile).to(query.device)
-        seen = (key[:, :, keys], value[:, :, keys])
-        parts.append(own(module, query[:, :, tile.queries], *seen, mask, **settings)[0])
-    return torch.cat(parts, dim=1), None
+) -> Any:
+    code = sys.modules[type(module).__module__]
+    usual = code.eager_attention_forward if kernel == "eager" else AttentionInterface()[kernel]
+    if _replacement.get() is None:
+        return usual(module, query, key, value, attention_mask, **settings)
+    # A model that makes its own mask fails here, since that cannot be called.
+    return attention_mask(lambda *given: usual(module, *given, **settings)[0], query, key, value), None
 
 
 for _kernel in _TILE_AREA:

@@ -1,144 +1,184 @@
-"""Generating tokens for many prompts at once.
-
-All rows of a batch are always at the same position: while a long prompt is still being fed, a token a pass, the
-shorter ones are already answered. Nothing is padded, so recurrent layers and sliding windows need no special care.
-"""
+"""The one loop that writes tokens. What is written, and when it ends, is up to each row's writer."""
 
 from __future__ import annotations
 
-import copy
-import inspect
+import math
+from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import Future
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from featurestore.errors import InputError
-from ingest.forward.packing import shared_length
-from ingest.models.devices import device_of, is_out_of_memory
+from ingest.forward import attention, self_check
+from ingest.forward.batching.continuous import Continuous
+from ingest.forward.batching.lockstep import Lockstep
+from ingest.forward.batching.rows import Batcher, Hook, Limits, Rewind, Row, Writer
+from ingest.models.anatomy import Anatomy
+from ingest.models.devices import cache_budget, is_out_of_memory
 from ingest.models.inference import evaluating, require_head
+from ingest.models.shapes import rescaled_past
+
+__all__ = ["Decoder", "Hook", "Rewind", "Writer"]
 
 T = TypeVar("T")
 
-# Yields the tokens that the model is to take next, first the prompt, and is sent the logits that follow them.
-Writer = Generator[Sequence[int], Any, T]
-
-_CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # by version and architecture
-_PLAIN_CACHE_LAYERS = {"DynamicLayer", "DynamicSlidingWindowLayer"}
-_CACHED_BATCHES = 16  # a batch's cache may hold this many times the tokens of a forward pass
-_MOST_ROWS_ON_CPU, _MOST_ROWS_ON_GPU = 128, 512
-_LEAST_SPREAD = 8  # tokens by which the prompts of a batch may differ in length, however short the responses
+# Not cuDNN's, which plans anew for each shape, and is reported to corrupt decoding on Hopper (pytorch#193893).
+_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class Decoder:
-    def __init__(self, model: Any, batch_tokens: int | None, say: Callable[[str], None]) -> None:
+    """One thread calls `step` or `run`. Any thread may `add` a row, or cancel one.
+
+    Nothing stays on the model between steps, so it may be used for other work meanwhile.
+
+    Args:
+        batch_tokens: The most prompt tokens in one pass, and the most rows.
+        cache_bytes: The most memory for keys and values. By default a share of what the device has free.
+    """
+
+    def __init__(
+        self, model: Any, batch_tokens: int | None, say: Callable[[str], None], cache_bytes: int | None = None
+    ) -> None:
         require_head(model)
-        self.model, self.say = model, say
-        self.device = device_of(model.get_input_embeddings())
-        self._budget = _CACHED_BATCHES * (batch_tokens or (768 if self.device.type == "cpu" else 4096))
-        self._most_rows = _MOST_ROWS_ON_CPU if self.device.type == "cpu" else _MOST_ROWS_ON_GPU
-        takes_keep = "logits_to_keep" in inspect.signature(model.forward).parameters
-        self._last_only = {"logits_to_keep": 1} if takes_keep else {}
-        rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
-        # Past this length the rotary scale changes, and what is cached no longer holds.
-        is_long = rope.get("rope_type") == "longrope"
-        self._rescaled_at = rope.get("original_max_position_embeddings", 0) if is_long else None
-        self._prefix: tuple[bytes, dict[str, Any]] = (b"", {})
+        self.model, self.say, self._anatomy = model, say, Anatomy(model)
+        self.device = self._anatomy.device
+        most_rows, usual_tokens = (128, 768) if self.device.type == "cpu" else (512, 4096)
+        tokens = batch_tokens or usual_tokens
+        self.limits = Limits(cache_bytes or cache_budget(model), min(most_rows, tokens), tokens)
+        self._continuous = Continuous(self._anatomy, self.limits)
+        self._batchers = (self._continuous, Lockstep(self._anatomy, self.limits))
+        self._added: deque[Row] = deque()
+        self._longest_continuous: float | None = None
 
-    def run(self, work: Sequence[Callable[[], Writer[T]]], most_tokens: int) -> Iterator[dict[int, T]]:
-        """What the writers return, by their place in `work`, a batch at a time.
+    def add(self, writer: Writer[T], hooks: Sequence[Hook] = ()) -> Future[T]:
+        """Queue a row. The future gets what its writer returns or raises, and cancelling it frees the row's place."""
+        row = Row(writer, list(next(writer)), hooks)  # type: ignore[arg-type]
+        self._added.append(row)
+        return row.future
 
-        `work` makes the writers, so that a batch can begin again. `most_tokens` are expected to follow a prompt.
+    @property
+    def n_rows(self) -> int:
+        """How many are running or waiting."""
+        return len(self._added) + sum(len(each.running) + len(each.waiting) for each in self._batchers)
+
+    def run(self, work: Sequence[Callable[[], Writer[T]]], most_tokens: int = 0) -> Iterator[dict[int, T]]:
+        """What the writers that `work` makes return, by their place in it, as they finish.
+
+        Those with a common prefix are run together. Memory follows what is written, whatever `most_tokens` is.
         """
-        prompts = [np.array(next(make()), dtype=np.int32) for make in work]
-        waiting = sorted(range(len(work)), key=lambda at: (-len(prompts[at]), prompts[at].tobytes()))
-        shared = min((shared_length(prompts[0], prompt[:-1]) for prompt in prompts), default=0)
-        while waiting:
-            longest = len(prompts[waiting[0]])
-            count = max(1, min(self._most_rows, self._budget // (longest + most_tokens)))
-            batch = [
-                at for at in waiting[:count] if longest - len(prompts[at]) <= max(_LEAST_SPREAD, most_tokens)
-            ]
-            try:
-                with evaluating(self.model):
-                    results = self._drive([work[at]() for at in batch], shared)
-            except Exception as error:
-                if not is_out_of_memory(error):
-                    raise
-                self._make_room(len(batch), longest)
-                continue
-            del waiting[: len(batch)]
-            yield dict(zip(batch, results, strict=True))
+        writers = [make() for make in work]
+        rows = {Row(writer, list(next(writer))): at for at, writer in enumerate(writers)}  # type: ignore[arg-type]
+        places = {row.future: at for row, at in rows.items()}
+        self._added.extend(sorted(rows, key=lambda row: row.ids))
+        del rows, writers
+        try:
+            while places:
+                if results := {places.pop(done): done.result() for done in self.step() if done in places}:
+                    yield results
+        finally:
+            for future in places:
+                future.cancel()
+            self._drop_cancelled()
+
+    def step(self) -> list[Future[Any]]:
+        """Make one pass, and send the writers their logits. Returns the futures of the rows that finished."""
+        finished = []
+        with evaluating(self.model), sdpa_kernel(_KERNELS):
+            while self._added:
+                row = self._added.popleft()
+                self._batcher_of(row).waiting.append(row)
+            self._drop_cancelled()
+            for batcher in self._batchers:
+                for row, logits in self._pass(batcher):
+                    if not self._send(batcher, row, logits):
+                        finished.append(row.future)
+            self._drop_cancelled()
+        return finished
 
     def steps(self, prompt: Sequence[int]) -> Generator[Any, int, None]:
         """One chain at its caller's pace: yields logits, and is sent the next token. Advance it in `evaluating`."""
-        ids, memory = list(prompt), dict[str, Any]()
+        row, batcher = Row(_idle(), list(prompt)), Lockstep(self._anatomy, self.limits)
+        batcher.waiting.append(row)
         while True:
-            logits, memory = self._pass([ids[-1:] if memory else ids], memory)
-            if len(ids) == self._rescaled_at:
-                memory = {}
-            ids.append((yield logits[0]))
+            row.ids.append((yield batcher.step()[0][1]))
 
-    def _make_room(self, n_rows: int, length: int) -> None:
-        if n_rows == 1:
+    def _drop_cancelled(self) -> None:
+        for batcher in self._batchers:
+            batcher.running = [row for row in batcher.running if not row.future.done()]
+            while batcher.waiting and batcher.waiting[0].future.done():
+                batcher.waiting.popleft()
+            if not (batcher.running or batcher.waiting):
+                batcher.forget()
+
+    def _pass(self, batcher: Batcher) -> list[tuple[Row, Any]]:
+        try:
+            return batcher.step() if batcher.running or batcher.waiting else []
+        except BaseException as error:
+            rows = batcher.running
+            batcher.restart()  # the cache may be half written
+            if not is_out_of_memory(error):
+                raise
+        if len(rows) <= 1 and self.limits.prompt_tokens == 1:
             raise InputError(
-                f"The device runs out of memory on a single prompt of {length} tokens. Try --dtype bfloat16, "
-                "--device spread or a lower --max-new-tokens. Finished responses are kept."
+                f"The device runs out of memory on a single prompt of {len(batcher.waiting[0].ids)} tokens. Try "
+                "--dtype bfloat16, --device spread or a lower --max-new-tokens. Finished responses are kept."
             )
-        self._most_rows = n_rows // 2
-        self.say(f"Out of memory. Going on with {self._most_rows} responses a batch.")
+        self.limits.rows = max(1, len(rows) // 2)
+        self.limits.prompt_tokens = max(1, self.limits.prompt_tokens // 4)
+        self.say(f"Out of memory. Going on with {self.limits.rows} responses at a time, in smaller passes.")
+        return []
 
-    def _drive(self, writers: list[Writer[T]], shared: int) -> list[T]:
-        chains = [list(next(writer)) for writer in writers]
-        results: dict[int, T] = {}
-        length = min(map(len, chains))
-        # Several samples of one prompt share its pass. `rows` says which row of the batch each writer has.
-        distinct, inverse = np.unique([chain[:length] for chain in chains], axis=0, return_inverse=True)
-        rows = dict(enumerate(inverse.ravel().tolist()))
-        memory = self._after_prefix(distinct[0, :shared], len(distinct))
-        logits, memory = self._pass(distinct[:, shared if memory else 0 :], memory)
-        while True:
-            for index, row in list(rows.items()):
-                if len(chains[index]) == length:
-                    try:
-                        chains[index] += writers[index].send(logits[row])
-                    except StopIteration as stop:
-                        results[index] = stop.value
-                        del rows[index]
-            if not rows:
-                return [results[index] for index in range(len(writers))]
-            if length == self._rescaled_at:
-                memory = {}
-            if list(rows.values()) != list(range(len(logits))):
-                self._select(memory, list(rows.values()))
-            rows, length = {index: row for row, index in enumerate(rows)}, length + 1
-            ids = [chains[index][length - 1 if memory else 0 : length] for index in rows]
-            logits, memory = self._pass(ids, memory)
+    def _send(self, batcher: Batcher, row: Row, logits: Any) -> bool:
+        """Whether the row goes on."""
+        try:
+            tokens = row.writer.send(logits)
+        except Exception as end:  # a writer's fault is its own row's alone
+            if row.future.set_running_or_notify_cancel():
+                if isinstance(end, StopIteration):
+                    row.future.set_result(end.value)
+                else:
+                    row.future.set_exception(end)
+            return False
+        n_kept, tokens = tokens if isinstance(tokens, Rewind) else (len(row.ids), tokens)
+        row.ids[n_kept:] = tokens
+        batcher.rewound(row, min(n_kept, len(row.ids) - 1))
+        if batcher is self._continuous and self._batcher_of(row) is not batcher:
+            batcher.running.remove(row)
+            self._batcher_of(row).waiting.append(row)
+        return True
 
-    def _after_prefix(self, prefix: Any, n_rows: int) -> dict[str, Any]:
-        """The cache after the tokens that all prompts begin with, or none if a pass cannot go on from it."""
-        if not len(prefix) or self._rescaled_at is not None:
-            return {}
-        if self._prefix[0] != prefix.tobytes():
-            memory = self._pass(prefix[None], {})[1]
-            # A recurrent layer may take only one token at a time once it has a state.
-            layers = [layer for cache in memory.values() for layer in getattr(cache, "layers", [None])]
-            is_plain = all(type(layer).__name__ in _PLAIN_CACHE_LAYERS for layer in layers)
-            self._prefix = prefix.tobytes(), memory if is_plain else {}
-        memory = copy.deepcopy(self._prefix[1])
-        self._select(memory, [0] * n_rows)
-        return memory
+    def _batcher_of(self, row: Row) -> Batcher:
+        if self._longest_continuous is None:
+            is_right = self._is_continuous_right()
+            self._longest_continuous = (rescaled_past(self._anatomy.config) or math.inf) if is_right else 0
+        return self._batchers[len(row.ids) > self._longest_continuous]
 
-    def _select(self, memory: dict[str, Any], rows: list[int]) -> None:
-        for cache in memory.values():
-            cache.reorder_cache(torch.tensor(rows, device=self.device))
+    def _is_continuous_right(self) -> bool:
+        """Whether nothing rules it out, and two short rows get the states of a plain pass through it."""
+        if not attention.can_tile(self._anatomy) or self_check.why_not_packed(self._anatomy.config, math.inf):
+            return False
+        anatomy, ids, heard = self._anatomy, list(range(2, 18)), list[Any]()
+        trial = Continuous(anatomy, Limits(2**40, 8, 64))
+        hook = Hook(anatomy.last_layer, "residual", lambda _, states: heard.append(states))
+        rows = [Row(_idle(), ids[:4:-1]), Row(_idle(), ids[:-1], [hook])]
+        trial.waiting.extend(rows)
+        try:
+            trial.step()
+            for row in rows:
+                row.ids.append(ids[-1])
+            trial.step()
+        except Exception as error:  # each architecture refuses in its own way
+            if is_out_of_memory(error):
+                raise
+            return False
+        plain = anatomy.body(input_ids=torch.tensor([ids], device=self.device), use_cache=False)[0]
+        self._continuous.token_bytes = trial.token_bytes
+        difference = self_check.difference(self.model, torch.cat(heard)[:, None], plain[0, :, None])
+        return difference <= self_check.tolerance(self.model)
 
-    def _pass(self, ids: Any, memory: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        """The logits after each row, and the model's cache under its argument's name, if it has a usual one."""
-        inputs = torch.as_tensor(ids, dtype=torch.long, device=self.device)
-        output = self.model(input_ids=inputs, use_cache=True, **self._last_only, **memory)
-        # Not `name in output`: some versions answer to all the names, and one cache would be reordered thrice.
-        caches = {name: cache for name, cache in output.items() if name in _CACHE_NAMES}
-        usual = {name: cache for name, cache in caches.items() if hasattr(cache, "reorder_cache")}
-        return output.logits[:, -1].float(), usual
+
+def _idle() -> Writer[None]:
+    yield ()

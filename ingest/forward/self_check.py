@@ -12,7 +12,7 @@ import torch
 from ingest.forward import packing
 from ingest.forward.packing import Batch
 from ingest.forward.passes import Passes
-from ingest.models.shapes import expert_share
+from ingest.models.shapes import expert_share, rescaled_past
 from ingest.prompts.token_chains import Ints, TokenChain
 
 # Relative L2 error of a row at a layer, past which a layout is rejected. The 16-bit bounds are about twice
@@ -38,20 +38,24 @@ class Layout(IntEnum):
 def known_limit(passes: Passes, longest_chain: int, largest_tree: int) -> tuple[Layout, str]:
     """The fastest layout that is not known to be wrong, and why. 16-bit rounding could hide these faults."""
     config = passes.anatomy.config
-    rope = getattr(config, "rope_parameters", None) or {}
-    if rope.get("rope_type") == "longrope" and longest_chain > rope.get(
-        "original_max_position_embeddings", 0
-    ):
+    if longest_chain > (rescaled_past(config) or longest_chain):
         return Layout.ONE_CHAIN_AT_A_TIME, "its rotary scale depends on a chain's whole length"
-    if any(getattr(part, "alibi", False) for part in (config, getattr(config, "attn_config", None))):
-        return Layout.PADDED_BATCHES, "its attention is biased by distance (ALiBi)"
-    if set(getattr(config, "layer_types", None) or ()) - _MASKED_LAYERS:
-        return Layout.PADDED_BATCHES, "some of its layers are not attention, and ignore a mask"
-    if getattr(config, "attn_temperature_tuning", False) and largest_tree >= config.floor_scale:  # Llama 4
-        return Layout.PADDED_BATCHES, "it scales queries by their place in the batch"
+    if reason := why_not_packed(config, largest_tree):
+        return Layout.PADDED_BATCHES, reason
     if not passes.may_tile:
         return Layout.PADDED_BATCHES, "it has no sdpa or eager attention that takes a tree's mask"
     return Layout.PREFIX_TREES, ""
+
+
+def why_not_packed(config: Any, n_tokens: float) -> str | None:
+    """Why several texts cannot be given to this model as one sequence of `n_tokens`, with a mask to part them."""
+    if any(getattr(part, "alibi", False) for part in (config, getattr(config, "attn_config", None))):
+        return "its attention is biased by distance (ALiBi)"
+    if set(getattr(config, "layer_types", None) or ()) - _MASKED_LAYERS:
+        return "some of its layers are not attention, and ignore a mask"
+    if getattr(config, "attn_temperature_tuning", False) and n_tokens >= config.floor_scale:  # Llama 4
+        return "it scales queries by their place in the batch"
+    return None
 
 
 def tolerance(model: Any) -> float:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 
 from featurestore.errors import InputError
@@ -42,6 +45,22 @@ def gpu_gigabytes(device: str | None) -> float:
 
 def default_dtype(device: str | None) -> str:
     return "bfloat16" if gpu_gigabytes(device) else "float32"
+
+
+def cache_budget(model: Any) -> int:
+    """Bytes for the keys and values of generation. The rest of what is free is left to the passes and other work."""
+    cards = {weight.device for weight in model.parameters() if weight.device.type == "cuda"}
+    if not cards:
+        free = psutil.virtual_memory().available
+        with suppress(OSError, ValueError):  # a container's limit, if there is one
+            free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+        return int(free // 4)
+    cuda = torch.cuda
+    spare = (
+        cuda.mem_get_info(card)[0] + cuda.memory_reserved(card) - cuda.memory_allocated(card)
+        for card in cards
+    )
+    return int(0.7 * min(spare) * len(cards))
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -39,3 +39,9 @@ def expert_share(config: Any) -> float | None:
     experts = setting("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
     used = setting("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
     return used / experts if experts > 1 else None
+
+
+def rescaled_past(config: Any) -> int | None:
+    """The length past which the rotary scale of all tokens changes, as in Phi-3, so that no cache holds."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    return rope.get("original_max_position_embeddings") if rope.get("rope_type") == "longrope" else None

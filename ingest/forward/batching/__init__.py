@@ -1,0 +1,1 @@
+"""How the decoder's rows share passes and memory."""

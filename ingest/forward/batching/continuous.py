@@ -1,0 +1,203 @@
+"""Continuous batching: each pass takes the next token of every running row, and as much of new prompts as fits.
+
+The model is given these as one flat sequence, and keeps no cache. Its attention function is called once for each
+page of our cache and once for each prompt, so soft caps, sinks and sliding windows apply as usual.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from ingest.forward import attention
+from ingest.forward.batching.cache import Cache, Page
+from ingest.forward.batching.rows import Batcher, Limits, Row, Span
+from ingest.forward.packing import shared_length
+from ingest.models.anatomy import Anatomy
+
+_PAGES = 32  # a page takes at most one part in this many of the budget
+_FULL = 0.8  # of the budget. Past this no row is let in, so that those inside can grow
+_WORTH_A_PASS = 8  # tokens: a row waits for a prefix of this length that another is about to compute
+
+
+class Continuous(Batcher):
+    def __init__(self, anatomy: Anatomy, limits: Limits) -> None:
+        super().__init__(anatomy, limits)
+        self.token_bytes = 1  # measured in each pass
+        self.forget()
+
+    def forget(self) -> None:
+        self.cache = Cache()
+        self._prompts: dict[Row, Any] = {}  # of the rows whose cache others may copy
+
+    def step(self) -> list[tuple[Row, Any]]:
+        counts = self._schedule()
+        for row in self._departed():
+            self._release(row)
+        if not counts:
+            return []
+        spans, ids = [], list[int]()
+        for row, count in counts.items():
+            spans.append(Span(row, row.n_cached, slice(len(ids), len(ids) + count)))
+            ids += row.ids[row.n_cached : row.n_cached + count]
+        device = self.anatomy.device
+        positions = np.concatenate([np.arange(count) + row.n_cached for row, count in counts.items()])
+        tiles = _Tiles(spans, self.cache, device)
+        with self.hooked(spans), attention.installed(self.anatomy), attention.replaced(tiles.mask):
+            logits = self.anatomy.model(
+                input_ids=torch.tensor([ids], device=device),
+                position_ids=torch.from_numpy(positions).to(device)[None],
+                # Without a mask, transformers takes positions that start again for separate texts.
+                attention_mask=torch.ones(1, len(ids), dtype=torch.bool, device=device),
+                logits_to_keep=torch.tensor([span.places.stop - 1 for span in spans]),
+                use_cache=False,
+            ).logits[0]
+        self.token_bytes = sum(tensor[0, :, 0].nbytes for tensor in tiles.tiles[0].page.tensors)
+        for row, count in counts.items():
+            row.n_cached += count
+        pairs = zip(counts, logits.float(), strict=True)
+        return [(row, row_logits) for row, row_logits in pairs if row.n_cached == len(row.ids)]
+
+    def _schedule(self) -> dict[Row, int]:
+        """How many tokens each row gives to the next pass."""
+        counts: dict[Row, int] = {}
+        index, spare = 0, self.limits.prompt_tokens
+        while index < len(self.running) or (spare and self._admit()):
+            row = self.running[index]
+            if not self._reserve(row, 1.0):
+                self._evict()
+                continue
+            index += 1
+            if not row.n_cached and not (spare and self._take_prefix(row)):
+                continue
+            if len(row.ids) - row.n_cached == 1:
+                counts[row] = 1
+            elif spare:
+                counts[row] = min(len(row.ids) - row.n_cached, spare)
+                spare -= counts[row]
+            if row not in self._prompts and not row.hooks:
+                self._prompts[row] = np.array(row.ids)
+        return counts
+
+    def _reserve(self, row: Row, share: float) -> bool:
+        """A row that is alone always gets its room."""
+        budget = self.limits.cache_bytes // self.token_bytes
+        is_alone = all(other is row for other in self.cache.page_of)
+        n_rows = min(len(self.running) + len(self.waiting), self.limits.rows // 4)
+        return self.cache.reserve(row, math.inf if is_alone else share * budget, budget // _PAGES, n_rows)
+
+    def _admit(self) -> bool:
+        if not self.waiting or len(self.running) >= self.limits.rows:
+            return False
+        row = self.waiting[0]
+        row.n_cached = 0
+        if not self._reserve(row, _FULL):
+            return False
+        self.running.append(self.waiting.popleft())
+        return True
+
+    def _departed(self) -> list[Row]:
+        """They are kept until the next pass is planned, since those that replace them may share their prefix."""
+        running = set(self.running)
+        return [row for row in self.cache.page_of if row not in running]
+
+    def _evict(self) -> None:
+        """The newest row gives way, and is computed again when there is room."""
+        if not self._departed():
+            self.waiting.appendleft(self.running.pop())
+        self._release(self._departed()[0])
+
+    def _release(self, row: Row) -> None:
+        self.cache.release(row)
+        self._prompts.pop(row, None)
+
+    def _take_prefix(self, row: Row) -> bool:
+        """Copy the longest prefix that is cached. False if the row had better wait for a longer one."""
+        ids = np.array([] if row.hooks else row.ids[:-1])
+        shared = {other: shared_length(ids, prompt) for other, prompt in self._prompts.items()}
+        cached = {other: min(length, other.n_cached) for other, length in shared.items()}
+        longest = max(cached.values(), default=0)
+        if max(shared.values(), default=0) >= longest + _WORTH_A_PASS:
+            return False
+        if longest:
+            self.cache.share(max(cached, key=cached.__getitem__), row, longest)
+        return True
+
+    def rewound(self, row: Row, n_kept: int) -> None:
+        row.n_cached = min(row.n_cached, n_kept)
+        if row in self._prompts:
+            self._prompts[row] = self._prompts[row][:n_kept]
+
+
+class _Tile:
+    """One call of attention: neighbouring slots of a page, with as many new tokens each.
+
+    A slot in between whose row has no part in it repeats a query, and the result is dropped.
+    """
+
+    def __init__(self, page: Page, spans: Sequence[Span], device: Any) -> None:
+        self.page = page
+        slots = np.array([page.rows.index(span.row) for span in spans])
+        steps = np.arange(spans[0].places.stop - spans[0].places.start)
+        places = np.array([span.places.start for span in spans])[:, None] + steps
+        positions = np.array([span.position for span in spans])[:, None] + steps
+        self.slots = slice(slots.min(), slots.max() + 1)
+        self.first, self.stop = int(positions.min()), int(positions.max()) + 1
+        span_of_slot = np.zeros(self.slots.stop - self.slots.start, dtype=np.int64)
+        span_of_slot[slots - self.slots.start] = np.arange(len(spans))
+        arrays = (slots[:, None], slots - self.slots.start, places, positions, span_of_slot)
+        self._on = {device: [torch.from_numpy(array).to(device) for array in arrays]}
+        self._device = device
+
+    def indices(self, device: Any) -> list[Any]:
+        if device not in self._on:  # the model is spread over several
+            self._on[device] = [tensor.to(device) for tensor in self._on[self._device]]
+        return self._on[device]
+
+
+class _Tiles:
+    """Attention for one pass."""
+
+    def __init__(self, spans: Sequence[Span], cache: Cache, device: Any) -> None:
+        groups = defaultdict(list)
+        for span in spans:
+            is_step = span.places.stop - span.places.start == 1
+            groups[cache.page_of[span.row], None if is_step else span.row].append(span)
+        self.tiles = [_Tile(page, group, device) for (page, _), group in groups.items()]
+        self._n_calls = 0
+
+    def mask(self, asked: dict[str, Any]) -> attention.Attend:
+        masks = []
+        for tile in self.tiles:
+            *_, positions, span_of_slot = tile.indices(asked["device"])
+            start = max(tile.first - (asked.get("local_size") or tile.first), 0)
+            keys = torch.arange(start, tile.stop, device=asked["device"])
+            queries = positions[span_of_slot][:, None, :, None]
+            masks.append(
+                (slice(start, tile.stop), attention.additive_mask(asked, queries, keys, keys <= queries))
+            )
+        return partial(self._attend, masks)
+
+    def _attend(self, masks: list[tuple[slice, Any]], kernel: Any, query: Any, key: Any, value: Any) -> Any:
+        queries, keys, values = (part[0].transpose(0, 1) for part in (query, key, value))  # tokens first
+        output = query.new_empty(*queries.shape[:2], value.shape[-1])
+        for tile, (seen, mask) in zip(self.tiles, masks, strict=True):
+            slots, used, places, positions, span_of_slot = tile.indices(query.device)
+            page_keys = tile.page.tensor(2 * self._n_calls, key)
+            page_values = tile.page.tensor(2 * self._n_calls + 1, value)
+            page_keys[slots, :, positions] = keys[places]
+            page_values[slots, :, positions] = values[places]
+            output[places] = kernel(
+                queries[places[span_of_slot]].transpose(1, 2),
+                page_keys[tile.slots, :, seen],
+                page_values[tile.slots, :, seen],
+                mask.to(query.device),
+            )[used]
+        self._n_calls += 1
+        return output[None]
