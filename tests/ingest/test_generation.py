@@ -24,7 +24,6 @@ import analyses
 import featurestore
 import ingest
 from featurestore import ConflictError, FeatureStoreWarning, InputError
-from ingest.forward.decoding import Decoder
 from ingest.prompts.responses import ResponseText
 from ingest.prompts.tokens import tokens_hash
 from ingest.workers import responding, tasks
@@ -152,7 +151,7 @@ def test_samples_depend_on_the_seed_alone(tiny, tmp_path, monkeypatch):
     assert len(set(responses(tmp_path / "a"))) > 20
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        interrupt(patch, Decoder, "_drive", after=7)
+        interrupt(patch, responding.Checkpoints, "put", after=7)
         generate(tmp_path / "d", tiny, batch_tokens=1, **SAMPLED)
     store = featurestore.open(tmp_path / "d")
     assert store.gc() == []
