@@ -25,6 +25,7 @@ from featurestore.storage.datasets import Dataset
 from featurestore.storage.objects import Folder
 from featurestore.storage.states import BLOCK_ROWS, Floats, Rows, StatesArray
 from featurestore.storage.tables import CHAINS
+from featurestore.utils.column_names import Names
 from featurestore.utils.display import html_table
 from featurestore.utils.layer_lists import Layers, format_layers, parse_layers
 from featurestore.utils.machine import cpu_count
@@ -173,9 +174,9 @@ class LocalSelection(Selection):
 
 def select(
     snapshot: Snapshot,
-    name: str | None = None,
+    name: Names = None,
     *,
-    dataset: str | None = None,
+    dataset: Names = None,
     model: str | None = None,
     label: int | None = None,
     where: str | None = None,
@@ -186,8 +187,8 @@ def select(
 
 def chosen_rows(
     snapshot: Snapshot,
-    name: str | None,
-    dataset: str | None,
+    name: Names,
+    dataset: Names,
     model: str | None,
     label: int | None,
     where: str | None,

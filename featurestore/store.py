@@ -15,6 +15,7 @@ from featurestore.history.options import HistoryOptions
 from featurestore.options import takes
 from featurestore.storage import commits
 from featurestore.storage.records import LensRecord
+from featurestore.utils.column_names import Names
 from featurestore.utils.layer_lists import Layers
 from featurestore.utils.locations import local_location
 from featurestore.writing.relabel.options import RelabelOptions
@@ -89,9 +90,9 @@ class Store:
 
     def select(
         self,
-        name: str | None = None,
+        name: Names = None,
         *,
-        dataset: str | None = None,
+        dataset: Names = None,
         model: str | None = None,
         label: int | None = None,
         where: str | None = None,
@@ -120,7 +121,8 @@ class Store:
         layers: Sequence[int] | None = None,
         label_means: str = "unknown",
         task: str = "binary",
-        target: str | Sequence[str] = "label",
+        target: str | Sequence[str] | None = None,
+        group: str | Sequence[str] | None = None,
         weights_id: str | None = None,
         site: str = "residual",
         replace: bool = False,
@@ -145,6 +147,7 @@ class Store:
             label_means=label_means,
             task=task,
             target=target,
+            group=group,
             weights_id=weights_id,
             site=site,
             replace=replace,
@@ -217,7 +220,7 @@ class Store:
         self,
         destination: str | os.PathLike[str],
         *,
-        dataset: str | None = None,
+        dataset: Names = None,
         model: str | None = None,
         replace: bool = False,
         result: Source | None = None,

@@ -10,6 +10,7 @@ from numbers import Integral
 
 from featurestore.errors import InputError, NotFoundError, listing, suggestion
 from featurestore.storage.datasets import Dataset, StateSpace
+from featurestore.utils.column_names import Names, several
 from featurestore.utils.layer_lists import Layers, format_layers, parse_layers
 
 
@@ -33,7 +34,7 @@ def find_model(models: Sequence[str], wanted: str) -> str:
     return fits[0]
 
 
-def narrow(datasets: Sequence[Dataset], dataset: str | None, model: str | None) -> list[Dataset]:
+def narrow(datasets: Sequence[Dataset], dataset: Names, model: str | None) -> list[Dataset]:
     if not datasets:
         raise NotFoundError("The store has no datasets yet. Add one with `ingest run --dataset capitals`.")
     if model is not None:
@@ -42,7 +43,7 @@ def narrow(datasets: Sequence[Dataset], dataset: str | None, model: str | None) 
     if dataset is None:
         return list(datasets)
     known = sorted({item.name for item in datasets})
-    wanted = [name.strip() for name in dataset.split(",")]
+    wanted = several(dataset) or [""]
     for name in wanted:
         if name not in known:
             where = f" for {model}" if model else ""
@@ -56,13 +57,13 @@ def one_dataset(datasets: Sequence[Dataset], name: str, model: str | None) -> Da
     return _only([Term(item) for item in narrow(datasets, name, model)], name).dataset
 
 
-def resolve(datasets: Sequence[Dataset], name: str | None) -> list[Term]:
+def resolve(datasets: Sequence[Dataset], name: Names) -> list[Term]:
     """The terms of a slice such as `cot_chains:final,capitals`. With no name, every dataset."""
     if name is None:
         if len(models := sorted({item.model for item in datasets})) > 1:
             raise InputError(f"The store has several models: {listing(models)}. Choose one with model=.")
         return [Term(item) for item in datasets]
-    return [_term(datasets, piece.strip()) for piece in name.split(",")]
+    return [_term(datasets, piece) for piece in several(name) or [""]]
 
 
 def _term(datasets: Sequence[Dataset], name: str) -> Term:

@@ -10,7 +10,7 @@ from featurestore.errors import LimitError
 from featurestore.history import records
 from featurestore.history.listing import as_table
 from featurestore.history.options import HistoryOptions
-from featurestore.options import takes
+from featurestore.options import comma_separated, takes
 from featurestore.remote.connection import Connection
 from featurestore.utils.layer_lists import Layers, format_layers, parse_layers
 
@@ -74,8 +74,8 @@ class RemoteStore:
         check_label(label)
         examples = self._table(
             "examples",
-            slice=name,
-            dataset=dataset,
+            slice=comma_separated(name),
+            dataset=comma_separated(dataset),
             model=model,
             label=None if label is None else int(label),
             where=where,

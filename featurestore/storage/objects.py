@@ -238,12 +238,17 @@ class S3(Storage):
     def children(self, prefix: str) -> list[str]:
         with self._explained():
             found = self._bucket.list_with_delimiter(prefix or None)
-        paths = [*found["common_prefixes"], *(item["path"] for item in found["objects"])]
+        # The console makes a folder by writing an empty object with the prefix's own name.
+        files = [
+            item["path"] for item in found["objects"] if item["size"] or item["path"].strip("/") != prefix
+        ]
+        paths = [*found["common_prefixes"], *files]
         return sorted(path.rstrip("/").rpartition("/")[2] for path in paths)
 
     def sizes(self, prefix: str) -> dict[str, int]:
         with self._explained():
-            return {item["path"]: item["size"] for page in self._bucket.list(prefix) for item in page}
+            listed = (item for page in self._bucket.list(prefix) for item in page)
+            return {item["path"]: item["size"] for item in listed if item["path"].strip("/") != prefix}
 
     def delete(self, key: str) -> None:
         keys = [key, *self.sizes(key)]

@@ -12,6 +12,7 @@ from collections.abc import Iterable, Sequence
 from featurestore.errors import InputError, listing
 
 Tiers = Sequence[Sequence[str]]
+Names = str | Sequence[str] | None  # `a,b`, or a list
 
 TEXT: Tiers = [["text"], ["statement", "sentence", "claim"], ["prompt", "input", "content", "question"]]
 LABEL: Tiers = [
@@ -34,7 +35,7 @@ def normal(name: str) -> str:
 def several(given: str | Iterable[str] | None) -> list[str]:
     """The names in an option that takes several, parted by commas or given one by one."""
     items = [given] if isinstance(given, str) else given or []
-    return [name.strip() for item in items for name in item.split(",")]
+    return [name.strip() for item in items for name in str(item).split(",")]
 
 
 def usual_column(columns: Iterable[str], tiers: Tiers, remedy: str = "Rename all but one.") -> str | None:

@@ -19,6 +19,7 @@ MEANINGS = {
     **dict.fromkeys(["error", "errors", "wrong", "incorrect", "mistake", "false"], "error"),
     **dict.fromkeys(["true", "truth", "correct", "right"], "true"),
 }
+_OPPOSITE = {"error": "true", "true": "error"}
 _NUMBER = re.compile(r"[-+]?[0-9]{1,30}([.,][0-9]{0,30})?(e[-+]?[0-9]{1,2})?")
 
 
@@ -38,6 +39,22 @@ def spelling(value: Any) -> str | None:
 def meaning(words: str) -> str:
     """What label 1 means, with the usual ways to say `error` and `true` made the same."""
     return MEANINGS.get(words.strip().casefold(), words)
+
+
+def stated_meaning(column: str, positive: str | None, label_means: str | None) -> str | None:
+    """What 1 means: `label_means`, or what a value such as `wrong` or a name such as `is_correct` says."""
+    answer = SPELLINGS.get(positive or "1")
+    name = re.sub(r"^is[_ ]", "", column.rpartition(".")[2].strip().casefold())
+    evident = meaning(positive if positive and answer is None else name)
+    if evident not in _OPPOSITE:
+        return label_means
+    evident = _OPPOSITE[evident] if answer == 0 else evident
+    if label_means == _OPPOSITE[evident]:
+        raise InputError(
+            f"--label-means says {label_means}, but the value that counts as 1 in {column!r} reads as {evident}. "
+            f"Leave it out, or name the value that means {label_means} with --positive."
+        )
+    return label_means or evident
 
 
 def label_map(

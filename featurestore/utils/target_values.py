@@ -18,7 +18,6 @@ Task = Literal["binary", "classes", "number"]
 _FEW_VALUES = 20  # more whole numbers than this are a quantity, unless they look like class ids
 _ROWS_OF_AN_ID = 3  # the least that a class has on average
 _MOSTLY = 0.8  # the share of a column's cells that makes it a column of numbers
-_PLAIN = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.ASCII)
 # By the decimal mark. The other mark, a space or an apostrophe may part the thousands.
 _WRITTEN = {
     mark: re.compile(
@@ -55,24 +54,21 @@ def _parsed(values: Sequence[Any], what: str) -> tuple[list[float | None], Count
     """The numbers, the cells that are neither numbers nor empty, and how the marks were read."""
     cells = Counter(value for value in values if isinstance(value, str))
     readings = {text: _readings(text) for text in cells}
-    # 1,5 can only have a decimal comma. 1,500 follows the cells that leave no doubt, or else is 1500.
-    certain = {mark for own in readings.values() if len(own) == 1 for mark in own}
+    # 1,5 can only have a decimal comma, and 1,500 follows the cells that leave no doubt.
+    certain = {mark for reading in readings.values() if len(reading) == 1 for mark in reading}
     usual = "," if certain == {","} else "."
     known = {text: own.get(usual, next(iter(own.values()))) for text, own in readings.items() if own}
-    commas = Counter(
-        {text: cells[text] for text in known if "," in text or len({*readings[text].values()}) > 1}
-    )
-    cautions = []
-    if commas := Counter(
-        {t: n for t, n in commas.items() if usual == "," or not _PLAIN.fullmatch(t.strip())}
-    ):
-        doubtful = [text for text in commas if len({*readings[text].values()}) > 1]
-        examples = ", and ".join(
-            f"{t!r} as {known[t]:.10g}" for t in dict.fromkeys([next(iter(commas)), *doubtful[:1]])
+    doubtful = [text for text in known if len({*readings[text].values()}) > 1]
+    if doubtful and len(certain) != 1 and (certain or any("," in text for text in doubtful)):
+        raise InputError(
+            f"{what} has numbers such as {doubtful[0]!r}, whose mark may be a decimal one or may part the thousands. "
+            "Write them plainly, or use an SQL expression such as replace(x, ',', '') or replace(x, ',', '.')."
         )
+    cautions = []
+    if marked := [text for text in known if "," in text or (usual == "," and text in doubtful)]:
         message = (
-            f"{what} has {commas.total()} numbers written with a decimal comma or a thousands mark, and reads "
-            f"{examples}. To read them otherwise, use an SQL expression with replace()."
+            f"{what} has {sum(cells[text] for text in marked)} numbers with a comma or a thousands mark, and reads "
+            f"{marked[0]!r} as {known[marked[0]]:.10g}."
         )
         cautions.append(Caution(WarningCode.NUMBER_FORMAT_ASSUMED, message))
 
@@ -106,21 +102,18 @@ def classes(values: Sequence[Any], what: str) -> tuple[list[str | None], list[Ca
 
     found = [name(value) for value in values]
     counts = Counter(text for text in found if text is not None)
-    folded = Counter(text.casefold() for text in counts)
-    doubts = {
-        "differ from another only in case, and are kept apart. The SQL function lower() joins them": [
-            text for text in counts if folded[text.casefold()] > 1
-        ],
-        "may stand for an empty cell, and are kept. The SQL function nullif() leaves one out": [
-            text for text in counts if text.casefold() in labels.MISSING
-        ],
-    }
-    messages = (
-        f"{what} has classes that {doubt}: {_counted(Counter({text: counts[text] for text in texts}))}."
-        for doubt, texts in doubts.items()
-        if texts
-    )
-    return found, [Caution(WarningCode.CLASS_NAMES_DOUBTFUL, message) for message in messages]
+    missing = {text for text in counts if text.casefold() in labels.MISSING}
+    if all(len(text) <= 4 and text.isupper() for text in counts.keys() - missing):
+        missing.discard("NA")  # among codes such as EU, it is one
+    folded = Counter(text.casefold() for text in counts.keys() - missing)
+    if twins := Counter({text: count for text, count in counts.items() if folded[text.casefold()] > 1}):
+        raise InputError(
+            f"{what} has classes that differ only in case: {_counted(twins)}. To join them, spell them alike or use "
+            "the SQL function lower(). To keep them apart, give them other names or use hex()."
+        )
+    message = f"{what} has no class in some rows, which are left out: {listing(map(repr, sorted(missing)))}."
+    cautions = [Caution(WarningCode.VALUES_LEFT_OUT, message)] if missing else []
+    return [None if text in missing else text for text in found], cautions
 
 
 def survey(values: Sequence[Any], task: str, what: str) -> tuple[str, list[str]]:

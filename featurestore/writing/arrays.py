@@ -11,8 +11,9 @@ import pyarrow as pa
 
 from featurestore.errors import InputError
 from featurestore.storage.states import Floats
+from featurestore.utils.column_names import LABEL, normal, usual_column
 
-_METADATA_NAME = re.compile(r"labels?|target|group|id|row|step|token_index|(is|has)_.+|.+_id", re.IGNORECASE)
+_METADATA_NAME = re.compile(r"group|id|row|step|token_index|(is|has)_.+|.+_id")
 
 
 def sliceable(hidden: Any) -> Any:
@@ -90,13 +91,23 @@ def _table(table: Any) -> Any:
         raise InputError("hidden has no columns that can be read. Give an array, or a pandas or Arrow table.")
     columns = []
     for name, column in named:
-        if _METADATA_NAME.fullmatch(str(name)):
+        if _METADATA_NAME.fullmatch(normal(str(name))) or usual_column([str(name)], LABEL):
             raise InputError(f"hidden has a column `{name}`, which a probe would read. Move it to meta.")
         try:
             columns.append(_column(column))
         except InputError as error:
             raise InputError(f"Column {name!r}: {error} Keep only the states in hidden.") from error
     return columns[0] if len(columns) == 1 and columns[0].ndim > 1 else _stack(columns, axis=1)
+
+
+def require_one_order(parts: list[Any]) -> None:
+    """Refuse pandas objects that would be matched otherwise by their index than by position."""
+    indexes = [part.index for part in parts if hasattr(part, "iloc")]
+    if any(not index.equals(indexes[0]) and set(index) == set(indexes[0]) for index in indexes[1:]):
+        raise InputError(
+            "The pandas indexes hold the same rows in different orders. To match rows by index, use .loc[index]. "
+            "To match them by position, use .reset_index(drop=True)."
+        )
 
 
 def named_columns(table: Any, what: str) -> dict[str, Any]:

@@ -104,11 +104,6 @@ def test_without_groups_add_warns_and_keeps_equal_vectors_together(store):
     assert first == third != second
 
 
-def test_add_warns_of_texts_that_it_cannot_keep(store):
-    with pytest.warns(FeatureStoreWarning, match="different texts"):
-        put(store, n=2, meta={"chain_id": [1, 1], "text": ["a", "b"]})
-
-
 def test_a_selection_can_be_added_again(store, mixed):
     rows = mixed[0].select("a:final")
     store.add("again", rows.array(), rows.meta, model="toy")
@@ -170,6 +165,7 @@ def test_new_labels_rewrite_no_states(store):
 @pytest.mark.parametrize(
     ("name", "narrowing", "in_a", "in_b"),
     [
+        (["a:final", "last"], {"dataset": ("a", "b")}, range(2, 600, 3), range(1, 300, 2)),
         (None, {}, range(600), range(300)),
         ("b", {}, [], range(300)),
         ("last", {}, [], range(1, 300, 2)),

@@ -8,12 +8,13 @@ from typing import Any
 
 from featurestore.errors import InputError, listing, suggestion
 from featurestore.storage import tables
-from featurestore.utils.labels import SPELLINGS, label_map, meaning, spelling
+from featurestore.utils.column_names import ID, LABEL, normal, usual_column
+from featurestore.utils.labels import label_map, spelling, stated_meaning
 from featurestore.writing.arrays import named_columns
+from featurestore.writing.meta_table import with_usual_names
 from featurestore.writing.relabel.options import RelabelOptions
 
 _EXPORTED = {*tables.EXAMPLES.names, "text", "prompt"}
-_OPPOSITE = {"error": "true", "true": "error"}
 
 
 def holds_states(column: str) -> bool:
@@ -36,13 +37,13 @@ class LabelTable:
                 "and `label`. For a file, run `featurestore relabel NAME --from FILE`."
             )
         columns = {name: tables.plain(values) for name, values in given.items() if not holds_states(name)}
-        if "chain_id" not in columns:
-            if "id" not in columns:
-                raise InputError(
-                    f"The labels need a `chain_id` column, and there are only: {listing(columns)}. "
-                    "`featurestore export --text` writes each chain's id beside its text."
-                )
-            columns["chain_id"] = columns.pop("id")
+        columns = with_usual_names(columns)
+        if (ids := usual_column(columns, ID[::-1])) is None:
+            raise InputError(
+                f"The labels need a `chain_id` column, and there are only: {listing(columns)}. "
+                "`featurestore export --text` writes each chain's id beside its text."
+            )
+        columns["chain_id"] = columns.pop(ids)
         for name in ("chain_id", *columns):
             if not isinstance(columns[name], list) or len(columns[name]) != len(columns["chain_id"]):
                 raise InputError(f"The column {name!r} must have one value for each chain_id.")
@@ -55,14 +56,17 @@ class LabelTable:
 
     def label_column(self, named: str | None) -> str:
         if named is not None:
+            named = named if named in self.columns else normal(named)
             if named not in self.columns:
                 raise InputError(
                     f"--label names {named!r}, but there is no such column.{suggestion(named, self.columns)} "
                     f"Choose among: {listing(self.columns, 40)}."
                 )
             return named
-        if "label" in self.columns and not self.is_export:
-            return "label"
+        if not self.is_export and (
+            usual := usual_column(self.columns, LABEL, "Name one with --label COLUMN.")
+        ):
+            return usual
         possible = [name for name in self.columns if name == "label" or name not in _EXPORTED]
         filled = [name for name in possible if any(map(spelling, self.columns[name]))] or possible
         if len(filled) != 1:
@@ -79,13 +83,7 @@ class LabelTable:
 
     def label_means(self, column: str, options: RelabelOptions, stored: str) -> tuple[str, list[str]]:
         """What 1 means in the new labels, and any warning. `stored` is what it has meant so far."""
-        evident = _evident_meaning(column, options.positive)
-        if evident and options.label_means == _OPPOSITE[evident]:
-            raise InputError(
-                f"--label-means says {options.label_means}, but the value that counts as 1 in {column!r} reads "
-                f"as {evident}. Name the value that means {options.label_means} with --positive."
-            )
-        if means := options.label_means or evident:
+        if means := stated_meaning(column, options.positive, options.label_means):
             changed = f"Label 1 meant {stored}, and means {means} from here on."
             return means, [changed] * (stored not in (means, "unknown"))
         if stored == "unknown":
@@ -95,19 +93,9 @@ class LabelTable:
                 f"Label 1 means {stored} in the dataset, and nothing tells what {options.positive or 'a 1 or yes'} "
                 f"in {column!r} means. Say so with --label-means: error, true, or your own words."
             )
-        words = sorted({spelling(value) for value in self.columns[column]} & {"true", "yes"}, key=str)
-        assumed = (
-            f"{listing(map(repr, words))} in 'label' is taken to mean {stored}, as label 1 does in the dataset. "
-            "If it does not, run this again with --label-means."
-        )
-        return stored, [assumed] * bool(words)
-
-
-def _evident_meaning(column: str, positive: str | None) -> str | None:
-    """`error` or `true`, from a value such as `wrong`, or from yes or no under a name such as `is_correct`."""
-    answer = SPELLINGS.get(positive or "1")
-    name = re.sub(r"^is[_ ]", "", column.rpartition(".")[2].strip().casefold())
-    means = meaning(positive if positive and answer is None else name)
-    if means not in _OPPOSITE:
-        return None
-    return _OPPOSITE[means] if answer == 0 else means
+        if stored == "error" and {spelling(value) for value in self.columns[column]} & {"true", "yes"}:
+            raise InputError(
+                "Label 1 means error in the dataset, and true or yes in 'label' may mean an error or a right answer. "
+                "Say which with --label-means error or --label-means true."
+            )
+        return stored, []

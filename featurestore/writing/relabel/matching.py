@@ -12,11 +12,12 @@ import pyarrow as pa
 from featurestore.catalog.export import inert
 from featurestore.errors import InputError, listing
 from featurestore.storage.datasets import Dataset
+from featurestore.utils.column_names import GROUP, TEXT, usual_column
 from featurestore.utils.labels import identifier
 from featurestore.writing.relabel.columns import LabelTable
 from featurestore.writing.relabel.options import RelabelOptions
 
-_WITHIN_CHAIN = ("row", "step", "position")
+_WITHIN_CHAIN = ("row", "step", "position", "token_index")
 # Three zeros after the mark may be thousands.
 _WHOLE_NUMBER = re.compile(r"0*([0-9]+)(?:[.,]00?)?")
 
@@ -24,7 +25,12 @@ Key = tuple[str | None, ...]  # a chain's id, then the values that name some of 
 
 
 def match(
-    table: LabelTable, labels: list[int | None], dataset: Dataset, examples: pa.Table, options: RelabelOptions
+    table: LabelTable,
+    labels: list[int | None],
+    dataset: Dataset,
+    examples: pa.Table,
+    chains: pa.Table,
+    options: RelabelOptions,
 ) -> tuple[dict[int, int | None], list[str]]:
     """The new label of each row that the table speaks of, and warnings."""
     places, cautions = _own_places(table, dataset)
@@ -57,7 +63,10 @@ def match(
     if faults and not (options.skip_bad and usable):
         remedy = "Correct them, or pass --skip-bad to go on without them." if usable else "Correct them."
         raise InputError(" ".join([*faults, "No label was changed.", remedy]))
-    _check_texts(table, examples, {place: rows[keys[place]][0] for place in places if keys[place] in usable})
+    matched = {place: rows[keys[place]][0] for place in places if keys[place] in usable}
+    _check_texts(table, examples, matched)
+    _check_groups(table, examples, matched)
+    _check_ids(table, examples, chains, matched)
     # A judge may fill in just one of a chain's rows, so an empty label gives way to any other.
     new = {row: max(found[key] - {None}, default=None, key=bool) for key in usable for row in rows[key]}
     return new, cautions + [f"Skipped: {fault}" for fault in faults]
@@ -93,7 +102,8 @@ def _columns_within_chain(
             )
         return present
     by_step = {"row", "step"}.intersection(present) and _varies(examples, "step", ["chain_id"])
-    if not (by_step or _varies(examples, "label", ["chain_id"])):
+    by_token = "token_index" in present and not table.is_export
+    if not (by_step or by_token or _varies(examples, "label", ["chain_id"])):
         return []
     if _varies(examples, "label", ["chain_id", *present]):
         raise InputError(
@@ -139,6 +149,34 @@ def _as_stored(values: Iterable[Any], stored: Iterable[Any]) -> list[str | None]
         return candidates[0] if len(candidates) == 1 else text
 
     return [restore(identifier(value)) for value in values]
+
+
+def _check_groups(table: LabelTable, examples: pa.Table, rows: dict[int, int]) -> None:
+    """Refuse a table that puts chains in one group that the store keeps apart."""
+    if (column := usual_column(table.columns, GROUP)) is None:
+        return
+    stored = examples["group_id"].to_pylist()
+    pairs = {(identifier(table.columns[column][place]), stored[row]) for place, row in rows.items()}
+    given = [group for group, _ in pairs if group is not None]
+    if len(set(given)) < len(given):
+        raise InputError(
+            f"The column {column!r} puts chains together that are in different groups in the store, and relabel "
+            "changes only labels. Store the dataset again with these groups and --replace, or delete the column."
+        )
+
+
+def _check_ids(table: LabelTable, examples: pa.Table, chains: pa.Table, rows: dict[int, int]) -> None:
+    """Refuse a table whose text for a chain is that of another, as when its ids count from another number."""
+    if (column := usual_column(table.columns, TEXT[:2])) is None:
+        return
+    stored = dict(zip(chains["chain_id"].to_pylist(), chains["text"].to_pylist(), strict=True))
+    texts, chain_ids = set(stored.values()), examples["chain_id"].to_pylist()
+    for place, row in rows.items():
+        if (text := str(table.columns[column][place])) in texts and text != stored[chain_ids[row]]:
+            raise InputError(
+                f"The table gives chain {chain_ids[row]!r} the text of another chain, so its ids are not the "
+                "store's. `featurestore export --text` writes each chain's id beside its text."
+            )
 
 
 def _check_texts(table: LabelTable, examples: pa.Table, rows: dict[int, int]) -> None:

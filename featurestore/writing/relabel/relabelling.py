@@ -64,7 +64,7 @@ def relabel(snapshot: Snapshot, dataset: Dataset, given: Any, options: RelabelOp
     column = table.label_column(options.label)
     labels = table.labels(column, options.positive)
     means, cautions = table.label_means(column, options, meant)
-    judged, skipped = match(table, labels, dataset, examples, options)
+    judged, skipped = match(table, labels, dataset, examples, snapshot.chains(dataset), options)
     if all(label is None for label in judged.values()):
         raise InputError(
             f"The column {column!r} has no label for any chain of {dataset.name!r}. Fill it in, or name "

@@ -6,6 +6,7 @@ import re
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import numpy as np
 import pytest
 from serving import serve_command
@@ -56,6 +57,18 @@ def test_ingest_resume_repair_and_queries(url, tmp_path, monkeypatch):
     assert relative_error(store.select().array(), plain_states(store, "cot_chains", *load(model))) < 1e-4
     found = command("featurestore", "sql", "SELECT count(*) AS n FROM examples", "--store", url, "--json")
     assert json.loads(found.stdout) == [{"n": 300}]
+
+
+@pytest.mark.parametrize("marker", ["/", "_$folder$"])
+def test_a_prefix_with_only_a_folder_marker_is_empty(s3, url, marker):
+    httpx.put(f"{s3.endpoint}/{url.removeprefix('s3://')}{marker}", trust_env=False).raise_for_status()
+    with pytest.raises(NotFoundError, match="no store"):
+        featurestore.open(url)
+    hidden = put(store := featurestore.open(url, create=True), n=10)
+    for folder in ("entries", "staging", "commits", "results"):
+        httpx.put(f"{s3.endpoint}/{url.removeprefix('s3://')}/{folder}/", trust_env=False).raise_for_status()
+    assert store.gc() == store.verify() == []
+    np.testing.assert_array_equal(store.select().array(), hidden)
 
 
 def test_the_catalog_is_cached_until_the_next_commit(url, tmp_path, monkeypatch):

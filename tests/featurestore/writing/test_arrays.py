@@ -95,7 +95,11 @@ def test_a_repeated_column_of_meta_is_refused(store):
             store.add("d", ONE, meta, model="m")
 
 
-def test_a_column_named_group_is_not_taken_for_the_groups_in_silence(tmp_path):
-    meta = {"label": META["label"], "chain_id": range(len(ONE)), "group": ["a"] * len(ONE)}
-    with pytest.warns(featurestore.FeatureStoreWarning, match="name it group_id"):
-        featurestore.open(tmp_path, create=True).add("x", ONE, meta, model="toy", layers=[0])
+def test_pandas_objects_in_different_orders_are_refused(store):
+    meta = pd.DataFrame(META)
+    for hidden, columns in [
+        (pd.DataFrame(ONE), meta[::-1]),
+        (ONE, {"label": meta.label, "group": meta.group_id[::-1]}),
+    ]:
+        with pytest.raises(featurestore.InputError, match="reset_index"):
+            store.add("d", hidden, columns, model="m")
