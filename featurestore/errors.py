@@ -82,7 +82,6 @@ class WarningCode(StrEnum):
     TASK_ASSUMED = auto()
     NUMBER_FORMAT_ASSUMED = auto()
     VALUES_LEFT_OUT = auto()
-    CLASS_NAMES_DOUBTFUL = auto()
     CLASS_NOT_TRAINED = auto()
     CONCEPT_FOLLOWS_TARGET = auto()
     ERASURE_INCOMPLETE = auto()
