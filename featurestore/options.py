@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping
-from typing import Annotated, Any, Self, TypeVar
+from typing import Annotated, Any, Self, TypeVar, get_args, get_origin
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
+from pydantic.fields import FieldInfo
 
 from featurestore.errors import InputError, suggestion
 from featurestore.utils.layer_lists import parse_layers
@@ -48,6 +49,21 @@ class Options(BaseModel):
             raise InputError(explain(error.errors(), cls.model_fields)) from None
 
 
+def flag(name: str) -> str:
+    """An option's name in the shell."""
+    return "--" + name.replace("_", "-")
+
+
+def inner_types(annotation: Any) -> list[Any]:
+    """The annotation and everything inside it."""
+    return [annotation, *(kind for part in get_args(annotation) for kind in inner_types(part))]
+
+
+def takes_list(field: FieldInfo) -> bool:
+    """Whether its flag or HTTP parameter may be repeated."""
+    return any(get_origin(kind) is list for kind in inner_types(field.annotation))
+
+
 def explain(errors: Iterable[Mapping[str, Any]], known: Iterable[str]) -> str:
     """pydantic's errors as sentences that name the option."""
     reasons: dict[str, list[str]] = {}
@@ -70,7 +86,7 @@ def takes(model: type[Options]) -> Callable[[Function], Function]:
 
     def decorate(function: Function) -> Function:
         signature = inspect.signature(function)
-        own = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
+        declared = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
         fields = {
             name: field for name, field in model.model_fields.items() if name not in signature.parameters
         }
@@ -82,9 +98,9 @@ def takes(model: type[Options]) -> Callable[[Function], Function]:
             )
             for name, field in fields.items()
         ]
-        function.__signature__ = signature.replace(parameters=own + added)  # type: ignore[attr-defined]
-        lines = "".join(f"\n{name}: {field.description}" for name, field in fields.items())
-        function.__doc__ = f"{inspect.getdoc(function)}\n{lines}"
+        function.__signature__ = signature.replace(parameters=declared + added)  # type: ignore[attr-defined]
+        lines = "".join(f"\n    {name}: {field.description}" for name, field in fields.items())
+        function.__doc__ = f"{inspect.getdoc(function)}\n\nOptions:{lines}"
         return function
 
     return decorate

@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import io
 import json
-import math
 import os
 import sys
 import warnings
@@ -14,6 +13,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup, TyperOption
 
+from featurestore.cli.help import GroupedCommand, command_groups
 from featurestore.errors import FeatureStoreError, FeatureStoreWarning, InputError
 from featurestore.utils.progress import say
 
@@ -37,6 +37,17 @@ class Commands(TyperGroup):
             _refuse_repeats(command, ctx, rest)
         return name, command, rest
 
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        for title, names in command_groups(self.list_commands(ctx)).items():
+            commands: dict[str, Any] = {name: self.get_command(ctx, name) for name in names}
+            with formatter.section(title):
+                formatter.write_dl([(name, item.get_short_help_str(200)) for name, item in commands.items()])
+
+
+class _App(typer.Typer):
+    def command(self, name: str | None = None, **settings: Any) -> Any:  # type: ignore[override]
+        return super().command(name, cls=GroupedCommand, **settings)
+
 
 def _refuse_repeats(command: Any, parent: Any, arguments: list[str]) -> None:
     """Parse once as if every flag took a list. Other mistakes are left for the real parse to report."""
@@ -59,7 +70,7 @@ def _refuse_repeats(command: Any, parent: Any, arguments: list[str]) -> None:
 
 
 def new_app(description: str | None = None, cls: type[Commands] = Commands, **settings: Any) -> typer.Typer:
-    return typer.Typer(
+    return _App(
         cls=cls,
         help=description,
         no_args_is_help=True,
@@ -72,14 +83,8 @@ def new_app(description: str | None = None, cls: type[Commands] = Commands, **se
 
 
 def print_json(value: Any) -> None:
-    def finite(item: Any) -> Any:
-        if isinstance(item, dict):
-            return {str(key): finite(part) for key, part in item.items()}
-        if isinstance(item, list | tuple):
-            return [finite(part) for part in item]
-        return None if isinstance(item, float) and not math.isfinite(item) else item
-
-    print(json.dumps(finite(value), indent=1, default=str))
+    """NaN and infinities are null."""
+    print(json.dumps(json.loads(json.dumps(value, default=str), parse_constant=lambda _: None), indent=1))
 
 
 def run_app(app: typer.Typer, name: str) -> None:

@@ -43,7 +43,7 @@ app = new_app(cls=_Commands)
 
 @app.callback(invoke_without_command=True)
 def _root(version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False) -> None:
-    """Ask probe questions of stored hidden states. `ingest run` fills the store."""
+    """Fit and audit probes of stored hidden states. `ingest run` fills the store."""
     if version:
         print(__version__)
         raise typer.Exit
