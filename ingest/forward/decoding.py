@@ -153,6 +153,10 @@ class Decoder:
     def _batcher_of(self, row: Row) -> Batcher:
         if self._longest_continuous is None:
             is_right = self._is_continuous_right()
+            if not is_right:
+                self.say(
+                    "This model cannot be batched continuously, so its responses are written in lockstep."
+                )
             self._longest_continuous = (rescaled_past(self._anatomy.config) or math.inf) if is_right else 0
         return self._batchers[len(row.ids) > self._longest_continuous]
 
@@ -160,24 +164,26 @@ class Decoder:
         """Whether nothing rules it out, and two short rows get the states of a plain pass through it."""
         if not attention.can_tile(self._anatomy) or self_check.why_not_packed(self._anatomy.config, math.inf):
             return False
-        anatomy, ids, heard = self._anatomy, list(range(2, 18)), list[Any]()
+        anatomy, heard = self._anatomy, list[Any]()
+        ids = torch.linspace(0.1, 0.9, 8).mul(anatomy.config.vocab_size).long().tolist()
         trial = Continuous(anatomy, Limits(2**40, 8, 64))
         hook = Hook(anatomy.last_layer, "residual", lambda _, states: heard.append(states))
-        rows = [Row(_idle(), ids[:4:-1]), Row(_idle(), ids[:-1], [hook])]
+        rows = [Row(_idle(), ids[::-1]), Row(_idle(), ids[:4], [hook])]
         trial.waiting.extend(rows)
         try:
-            trial.step()
-            for row in rows:
-                row.ids.append(ids[-1])
-            trial.step()
+            for token in ids[4:]:
+                for row in rows:
+                    row.ids.append(token)
+                trial.step()
         except Exception as error:  # each architecture refuses in its own way
             if is_out_of_memory(error):
                 raise
             return False
         plain = anatomy.body(input_ids=torch.tensor([ids], device=self.device), use_cache=False)[0]
         self._continuous.token_bytes = trial.token_bytes
-        difference = self_check.difference(self.model, torch.cat(heard)[:, None], plain[0, :, None])
-        return difference <= self_check.tolerance(self.model)
+        # Rounding can move a token of nonsense far, whereas a fault moves all of the prompt, or all steps.
+        errors = self_check.errors(torch.cat(heard)[:, None], plain[0, :, None])
+        return bool(errors.sort().values[-3] <= self_check.tolerance(self.model))
 
 
 def _idle() -> Writer[None]:

@@ -62,16 +62,21 @@ def tolerance(model: Any) -> float:
     return TOLERANCE.get(model.dtype, TOLERANCE[torch.float32])
 
 
+def errors(found: Any, expected: Any) -> Any:
+    """For each of (rows, layers, width) states, the relative error at its worst layer."""
+    found, expected = found.float(), expected.float().to(found.device)
+    return ((found - expected).norm(dim=-1) / expected.norm(dim=-1).clamp_min(1e-30)).amax(dim=1)
+
+
 def difference(model: Any, found: Any, expected: Any) -> float:
     """The relative error by which (rows, layers, width) states are judged: that of the worst row.
 
     In a 16-bit mixture of experts, rounding sends a few tokens to other experts, and moves their states far. A
     wrong layout moves nearly all. So there it is the error within which three quarters of the rows lie.
     """
-    found, expected = found.float(), expected.float()
-    errors = ((found - expected).norm(dim=-1) / expected.norm(dim=-1).clamp_min(1e-30)).amax(dim=1)
+    by_row = errors(found, expected)
     may_flip = model.dtype.itemsize == 2 and expert_share(model.config) is not None
-    return float(errors.quantile(0.75, interpolation="lower") if may_flip else errors.max())
+    return float(by_row.quantile(0.75, interpolation="lower") if may_flip else by_row.max())
 
 
 @dataclass(frozen=True)
