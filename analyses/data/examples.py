@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import copy
 import re
+import shlex
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from analyses.data import columns
+from analyses.data import columns, duplicates
 from analyses.data.sequences import Runs, Sequences
 from analyses.data.targets import Binary, Target, require_one_value
 from analyses.utils.arrays import Array
@@ -23,10 +24,12 @@ from featurestore.catalog import slices
 from featurestore.catalog.database import quoted
 from featurestore.catalog.snapshot import Snapshot
 from featurestore.errors import Caution, InputError, listing
+from featurestore.probes import SavedProbe
 from featurestore.query import Fitting
 from featurestore.selection import LocalSelection, chosen_rows
 from featurestore.storage.datasets import Dataset
 from featurestore.utils import labels as spelling
+from featurestore.utils.hashing import text_hash
 from featurestore.utils.token_kinds import token_kind
 
 _OPPOSITE = {"error": "true", "true": "error"}
@@ -43,11 +46,20 @@ class Slice:
     unlabelled: Array
 
 
-def _codes(values: pa.ChunkedArray) -> tuple[Array, pa.Array]:
-    """A number for each value, in the values' own order and -1 for null, and the distinct values."""
-    distinct = pc.unique(values).drop_null()
-    distinct = distinct.take(pc.sort_indices(distinct))
-    return pc.index_in(values, distinct).fill_null(-1).to_numpy().astype(np.int64), distinct
+def _require_one_dataset(datasets: Sequence[Dataset], names: Sequence[str]) -> None:
+    """Positions and steps that name no dataset must be of the same one as the others."""
+    pieces = dict.fromkeys(piece.strip() for name in names for piece in name.split(","))
+    terms = {piece: slices.resolve(datasets, piece)[0] for piece in pieces}
+    parts = {piece: term.dataset.name for piece, term in terms.items() if term.column in ("position", "step")}
+    named = {dataset for piece, dataset in parts.items() if ":" in piece}
+    unnamed = {
+        piece: dataset for piece, dataset in parts.items() if ":" not in piece and dataset not in named
+    }
+    if unnamed and len(set(parts.values())) > 1:
+        raise InputError(
+            f"These slices lie in different datasets: {listing(f'{p} in {d}' for p, d in parts.items())}. "
+            f"If that is meant, write {listing(f'{d}:{p}' for p, d in unnamed.items())}."
+        )
 
 
 def but_last(layers: list[int], last: int | None) -> list[int]:
@@ -78,12 +90,15 @@ class Examples:
         group_by: str | None,
         counts_chains: bool = False,
         task: str = "binary",
+        probe_means: str | None = None,
     ) -> None:
         self.snapshot, self.target_name = snapshot, target
         chosen = {
             key: dict(chosen_rows(snapshot, key[0], dataset, model, None, key[1]))
             for key in dict.fromkeys(wanted)
         }
+        if dataset is None:
+            _require_one_dataset(slices.narrow(snapshot.datasets, None, model), [name for name, _ in chosen])
         for (name, _), parts in chosen.items():
             chains = (pc.unique(snapshot.examples(d)["chain_id"].take(rows)) for d, rows in parts.items())
             execution.admit(
@@ -101,7 +116,7 @@ class Examples:
         self.last_layer: int | None = self.datasets[0].states.last_layer
 
         self.flipped = {d.name for d in slices.narrow(snapshot.datasets, flip, None)} if flip else set()
-        self._check_meanings()
+        self._require_same_meaning(probe_means)
         starts = dict(zip(self.datasets, np.cumsum([0, *sizes]), strict=False))
         members = {
             key: np.sort(np.concatenate([starts[dataset] + part for dataset, part in parts.items()]))
@@ -111,7 +126,12 @@ class Examples:
             if not len(rows):
                 raise InputError(f"No row of {name!r} meets the condition {where!r}. Loosen it.")
         self.target, self.cautions = self._read_target(task, np.concatenate(list(members.values())))
-        self.groups, self.group_names = _codes(self._group_ids(group_by))
+        self.given_groups, self.group_names = duplicates.codes(self._group_ids(group_by))
+        # An ingest's states are the same just where its tokens are, so only states made elsewhere are read.
+        keys = self.key_table(None if all(d.states.prompt for d in self.datasets) else self.layers()[-1])
+        numbers = [duplicates.codes(column)[0] for column in keys.columns]
+        self.groups = duplicates.joined_groups(self.given_groups, numbers, self.dataset_index)
+        self.keys = np.column_stack(numbers[:-1])  # one equal state among a chain's makes no copy of it
 
         self.slices: dict[SliceKey, Slice] = {}
         for key, parts in chosen.items():
@@ -176,7 +196,7 @@ class Examples:
         pooled.sequences, pooled.made_of, pooled.slices = sequences, self, {}
         pooled.is_whole = np.array([key in whole for key in numbers])
         pooled.meta, pooled.target = self.meta.take(sequences.last), self.target.take(rows).pooled(runs)
-        for name in ("dataset_index", "groups", "chains", "texts"):
+        for name in ("dataset_index", "groups", "given_groups", "chains", "keys"):
             setattr(pooled, name, getattr(self, name)[sequences.last])
         is_mixed = runs.max(self.groups[rows] != runs.spread(pooled.groups))
         for key, part in self.slices.items():
@@ -205,17 +225,23 @@ class Examples:
         means = dataset.metadata.label_means if of_label or self.target_name == "label" else self.target_name
         return _OPPOSITE.get(means, f"not {means}") if dataset.name in self.flipped else means
 
-    def _check_meanings(self) -> None:
+    def _require_same_meaning(self, probe_means: str | None) -> None:
+        """Refuse labels that mean the opposite of each other, or of a saved probe's."""
         # A target made from the label has the label's opposite meanings too, unless it tells the datasets apart.
         words = set(re.findall(r"\w+", self.target_name.lower()))
         of_label = "label" in words and "dataset" not in words
-        by_meaning = {self.meaning(dataset, of_label): dataset.name for dataset in self.datasets}
-        if set(_OPPOSITE) <= set(by_meaning):
-            raise InputError(
-                f"Label 1 means error in {by_meaning['error']} and true in {by_meaning['true']}"
-                f"{', after the flip' if self.flipped else ''}, so an AUC would read backwards. "
-                f"Invert one of them: --flip {by_meaning['true']} (flip= in Python)."
-            )
+        meanings = {dataset.name: self.meaning(dataset, of_label) for dataset in self.datasets}
+        if not set(_OPPOSITE) <= {*meanings.values(), probe_means}:
+            return
+        wanted = probe_means if probe_means in _OPPOSITE else "error"
+        opposed = {name for name, means in meanings.items() if means == _OPPOSITE[wanted]}
+        flips = ",".join(sorted(self.flipped ^ opposed))
+        facts = [f"{means} in {name}" for name, means in meanings.items()]
+        raise InputError(
+            f"Label 1 means {f'{probe_means} to the probe, ' if probe_means else ''}{', '.join(facts)}"
+            f"{', after the flip' if self.flipped else ''}, so an AUC would read backwards. "
+            + (f"Pass --flip {shlex.quote(flips)} (flip= in Python)." if flips else "Leave --flip out.")
+        )
 
     def _evaluate(self, dataset: Dataset, expression: str) -> list[Any]:
         is_column = expression in dataset.metadata.extra_types
@@ -309,16 +335,45 @@ class Examples:
         return pa.chunked_array(parts, pa.string())
 
     def _within_dataset(self, column: str) -> Array:
-        codes, distinct = _codes(self.meta[column])
+        codes, distinct = duplicates.codes(self.meta[column])
         return np.unique(self.dataset_index * (len(distinct) + 1) + codes + 1, return_inverse=True)[1]
 
     @cached_property
     def chains(self) -> Array:
         return self._within_dataset("chain_id")
 
-    @cached_property
-    def texts(self) -> Array:
-        return _codes(self.meta["text_hash"])[0]
+    def key_table(self, layer: int | None) -> pa.Table:
+        targets = np.nan_to_num(self.target.values)
+        return pa.concat_tables(
+            duplicates.keys_of(self.snapshot, dataset, targets[self.dataset_index == index], layer)
+            for index, dataset in enumerate(self.datasets)
+        )
+
+    def repeats(self, rows: Array, others: Array) -> Array:
+        """Whether each of the rows has the text, states or question of one of the others."""
+        return np.any([(key[rows] >= 0) & np.isin(key[rows], key[others]) for key in self.keys.T], axis=0)
+
+    def hashes(self, rows: Array, layer: int) -> Array:
+        """(keys, rows), by which a saved probe of this layer knows its training rows again. 0 is none."""
+        stored, rows = self.stored, self.sequences.last[rows] if self.sequences else rows
+        keys = stored.key_table(layer).drop_columns("state").take(rows).to_pydict()
+        owners = [self.datasets[index].metadata.fingerprint for index in stored.dataset_index[rows]]
+        places = zip(keys["text"], owners, stored.integers("row")[rows], strict=True)
+        keys["text"] = [text or f"{owner}:{row}" for text, owner, row in places]
+        groups = [stored.meta["group_id"].take(rows), self.group_names.take(stored.given_groups[rows])]
+
+        @cache
+        def hashed(kind: str, value: object) -> int:
+            """52 bits, which JSON readers keep exactly."""
+            return 0 if value is None else int(text_hash(f"{kind}:{value}")[:13], 16)
+
+        kinds = [*(("group", names.to_pylist()) for names in groups), *keys.items()]
+        return np.array([[hashed(kind, value) for value in values] for kind, values in kinds])
+
+    def seen_by(self, probe: SavedProbe, rows: Array) -> Array:
+        """Whether each row shares a group, text, states or question with the probe's training rows."""
+        layer = probe.layer if probe.layer in self.layers() else self.layers()[-1]
+        return np.asarray(np.isin(self.hashes(rows, layer), probe.seen[probe.seen != 0]).any(axis=0))
 
     def mean_index(self, center: str) -> Array:
         """For each row, which mean is subtracted from it."""

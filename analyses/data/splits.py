@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -20,7 +21,7 @@ from featurestore.query import Question
 from featurestore.storage.datasets import Dataset
 
 HELD_OUT = -1  # the fold of a row that is scored by a probe on the whole train slice
-_STOPPING_ONE_IN = 6
+_STOPPING_SHARE = 1 / 6
 
 
 @dataclass(frozen=True, eq=False)
@@ -240,14 +241,13 @@ class Splitter:
     def _without_repeats(
         self, train: Slice, test: Slice, rows: Array, folds: Array, fits: dict[int, Fit], both_classes: bool
     ) -> Pair:
-        texts, kept = self.examples.texts, np.ones(len(rows), dtype=bool)
+        kept = np.ones(len(rows), dtype=bool)
         for fold, fit in fits.items() if self.options.split == "groups" else ():
-            own = np.flatnonzero((folds == fold) & (texts[rows] >= 0))
-            kept[own] = ~np.isin(texts[rows[own]], texts[fit.rows])
+            kept[folds == fold] = ~self.examples.repeats(rows[folds == fold], fit.rows)
         if (both_classes and not kept.all()) or not kept.any():
             self.examples.target.take(rows[kept]).require_variation(
-                f"Once the {(~kept).sum()} rows whose text is also trained on are dropped, {test.name!r}",
-                "Choose slices with different texts, or groups that keep each text whole.",
+                f"Once the {(~kept).sum()} rows that repeat a training row are dropped, {test.name!r}",
+                "Choose slices with different texts, states and questions, or groups that keep each of those whole.",
             )
         fits = {fold: fit for fold, fit in fits.items() if (folds[kept] == fold).any()}
         return Pair(train, test, rows[kept], folds[kept], fits, int((~kept).sum()))
@@ -267,11 +267,8 @@ class Splitter:
         if not self.options.erase_on:
             return np.intersect1d(fit.rows, concept.rows)
         examples, asked = self.examples, dict(self.options)
-        groups, texts, trained = (
-            examples.groups,
-            examples.texts,
-            np.isin(examples.groups, examples.groups[fit.train.rows]),
-        )
+        groups = examples.groups
+        trained = np.isin(groups, groups[fit.train.rows])
         scored = [fit.tested.rows] if fit.tested else []
         is_cross_fit = any(trained[rows].any() for rows in scored)
         if control := examples.slices.get((asked.get("control", ""), asked.get("control_where"))):
@@ -280,7 +277,7 @@ class Splitter:
         is_barred = is_scored & (not is_cross_fit)
         if fit.without:
             is_barred |= (is_scored | trained) & np.isin(self.folds(fit.train), list(fit.without))
-        is_barred |= (texts >= 0) & np.isin(texts, texts[is_barred])
+        is_barred |= examples.repeats(np.arange(len(examples)), np.flatnonzero(is_barred))
         if fit.subset:
             is_barred |= trained & ~fit.subset.is_kept
         return concept.rows[~is_barred[concept.rows]]
@@ -295,10 +292,12 @@ class Splitter:
         return weights / weights.mean()
 
     def stopping_rows(self, rows: Array, labels: Array) -> Array:
-        """Which of a fit's rows are held out to stop its training: whole groups, with their share of each class.
+        """Which of a fit's rows are held out to stop its training. None, where that would not give both classes."""
+        is_held = self.held_out(rows, labels, _STOPPING_SHARE)
+        return is_held & (len(np.unique(labels[is_held])) > 1)
 
-        There are none where that would not give both classes.
-        """
+    def held_out(self, rows: Array, labels: Array, share: float) -> Array:
+        """Which of the rows lie in a seeded share of their groups, with that share of each binary label."""
         groups, index = np.unique(self.examples.groups[rows], return_inverse=True)
         kinds = sum((1 + label) * (np.bincount(index, labels == label) > 0) for label in (0, 1))
         is_held, order = (
@@ -307,8 +306,8 @@ class Splitter:
         )
         for kind in np.unique(kinds):
             own = order[np.asarray(kinds)[order] == kind]
-            is_held[own[: min(-(-len(own) // _STOPPING_ONE_IN), len(own) - 1)]] = True
-        return is_held[index] & (len(np.unique(labels[is_held[index]])) > 1)
+            is_held[own[: min(math.ceil(share * len(own)), len(own) - 1)]] = True
+        return is_held[index]
 
     def fold_map(self, pair: Pair) -> dict[str, int]:
         """The fold of each group on either side; with split=rows, of each `dataset:row`."""
@@ -321,7 +320,7 @@ class Splitter:
                 for r in examples.meta.select(["dataset", "row"]).take(rows).to_pylist()
             ]
         else:
-            groups, first = np.unique(examples.groups[rows], return_index=True)
+            groups, first = np.unique(examples.given_groups[rows], return_index=True)
             names, rows = examples.group_names.take(groups).to_pylist(), rows[first]
         return dict(zip(names, self.folds(pair.train)[rows].tolist(), strict=True))
 
@@ -376,8 +375,8 @@ class Splitter:
             found += self._untrained(pair) + self._unerased(pair)
             if pair.n_dropped:
                 message = (
-                    f"{pair.n_dropped} rows of {pair.test.name} were dropped because their text is among their "
-                    f"probe's training rows from {pair.train.name}."
+                    f"{pair.n_dropped} rows of {pair.test.name} were dropped because they repeat the text, states or "
+                    f"question of their probe's training rows from {pair.train.name}."
                 )
                 found.append(Caution(WarningCode.TRAINED_ROWS_LEFT_OUT, message))
         return found

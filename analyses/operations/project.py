@@ -10,7 +10,6 @@ import pyarrow as pa
 
 from analyses.data.examples import Examples
 from analyses.data.features import HiddenStates
-from analyses.data.seen import row_hashes
 from analyses.results import Axes, ProjectResult
 from analyses.solvers.lapack import gram, top_eigenpairs
 from analyses.utils.arrays import Array
@@ -93,7 +92,7 @@ def _probe_cautions(examples: Examples, probe: SavedProbe, rows: Array, layers: 
     for dataset in examples.datasets:
         check_space(probe, dataset.model, dataset.space)
     found = []
-    if seen := int(np.isin(row_hashes(examples, rows), probe.seen).any(axis=0).sum()):
+    if seen := int(examples.seen_by(probe, rows).sum()):
         message = (
             f"{seen} of the {len(rows)} rows share a group or a text with the probe's training rows. A probe can "
             "part those by any labels, so draw other rows to judge it."

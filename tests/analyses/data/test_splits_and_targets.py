@@ -196,15 +196,15 @@ def test_spread_over_seeds(planted):
 
 
 def test_a_reversed_score_is_explained(tmp_path):
-    """Each state is seen twice, in neighbouring groups and with opposite labels."""
+    """Each state is seen twice with a little noise, in neighbouring groups and with opposite labels."""
     store, rows = featurestore.open(tmp_path, create=True), np.arange(200)
     cities = (rows + 1) // 2 % 100
-    states = np.random.default_rng(0).normal(size=(100, 128))[cities]
+    states = np.random.default_rng(0).normal(size=(100, 128))[cities] + 0.01 * noise(200, 128, seed=1)
     add(store, "d", states, label=rows % 2, group_id=rows // 2, city=cities)
     leaky = analyses.auc(store, layer=0, train="d")
     assert leaky.auc < 0.2
     assert "opposite label" in leaky.warnings[-1]
-    assert analyses.auc(store, layer=0, train="d", group_by="city").auc == 0.5
+    assert analyses.auc(store, layer=0, train="d", group_by="city").auc == pytest.approx(0.5, abs=0.02)
 
 
 def test_a_leak_by_rows_is_explained(real):
@@ -233,7 +233,7 @@ def test_different_tokens_and_templates_are_warned_about(real):
         ({"train_where": "nonsense >"}, InputError, "SQL failed"),
         ({"group_by": "row % 3"}, InputError, "too few groups"),
         ({"group_by": "NULL"}, InputError, "group_by is empty"),
-        ({"train": "chains", "group_by": "step"}, InputError, "text is also trained on"),
+        ({"train": "chains", "group_by": "step"}, InputError, "repeat a training row"),
         ({"flip": "nothing"}, NotFoundError, "No dataset"),
         ({"features": "tokens"}, NotFoundError, "ingest lens --dataset chains"),
         ({"probe": "lda", "C": 2}, InputError, "C applies only"),
