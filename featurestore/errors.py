@@ -77,6 +77,7 @@ class WarningCode(StrEnum):
     NOT_CONVERGED = auto()
     LEVELS_DIFFER = auto()
     FPR_VARIES_WITH_LENGTH = auto()
+    THRESHOLD_NOT_HELD_OUT = auto()
     TOKEN_CHOICE_LIMITED = auto()
     # How a target was read, or a concept erased
     TASK_ASSUMED = auto()

@@ -30,7 +30,7 @@ def _flagging_facts(saved: SavedProbe) -> dict[str, str]:
     from featurestore.probes.saved import flagging
 
     threshold, fpr, calibration = flagging(saved)
-    bound = "" if saved.fpr_bound is None else f"; at most {saved.fpr_bound:.1%}, with 95% confidence"
+    bound = "" if saved.threshold_cautions() else f"; at most {saved.fpr_bound:.1%}, with 95% confidence"
     unit = "chains" if saved.per == "chain" else "rows"
     facts = {
         "1 means": saved.label_means,
@@ -67,9 +67,7 @@ def _describe(saved: SavedProbe, json: bool) -> None:
         print(f"{key:12} {visible(value)}")
     keys = ["value", "ci_low", "ci_high", *["chance"] * (saved.task != "binary")]
     rows = [[name, *map(own.get, keys)] for name, own in saved.metrics.items()]
-    print("\n" + columns_text([f"out of fold, by {saved.level}", *keys], rows))
-    if saved.metrics[saved.metric].get("ci_low") is not None:
-        print("95% intervals resample the test rows under fixed probes.")
+    print("\n" + columns_text([f"held out, by {saved.level}", *keys], rows))
     if saved.by_length:
         print("\nBy the number of rows read in a chain:\n" + text_table(saved.by_length))
 
@@ -83,7 +81,7 @@ def fit(
     json: JsonOption = False,
     **options: Any,
 ) -> None:
-    """Fit a probe on a whole slice, and save it in the store."""
+    """Fit a probe on a slice, and save it in the store."""
     _describe(analyses.fit_probe(store, name, replace=replace, **options), json)
 
 
@@ -117,7 +115,7 @@ def show_probe(name: str, store: StoreOption = None, json: JsonOption = False) -
     """Show a probe's model, training slice, metrics and threshold."""
     saved = featurestore.open(store).probes[name]
     _describe(saved, json)
-    for warning in saved.warnings:
+    for warning in saved.warnings + [caution.message for caution in saved.threshold_cautions()]:
         say(f"Warning: {warning}")
 
 

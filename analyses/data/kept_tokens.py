@@ -7,7 +7,7 @@ import numpy as np
 from analyses.data.examples import Examples, Slice
 from featurestore.catalog import slices
 from featurestore.catalog.catalog_file import literal
-from featurestore.errors import Caution, WarningCode
+from featurestore.errors import Caution, InputError, WarningCode
 from featurestore.probes.token_choice import TokenChoice, conjuncts
 from featurestore.query import Fitting
 
@@ -23,12 +23,12 @@ def _named_parts(part: Slice) -> list[str]:
     return [" OR ".join(dict.fromkeys(f"{term.column} = {literal(str(term.value))}" for term in terms))]
 
 
-def kept_tokens(examples: Examples, part: Slice, options: Fitting) -> tuple[str | None, list[Caution]]:
-    """The `token_where` of a probe that is fitted on this slice."""
+def kept_tokens(examples: Examples, part: Slice, options: Fitting) -> tuple[str | None, bool, list[Caution]]:
+    """The `token_where` of a probe that is fitted on this slice, and whether unfinished text can be read so."""
     reads_every = any(dataset.states.prompt.get("read") == "every" for dataset in part.datasets)
     if not (options.scores_chains or reads_every):
-        return None, []
-    stored, kept, cautions = examples.stored, [], []
+        return None, True, []
+    stored, kept, is_thinned = examples.stored, [], False
     used = np.isin(stored.chains, examples.chains[part.rows])
     conditions = conjuncts(options.train_where) if options.train_where else []
     for condition in conditions + (_named_parts(part) if options.scores_chains else []):
@@ -37,19 +37,17 @@ def kept_tokens(examples: Examples, part: Slice, options: Fitting) -> tuple[str 
             meets = np.array(stored.values(f"(\n{condition}\n)::BOOLEAN IS TRUE"))
             if meets[used].all():  # it leaves out whole chains or nothing
                 continue
-        if "row" in choice.columns or (choice.why_not() and not options.scores_chains):
-            message = (
-                f"{condition} chose among the tokens that the probe was trained on, but means nothing for new text, "
-                "so it will not be applied there. Choose tokens by role, reasoning or from_end."
+        if "row" not in choice.columns:
+            kept.append(f"(\n{condition}\n)" if "--" in condition else f"({condition})")
+        elif options.scores_chains or dict(options).get("per") == "chain":
+            raise InputError(
+                f"{condition} leaves out some tokens of a chain, and new text cannot be read in the same way. "
+                "Choose whole chains by chain_id, or tokens by role, reasoning or from_end."
             )
-            cautions.append(Caution(WarningCode.TOKEN_CHOICE_LIMITED, message))
         else:
-            kept.append(condition)
-    where = (
-        kept[0]
-        if len(kept) == 1
-        else " AND ".join(f"(\n{own}\n)" if "--" in own else f"({own})" for own in kept)
-    )
-    if reason := TokenChoice(where).why_not(live=reads_every):
-        cautions.append(Caution(WarningCode.TOKEN_CHOICE_LIMITED, reason))
-    return where or None, cautions
+            is_thinned = True
+    where = kept[0][1:-1].strip() if len(kept) == 1 else " AND ".join(kept)
+    choice = TokenChoice(where)
+    reason = choice.why_not(live=reads_every)
+    cautions = [Caution(WarningCode.TOKEN_CHOICE_LIMITED, reason)] if reason else []
+    return where or None, not (is_thinned or choice.why_not(live=True)), cautions

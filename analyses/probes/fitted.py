@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
-from scipy.linalg import block_diag
 
 from analyses.data.features import Features, TokenProbabilities, TokenStates
 from analyses.solvers.panels import row_panels
@@ -94,26 +93,6 @@ class NetworkProbe:
 
     def score(self, raw: Array) -> Array:
         return self.scorer.rows(raw)
-
-    @classmethod
-    def mean_of(cls, probes: Sequence[NetworkProbe]) -> NetworkProbe:
-        """Networks with hidden layers side by side, as one whose score is the mean of theirs.
-
-        A network that is trained anew has an offset of its own, so a threshold from others would not fit it.
-        """
-        aggregate, layers = probes[0].scorer.aggregate, []
-        for index, same in enumerate(zip(*(probe.scorer.layers for probe in probes), strict=True)):
-            weights, biases = zip(*same, strict=True)
-            layers.append(
-                Layer(block_diag(*weights) if index else np.vstack(weights), np.concatenate(biases))
-            )
-        weight, bias = (own / len(probes) for own in layers.pop())
-        last = (
-            Layer(weight, bias)
-            if aggregate == "multimax"
-            else Layer(weight.sum(axis=0)[None], bias.sum()[None])
-        )
-        return cls(Scorer((*layers, last), aggregate=aggregate))
 
 
 @dataclass(frozen=True, eq=False)

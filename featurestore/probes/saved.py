@@ -25,7 +25,7 @@ from pydantic import (
     model_validator,
 )
 
-from featurestore.errors import InputError, WarningCode
+from featurestore.errors import Caution, InputError, WarningCode
 from featurestore.probes.aggregates import Doubles
 from featurestore.probes.fields import HEADLINES, ByLength, Metrics, Prompt, Source, Training, headed
 from featurestore.probes.scorer import Layer, RunningScore, Scorer, Trace
@@ -100,7 +100,8 @@ class SavedProbe(BaseModel):
     )
     fpr: float | None = Field(gt=0, lt=1)
     fpr_bound: float | None = Field(
-        None, description="With 95% confidence, a threshold's true false-positive rate is below this."
+        None,
+        description="With 95% confidence, both thresholds' true false-positive rates are below this, unless `threshold_cautions` objects.",
     )
     by_length: ByLength = Field([], description="Out-of-fold figures for chains of each range of lengths.")
     per: Literal["step", "chain"]
@@ -248,6 +249,33 @@ class SavedProbe(BaseModel):
     def running(self) -> RunningScore:
         """A new chain, whose `push(state)` gives its score so far. Compare that with `live_threshold`."""
         return RunningScore(self.scorer)
+
+    def threshold_for(self, repeated: bool) -> float:
+        """The threshold for a text that is tested once, or for one that is tested again and again as it grows.
+
+        Raises:
+            InputError: If the probe has none for that reading. The other one would not keep its rate.
+        """
+        threshold = flagging(self).threshold
+        if not repeated:
+            return threshold
+        if self.live_threshold is None:
+            raise InputError(
+                f"Probe {self.name!r} has no live threshold, and its usual one would flag too many clean texts that "
+                "are tested again and again. Score the finished text, or fit a probe on clean chains with several "
+                "rows each, such as those of --read every."
+            )
+        return self.live_threshold
+
+    def threshold_cautions(self) -> list[Caution]:
+        """A warning if its thresholds were set on other probes' scores, as releases up to 0.2.0 set them."""
+        if self.threshold is None or "n_held_out" in self.training:
+            return []
+        message = (
+            f"Probe {self.name!r} has its threshold and probabilities from cross-validation's probes, so it may flag "
+            "more negatives than its fpr and fpr_bound say. Fit it again with `probe fit --replace`."
+        )
+        return [Caution(WarningCode.THRESHOLD_NOT_HELD_OUT, message)]
 
     def probability(self, scores: Doubles) -> Doubles:
         """The calibrated chance of label 1, at the training data's class balance.

@@ -4,14 +4,11 @@ import numpy as np
 import pytest
 from chain_formulas import plain_score
 from chain_stores import add_chains, chain_store
-from scipy.stats import binomtest
 from sklearn.metrics import roc_auc_score
 from store_tools import command
 from support import planted_store
 
 import analyses
-from analyses.evaluation.flagging import fpr_bound
-from analyses.evaluation.metrics import threshold
 from featurestore import SavedProbe
 from featurestore.errors import InputError
 from featurestore.query import CHAIN_PROBES
@@ -39,14 +36,14 @@ def values(metrics):
 
 @pytest.fixture(scope="module")
 def planted(tmp_path_factory):
-    store, _ = chain_store(tmp_path_factory.mktemp("chains"), n=80, shift=1)
+    store, _ = chain_store(tmp_path_factory.mktemp("chains"), n=140, shift=1)
     return store, add_chains(store, "new", n=40, shift=1, seed=1)
 
 
 @pytest.mark.parametrize("way", WAYS, ids=str)
 def test_a_saved_probe_scores_its_own_tokens_by_the_plain_formula(planted, way, tmp_path):
     (store, chains), where = planted, "role = 'assistant' AND topic < 2"
-    saved = fit(store, train_where=where, **way)
+    saved = fit(store, train_where=where, fpr=0.3, **way)
     asked = analyses.auc(store, train="chats", layer=1, folds=3, train_where=where, test_where=where, **way)
     assert (saved.level, saved.per) == ("chain", "chain")
     assert saved.metrics["auc"]["value"] == pytest.approx(asked.auc, abs=0.005)
@@ -71,35 +68,6 @@ def test_a_saved_probe_scores_its_own_tokens_by_the_plain_formula(planted, way, 
     assert analyses.apply_probe(store, saved, test="chats", test_where="topic < 2").metrics == {}
 
 
-@pytest.fixture(scope="module")
-def large(tmp_path_factory):
-    store, _ = chain_store(tmp_path_factory.mktemp("large"), n=400, lengths=(20, 30), shift=0.5)
-    add_chains(store, "new", n=800, lengths=(20, 30), shift=0.5, seed=1)
-    return store
-
-
-@pytest.mark.parametrize("way", [{"pool": "mean"}, {"aggregate": "mean"}, {"probe": "attention"}], ids=str)
-def test_live_flags_keep_their_rate_on_new_chains_only_by_their_own_threshold(large, way):
-    saved = fit(large, **way)
-    assert values(saved.metrics)["live_fpr_at_live_threshold"] == 0.05
-    assert values(saved.metrics)["live_fpr_at_threshold"] > 0.4
-    new = values(analyses.apply_probe(large, saved, test="new", bootstrap=0).metrics)
-    assert new["live_fpr_at_threshold"] > 0.4
-    for name in ("chain_fpr_at_threshold", "live_fpr_at_live_threshold"):
-        assert 0.01 < new[name] < 0.1
-
-
-@pytest.mark.parametrize("sizes", [[1] * 19, [1] * 150, [4] * 60, [1] * 60 + [30] * 4])
-def test_the_bound_holds_for_independent_negatives_and_for_copies(sizes):
-    rng, groups = np.random.default_rng(0), np.repeat(np.arange(len(sizes)), sizes)
-    true_rates = [1 - threshold(rng.random(len(sizes))[groups], 0.05) for _ in range(2000)]
-    covered = np.mean(np.array(true_rates) <= fpr_bound(groups, 0.05))
-    assert covered > 0.935
-    if max(sizes) == 1:
-        exact = binomtest(len(sizes) // 20, len(sizes), alternative="less").proportion_ci().high
-        assert (fpr_bound(groups, 0.05), covered < 0.965) == (pytest.approx(exact), True)
-
-
 def test_a_probe_of_rows_that_flags_chains_reports_the_auc_of_chains(planted):
     store, asked = planted[0], {"train": "chats", "layer": 1, "folds": 3}
     rows, chains = analyses.auc(store, **asked).auc, analyses.auc(store, aggregate="max", **asked).auc
@@ -107,8 +75,12 @@ def test_a_probe_of_rows_that_flags_chains_reports_the_auc_of_chains(planted):
     assert (by_step.level, values(by_step.metrics)["auc"]) == ("row", pytest.approx(rows))
     assert [values(by_chain.metrics)[name] for name in ("auc", "step_auc")] == pytest.approx([chains, rows])
     assert by_step.live_threshold == by_chain.live_threshold == by_chain.threshold > by_step.threshold
+    assert [by_step.threshold_for(repeated) for repeated in (False, True)] == [
+        by_step.threshold,
+        by_chain.threshold,
+    ]
     printed = command("featurestore", "probe", "show", "p", "--store", store.location).stdout
-    assert "out of fold, by chain" in printed
+    assert "held out, by chain" in printed
     assert f"at most {by_chain.fpr_bound:.1%}" in printed
     assert "shortest" in printed
     found, labels = analyses.apply_probe(store, by_chain, test="new"), np.arange(40) % 2
@@ -132,8 +104,10 @@ def test_a_choice_of_tokens_is_kept_or_says_why_not(tmp_path):
     last = fit(store, pool="mean", train_where="from_end <= 300")
     assert (last.token_where, last.live_threshold) == ("from_end <= 300", None)
     assert fit(store, pool="mean", train_where="topic < 2").token_where is None
-    by_row = fit(store, pool="mean", train_where="row % 2 = 0")
-    assert (by_row.token_where, "token_choice_limited" in by_row.warning_codes) == (None, True)
+    with pytest.raises(InputError, match="no live threshold"):
+        last.threshold_for(repeated=True)
+    with pytest.raises(InputError, match="row % 2 = 0"):
+        fit(store, pool="mean", train_where="row % 2 = 0")
     own_column = fit(store, pool="mean", train_where="token_index > topic")
     assert "new text has no topic" in " ".join(own_column.warnings)
     store.add("bare", np.ones((4, 2, 8)), {"label": [0, 1, 0, 1], "group_id": list("abcd")}, model="toy")

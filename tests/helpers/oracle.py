@@ -9,6 +9,12 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from threadpoolctl import threadpool_limits
 
+from analyses.evaluation.experiment import Experiment
+from analyses.probe_fitting import held_out
+from analyses.utils.execution import Execution
+from featurestore.opening import open_repository
+from featurestore.query import EvaluateQuery, FitQuery
+
 
 def logistic(C=1.0, balanced=True, **settings):
     """A converged LogisticRegression. From scikit-learn 1.10 on, its penalty is `alpha`, which is 1 / C."""
@@ -60,3 +66,12 @@ def assert_scores(result, expected, tolerance=1e-3):
     """The AUC within 0.002, and each score within a share of the scores' spread."""
     assert result.auc == pytest.approx(roc_auc_score(result.scores["label"], expected), abs=0.002)
     assert np.abs(result.scores["score"].to_numpy() - expected).max() <= tolerance * expected.std()
+
+
+def fitted_rows(store, probe):
+    """Which of its slice's labelled rows, or pooled chains, a saved probe was fitted on."""
+    asked = FitQuery.of(probe.training["query"])
+    query = asked.model_dump(exclude={"fpr", "per"}) | {"test_where": asked.train_where}
+    query |= {"aggregate": "max"} if asked.per == "chain" and not asked.scores_chains else {}
+    experiment = Experiment(open_repository(store).snapshot(), EvaluateQuery.of(query), Execution())
+    return ~held_out(experiment, asked)[experiment.pair.train.rows]

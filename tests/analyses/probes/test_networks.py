@@ -15,7 +15,6 @@ from analyses.data.sequences import Runs
 from analyses.probes.descent import schedule
 from analyses.probes.descent.network import Networks
 from analyses.probes.family import family_named
-from analyses.probes.fitted import NetworkProbe
 from analyses.utils.execution import Execution
 from featurestore.probes.saved import weight_fields
 from featurestore.query import CHAIN_PROBES
@@ -58,14 +57,6 @@ def test_training_follows_the_plain_formula_and_its_slope(name):
         step = 1e-7 * rng.normal(size=gradient.shape)
         up, down = (loss([*raw[:part], raw[part] + sign * step, *raw[part + 1 :]]) for sign in (1, -1))
         assert (gradient * step).sum(axis=(1, 2)) == pytest.approx((up - down) / 2, rel=1e-4, abs=1e-13)
-
-
-@pytest.mark.parametrize("name", ["multimax", "mlp"])
-def test_networks_side_by_side_give_the_mean_of_their_scores(name):
-    each = [NetworkProbe(untrained(name, 3).scorer(index)) for index in range(3)]
-    states = np.random.default_rng(2).normal(size=(7 if name == "multimax" else 1, 6))
-    expected = np.mean([probe.scorer.trace(states).score for probe in each])
-    assert NetworkProbe.mean_of(each).scorer.trace(states).score == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("name", CHAIN_PROBES)
