@@ -11,17 +11,46 @@ if TYPE_CHECKING:
     from ingest.generation import generate
     from ingest.logit_lens import lens
     from ingest.monitor import Monitor, score
+    from ingest.monitoring.following import Event
+    from ingest.monitoring.live import Generation, LiveChain
+    from ingest.monitoring.records import Passage, ScoredChain, ScoredRead
+    from ingest.monitoring.results import Scored
+    from ingest.monitoring.watching import Watch
     from ingest.pipeline import run
     from ingest.steering import steer
 
-__all__ = ["Monitor", "check", "generate", "lens", "run", "score", "steer"]
+__all__ = [
+    "Event",
+    "Generation",
+    "LiveChain",
+    "Monitor",
+    "Passage",
+    "Scored",
+    "ScoredChain",
+    "ScoredRead",
+    "Watch",
+    "check",
+    "generate",
+    "lens",
+    "run",
+    "score",
+    "steer",
+]
 __getattr__, __dir__ = lazy_names(
     __name__,
     check="checking",
     run="pipeline",
     generate="generation",
     lens="logit_lens",
-    score="scoring",
-    Monitor="scoring",
+    score="monitor",
+    Monitor="monitor",
+    Scored="monitoring.results",
+    ScoredChain="monitoring.records",
+    ScoredRead="monitoring.records",
+    Passage="monitoring.records",
+    Event="monitoring.following",
+    LiveChain="monitoring.live",
+    Generation="monitoring.live",
+    Watch="monitoring.watching",
     steer="steering",
 )

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
-from featurestore.errors import FeatureStoreWarning, InputError
+from featurestore.errors import InputError, emit
 from featurestore.opening import StoreLike, open_local
 from featurestore.options import takes
 from featurestore.probes import SavedProbe
@@ -16,23 +16,28 @@ from ingest.forward.decoding import Decoder
 from ingest.forward.extractor import Extractor
 from ingest.models import probed_model
 from ingest.models.inference import require_head
-from ingest.models.loading import end_tokens
-from ingest.models.shapes import shape_of
-from ingest.monitoring import openings, texts
-from ingest.monitoring.finished import score_source
+from ingest.monitoring import inputs, openings
+from ingest.monitoring.finished import score_input
 from ingest.monitoring.following import Follower
-from ingest.monitoring.live import Generation, write
-from ingest.monitoring.reading import Reading
+from ingest.monitoring.live import Generation
+from ingest.monitoring.reading import Reading, check_applicable
+from ingest.monitoring.results import Scored
 from ingest.monitoring.watching import Watch
 from ingest.options import LiveOptions, MonitorOptions, ScoreOptions
-from ingest.scored import Scored
 
 
 class Monitor:
     """A saved probe with its model loaded, for scoring many texts. Use one from one thread at a time.
 
-    `probe` is a name in `store`, or a SavedProbe. `model` is needed only if the probe's own has moved, or was a
-    model in memory. Monitors of one model share its weights.
+    Args:
+        probe: A name in `store`, or a SavedProbe.
+        store: Where the probe is saved.
+        model: The probe's model, if it has moved or is already loaded. Monitors of one model share its weights.
+        tokenizer: That of a loaded model.
+        device: cpu, mps, cuda, cuda:N or spread. Default: best.
+
+    Raises:
+        InputError: If the model is not the probe's, or new text cannot be read as the probe's training rows were.
     """
 
     probe: SavedProbe
@@ -49,59 +54,80 @@ class Monitor:
         device: str | None = None,
     ) -> None:
         self.probe = probe if isinstance(probe, SavedProbe) else open_local(store).probes[probe]
-        if not self.probe.prompt:
-            raise InputError(
-                f"Probe {self.probe.name!r} was fitted on states made elsewhere, so it is not known where to read "
-                "new text. Make the states in the same way, and give them to store.probes[name].score."
-            )
+        check_applicable(self.probe)
         self.model, self.tokenizer = probed_model.load(self.probe, model, tokenizer, device)
         self._extractor = Extractor(self.model, [self.probe.layer], self.probe.site, None, say)
 
     @takes(ScoreOptions)
     def score(self, data: Any, **options: Any) -> Scored:
-        """Score a text, a conversation, token ids, a list of any one of those, or a file or table."""
+        """Score finished text, read as the probe's training rows were.
+
+        Args:
+            data: A text, a conversation, token ids, a list of any one of those, or a file or table.
+
+        Returns:
+            The scores, with one chain for each text.
+
+        Raises:
+            InputError: If any text cannot be read in that way. The message lists them.
+        """
         asked = ScoreOptions.of(options)
         reading = self._reading(asked)
-        return score_source(
-            texts.source_of(data, asked, reading), reading, self._extractor, asked.prompt_tokens
+        return score_input(
+            inputs.read_input(data, asked, reading), reading, self._extractor, asked.prompt_tokens
         )
 
     def score_text(self, text: str, read: str | None = None, roles: str | list[str] | None = None) -> Scored:
-        """Score a text, never taken for a file's name. For a probe of one-line statements, each line is one."""
+        """`score` of a text that is never taken for a file's name."""
         reading = self._reading(MonitorOptions.of({"read": read, "roles": roles}))
-        return score_source(texts.from_text(text, reading), reading, self._extractor, None)
+        return score_input(inputs.from_text(text, reading), reading, self._extractor, None)
 
     @takes(LiveOptions)
     def generate(self, prompt: Any, **options: Any) -> Generation:
-        """Let the model respond to a text or a conversation. Iterate over the result for each token and its score."""
+        """Let the model respond, and score each token as it is written.
+
+        Args:
+            prompt: A text or a conversation.
+
+        Returns:
+            The response, which is written as you iterate over its events.
+
+        Raises:
+            InputError: If the probe's read points are known only afterwards, or it has no live threshold.
+        """
         asked = LiveOptions.of(options)
         reading = self._live_reading(asked)
-        follower = Follower(openings.from_prompt(texts.prompt_of(prompt, reading), reading), reading)
-        for message in follower.warnings:
-            warnings.warn(message, FeatureStoreWarning, stacklevel=2)
-        steps = write(follower, reading, self._extractor.anatomy, Decoder(self.model, None, say), asked)
-        return Generation(follower, steps)
+        opening = openings.from_prompt(inputs.prompt_of(prompt), reading)
+        follower = Follower(opening, reading, stop_on_flag=asked.stop_on_flag)
+        emit(follower.warnings)
+        return Generation(follower, self._decoder, asked)
 
     @takes(MonitorOptions)
     def watch(self, prompts: Sequence[Any] = (), **options: Any) -> Watch:
         """Score what `monitor.model.generate` writes inside a `with` block.
 
-        The turns of a conversation are found from its token ids. Where they cannot be, give the list of `prompts`,
-        each a text or a conversation, and generate from `watch.inputs`.
+        Args:
+            prompts: Texts or conversations, which `watch.inputs` renders as in training. Without them, the turns
+                of a conversation are found from its token ids.
+
+        Returns:
+            The context manager, whose `chains` has each row of each call.
         """
         reading = self._live_reading(MonitorOptions.of(options))
         if not isinstance(prompts, list | tuple) or any(isinstance(p, dict) and "role" in p for p in prompts):
             prompts = [prompts]
-        known = [openings.from_prompt(texts.prompt_of(prompt, reading), reading) for prompt in prompts]
+        known = [openings.from_prompt(inputs.prompt_of(prompt), reading) for prompt in prompts]
         return Watch(reading, self._extractor.anatomy, known)
 
+    @cached_property
+    def _decoder(self) -> Decoder:
+        return Decoder(self.model, None, say)
+
     def _reading(self, asked: MonitorOptions) -> Reading:
-        config = self.model.config
-        ends = end_tokens(getattr(self.model, "generation_config", None), config, self.tokenizer)
-        return Reading(self.probe, self.tokenizer, shape_of(config), frozenset(ends), asked)
+        return Reading(self.probe, self.model, self.tokenizer, asked)
 
     def _live_reading(self, asked: MonitorOptions) -> Reading:
-        flagging(self.probe)  # live scores are there to be flagged
+        flagging(self.probe)  # refuses a probe that flags nothing
         require_head(self.model)
         if reason := self.probe.token_choice.why_not(live=True):
             raise InputError(reason)
@@ -119,11 +145,21 @@ def score(
     device: str | None = None,
     **options: Any,
 ) -> Scored:
-    """Load a saved probe's model, and score a text, a conversation, a list, a file or a table. See also `Monitor`."""
+    """Load a saved probe's model, and score finished text. For many calls, keep a `Monitor`.
+
+    Args:
+        data: A text, a conversation, token ids, a list of any one of those, or a file or table.
+        probe: A name in `store`, or a SavedProbe. The other arguments are those of `Monitor`.
+
+    Returns:
+        The scores, with one chain for each text.
+
+    Raises:
+        InputError: If any text cannot be read as the probe's training rows were.
+    """
     ScoreOptions.of(options)
     scored = Monitor(probe, store=store, model=model, tokenizer=tokenizer, device=device).score(
         data, **options
     )
-    for message in scored.warnings:
-        warnings.warn(message, FeatureStoreWarning, stacklevel=2)
+    emit(scored.warnings)
     return scored

@@ -8,9 +8,9 @@ import re
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
-from featurestore.options import LayerList, Options
+from featurestore.options import OR_LIST, LayerList, Options
 from featurestore.utils.labels import meaning
 
 READS = ("span", "step-end", "last", "every", "mean")
@@ -59,6 +59,12 @@ Roles = Annotated[list[str] | None, BeforeValidator(_split)]
 
 Droppable = Literal["system", "tools", "tool_calls", "reasoning", "text", "media"]
 
+Drop = Annotated[
+    list[Droppable] | None,
+    BeforeValidator(_split),
+    Field(description="What a chat may lose where the chat template has no place for it. Default: nothing."),
+]
+
 
 class FileOptions(Options):
     """How a file becomes rows."""
@@ -75,10 +81,7 @@ class FileOptions(Options):
 
 
 class _ChatOptions(FileOptions):
-    drop: Annotated[list[Droppable] | None, BeforeValidator(_split)] = Field(
-        None,
-        description="What a chat may lose where the chat template has no place for it. Default: nothing.",
-    )
+    drop: Drop = None
     choice_by: Literal["index0", "index1", "letter", "key", "text"] | None = Field(
         None, description="How the file names the right choice. Needed only where several ways fit."
     )
@@ -279,7 +282,9 @@ class GenerateOptions(IngestOptions):
 
 class SteerOptions(Options):
     probe: str = Field(description="The saved probe whose direction is added.")
-    test: str | None = Field(None, description="The slice to steer. Default: the probe's training slice.")
+    test: Annotated[str | None, OR_LIST] = Field(
+        None, description="The slice to steer. Default: the probe's training slice."
+    )
     test_where: str | None = Field(None, description="An SQL condition on those rows.")
     n: int = Field(100, ge=2, description="How many of its rows, as a seeded sample.")
     strengths: Annotated[list[float], Field(min_length=1, max_length=100), BeforeValidator(_split)] = Field(
@@ -299,16 +304,27 @@ class SteerOptions(Options):
 class MonitorOptions(Options):
     """Where a saved probe reads new text. Template and chat settings are the probe's own."""
 
+    model_config = ConfigDict(title="Where to read")
+
     read: Annotated[str | None, AfterValidator(_known_read)] = Field(
-        None, description="Where to read, such as every for each token. Default: as the probe was trained."
+        None,
+        description="Where to read, such as every for each token. Default: as in training. Any other gives no flags.",
     )
     roles: Roles = Field(
-        None, description="The chat turns to read, such as user,assistant. Default: as the probe was trained."
+        None,
+        description="The turns to read, such as user,assistant. Default: as in training. Any others give no flags.",
     )
+    drop: Drop = None
 
 
 class LiveOptions(MonitorOptions):
-    max_new_tokens: int = Field(200, ge=1, description="The most tokens that the model writes.")
+    model_config = ConfigDict(title="With --generate")
+
+    max_new_tokens: int = Field(
+        200,
+        ge=1,
+        description="The most tokens to write. An end token, a full context or a --stop of training ends it sooner.",
+    )
     stop_on_flag: bool = Field(False, description="Stop writing at the first flag.")
     temperature: float = Field(0.0, ge=0, description="Sampling temperature; 0 is greedy.")
     seed: int = Field(0, ge=0, lt=2**63, description="Seed for sampling.")
@@ -316,6 +332,8 @@ class LiveOptions(MonitorOptions):
 
 class ScoreOptions(MonitorOptions, _ColumnOptions):
     """How to understand text that is to be scored."""
+
+    model_config = ConfigDict(title="Reading the input")
 
     prompt_tokens: int | None = Field(
         None,

@@ -3,34 +3,33 @@
 from __future__ import annotations
 
 from collections import deque
-from typing import cast
 
 from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
 from featurestore.cli.common import print_json
-from ingest import highlighting
+from ingest.monitoring import highlighting
 from ingest.monitoring.following import Event
 from ingest.monitoring.live import Generation
 
 _SHOWN = 200  # tokens on the screen while it is redrawn
 
 
-def show(response: Generation, json: bool, colour: bool, tokens: bool) -> None:
+def show(response: Generation, json: bool, color: bool, tokens: bool) -> None:
     if json:
         deque(response, maxlen=0)
         return print_json(response.to_dict())
-    if colour:
-        _redraw(response)
+    if color and response.threshold is not None:
+        _redraw(response, response.threshold)
     else:
         print(f"{'score':>8}  flag  token")
         for event in response:
-            print(f"{_score(event):>8}  {'FLAG' * event.flagged:4}  {event.token!r}", flush=True)
+            print(f"{_score(event):>8}  {'FLAG' if event.flagged else '':4}  {event.token!r}", flush=True)
     scored = response.scored
-    print(*highlighting.as_lines(scored.chains[0], cast(float, scored.threshold), colour), sep="\n")
+    print(*highlighting.as_lines(scored.chains[0], scored.threshold if color else None), sep="\n")
     if tokens:
-        print(highlighting.token_table(scored.chains[0]["reads"]))
+        print(highlighting.token_table(scored.chains[0].reads))
     print(response.verdict())
 
 
@@ -38,14 +37,14 @@ def _score(event: Event) -> str:
     return "" if event.score is None else f"{event.score:.3f}"
 
 
-def _redraw(response: Generation) -> None:
+def _redraw(response: Generation, threshold: float) -> None:
     """Each token is coloured by the chain's score at it, and a line below gives the latest."""
     shown: deque[Text] = deque(maxlen=_SHOWN)
     reach = 0.0
     with Live(console=Console(), transient=True, refresh_per_second=8) as screen:
         for event in response:
-            distance = 0 if event.score is None else event.score - response.threshold
+            distance = 0 if event.score is None else event.score - threshold
             reach = max(reach, abs(distance))
             shown.append(Text.from_ansi(highlighting.painted(event.token, distance / (reach or 1))))
-            status = f"\nscore {_score(event) or 'none yet'}, live threshold {response.threshold:.3f}"
-            screen.update(Text.assemble(*shown, status, ("  FLAG" * event.flagged, "bold red")))
+            status = f"\nscore {_score(event) or 'none yet'}, live threshold {threshold:.3f}"
+            screen.update(Text.assemble(*shown, status, ("  FLAG" if event.flagged else "", "bold red")))

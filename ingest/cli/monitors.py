@@ -75,17 +75,17 @@ def score(
         remedy = "is not for --generate. Leave it out" if generate else "is for --generate. Add that"
         raise InputError(f"{others[0]} {remedy}.")
     kind.of(options)
-    colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+    color = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
     with needs_extra("ingest"):
         if generate:
             from ingest.cli.live import show
 
             monitor = ingest.Monitor(probe, store=store, model=model, device=device)
-            return show(monitor.generate(data, **options), json, colour, tokens)
+            return show(monitor.generate(data, **options), json, color, tokens)
         result = ingest.score(data, probe=probe, store=store, model=model, device=device, **options)
     if json:
         return print_json(result.to_dict())
-    print(result.text(colour, tokens))
+    print(result.text(color, tokens))
 
 
 def _standard_input(encoding: str | None) -> str:

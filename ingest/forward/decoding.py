@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
@@ -97,13 +97,6 @@ class Decoder:
                         finished.append(row.future)
             self._drop_cancelled()
         return finished
-
-    def steps(self, prompt: Sequence[int]) -> Generator[Any, int, None]:
-        """One chain at its caller's pace: yields logits, and is sent the next token. Advance it in `evaluating`."""
-        row, batcher = Row(_idle(), list(prompt)), Lockstep(self._anatomy, self.limits)
-        batcher.waiting.append(row)
-        while True:
-            row.ids.append((yield batcher.step()[0][1]))
 
     def _drop_cancelled(self) -> None:
         for batcher in self._batchers:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from ingest.layouts.chains import Chain
 
-POSITIONS = ("prompt", "response_start", "response")
+POSITIONS = ("prompt", "response_start", "response_middle", "response")  # the middle with --read every
 
 
 @dataclass(frozen=True, slots=True)

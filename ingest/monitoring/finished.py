@@ -2,92 +2,89 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from featurestore.errors import InputError
 from featurestore.probes.checks import unfamiliar_tokens
+from featurestore.storage import tables
 from ingest.forward.extractor import Extractor
-from ingest.layouts.chains import BadRow, Chain, Source
+from ingest.layouts.chains import BadRow, Chain
 from ingest.layouts.responses import Question
 from ingest.monitoring import openings
-from ingest.monitoring.continuation import Continuation
-from ingest.monitoring.places import Placed, chosen, places_of, scored_chain
+from ingest.monitoring.continuation import Continuation, Holdback
+from ingest.monitoring.inputs import Input
 from ingest.monitoring.reading import Reading
-from ingest.prompts.plan import check_tokens, locate_chains
-from ingest.prompts.settings import Remarks, Unreadable
+from ingest.monitoring.records import ScoredChain, scored_chain
+from ingest.monitoring.results import Scored
+from ingest.monitoring.shaping import as_trained
+from ingest.prompts.plan import check_tokens, counted, locate_chains, noting, portions, remarks_on
+from ingest.prompts.read_points import Located
+from ingest.prompts.responses import settled
+from ingest.prompts.settings import Unreadable
 from ingest.prompts.token_chains import TokenChain
-from ingest.scored import Scored
+from ingest.prompts.tokens import decode
 
 _ROWS_AT_ONCE = 4096
-_CHAINS_AT_ONCE = 512
 
 
-def score_source(source: Source, reading: Reading, extractor: Extractor, prompt_tokens: int | None) -> Scored:
-    probe, bad = reading.probe, list(source.bad)
-    if reason := probe.token_choice.why_not():
-        raise InputError(reason)
-    if prompt_tokens and not any(chain.input_ids for chain in source.chains):
+def score_input(given: Input, reading: Reading, extractor: Extractor, prompt_tokens: int | None) -> Scored:
+    probe, bad = reading.probe, list(given.bad)
+    if prompt_tokens and not any(chain.input_ids for chain in given.chains):
         raise InputError("--prompt-tokens is for token ids, and these are not. Leave it out.")
-    order = {chain.id: at for at, chain in enumerate(source.chains)}
-    chains = sorted(_placed(source, reading, prompt_tokens, bad), key=lambda chain: order[chain.id])
-    chains = chosen(chains, probe.token_choice)
+    chains = _chosen(_located(given, reading, prompt_tokens, bad), reading)
     where = f"the tokens where {probe.token_where}" if probe.token_where else "other turns or positions"
-    bad += [BadRow(c.origin, f"the probe reads {where}, and it has none") for c in chains if not c.places]
-    if bad:
-        raise InputError(
-            "\n".join(["This cannot be scored:", *(f"  {r.origin}: {r.reason}" for r in bad[:50])])
-        )
-    found = [
-        scored_chain(probe, chain, states, reading.rule)
-        for some in _portions(chains)
-        for chain, states in zip(some, _states(some, extractor, reading.shape.width), strict=True)
+    bad += [
+        BadRow(c.chain.origin, f"the probe reads {where}, and it has none") for c in chains if not c.points
     ]
-    remarks = Remarks()
-    for chain in chains:
-        remarks.add(chain.prompt, chain.origin)
-    notes = source.warnings + reading.warnings(any(chain.messages for chain in source.chains))
-    notes += remarks.warnings() + reading.length_warnings([len(chain.places) for chain in chains])
+    if bad:
+        lines = [f"  {row.origin}: {row.reason}" for row in sorted(bad, key=BadRow.place)[:50]]
+        raise InputError("\n".join(["This cannot be scored:", *lines]))
+    batches = portions(chains, lambda chain: len(chain.points), _ROWS_AT_ONCE)
+    scored = [chain for batch in batches for chain in _scored(batch, reading, extractor)]
+    notes = (
+        given.warnings + counted(remarks_on(chains)) + reading.warnings(max(len(c.points) for c in chains))
+    )
     if not (
-        probe.scores_chains and reading.trained.read == "every"
+        probe.scores_chains and probe.prompt["read"] == "every"
     ):  # there, rare tokens are part of any text
-        notes += unfamiliar_tokens(probe, [place.token for chain in chains for place in chain.places])
-    return Scored.of(probe, found, notes)
+        notes += unfamiliar_tokens(probe, [read.token for chain in scored for read in chain.reads])
+    return Scored.of(reading, scored, notes)
 
 
-def _placed(
-    source: Source, reading: Reading, prompt_tokens: int | None, bad: list[BadRow]
-) -> Iterator[Placed]:
-    trained, tokenizer = reading.trained, reading.tokenizer
-    # A probe of single rows may have been fitted on a column of ids without recording it, and reads one as given.
-    is_reply = source.kind == "responses" or reading.probe.scores_chains or trained.chat or trained.template
-    follows_ids = (is_reply or prompt_tokens) and not trained.token_ids
-    texts = []
-    for chain in source.chains:
-        if not (follows_ids and chain.input_ids and not chain.spans):
-            texts.append(
-                replace(chain, positions=reading.positions) if isinstance(chain, Question) else chain
-            )
-            continue
-        try:
-            yield _from_ids(chain, reading, prompt_tokens)
-        except Unreadable as reason:
-            bad.append(BadRow(chain.origin, str(reason)))
-    for start in range(0, len(texts), _CHAINS_AT_ONCE):
-        settings = reading.settings(source.kind, any(chain.messages for chain in texts))
-        some, template = texts[start : start + _CHAINS_AT_ONCE], reading.template(settings)
-        for chain, prompt, tokens, reads in locate_chains(
-            some, settings, tokenizer, template, reading.shape, bad
-        ):
-            places = places_of(prompt, tokens, reads, reading.rule, tokenizer)
-            if isinstance(chain, Question):
-                places = [place for place in places if place.position in chain.positions]
-            yield Placed(chain.id, chain.origin, prompt, tokens.ids.tolist(), places)
+def _located(given: Input, reading: Reading, prompt_tokens: int | None, bad: list[BadRow]) -> list[Located]:
+    settings, tokenizer, texts, located = reading.settings, reading.tokenizer, [], []
+    for chain in given.chains:
+        with noting(chain, bad):
+            if not chain.input_ids:
+                texts.append(_as_text(chain, given.layout, reading))
+            elif chain.spans or settings.token_ids:
+                texts.append(chain)
+            else:
+                located.append(_from_ids(chain, reading, prompt_tokens))
+    for portion in locate_chains(texts, settings, tokenizer, reading.template, reading.shape, bad):
+        located += portion
+    order = {chain.id: at for at, chain in enumerate(given.chains)}
+    return sorted(located, key=lambda each: order[each.chain.id])
 
 
-def _from_ids(chain: Chain, reading: Reading, prompt_tokens: int | None) -> Placed:
+def _as_text(given: Chain, layout: str, reading: Reading) -> Chain:
+    if reading.settings.chat and not given.messages and reading.is_rendered(given.text):
+        raise Unreadable(
+            "it is already in the chat template, which would be applied twice. Give the messages"
+        )
+    chain = as_trained(given, layout, reading)
+    if isinstance(chain, Question) and chain.response:
+        stops, ends = reading.settings.stop or (), sorted(reading.end_tokens)
+        return replace(chain, response=settled(chain.response, stops, ends, reading.tokenizer))
+    return chain
+
+
+def _from_ids(chain: Chain, reading: Reading, prompt_tokens: int | None) -> Located:
     """As they are read while they are written. A row of a batch may have padding at both ends."""
     ids, tokenizer = chain.input_ids or [], reading.tokenizer
     if not 0 <= min(ids) <= max(ids) < reading.shape.vocabulary:
@@ -102,36 +99,50 @@ def _from_ids(chain: Chain, reading: Reading, prompt_tokens: int | None) -> Plac
         raise Unreadable(
             f"it has {len(ids)} token ids, of which {first} are padding. Check them and --prompt-tokens"
         )
-    ids = ids[first:]
-    opening = openings.from_ids(ids, prompt_tokens and prompt_tokens - first, reading)
-    text = Continuation(opening, reading, padding)
-    for token in ids[len(opening.tokens.ids) :]:
-        text.add(token)
-    text.end()
-    check_tokens(np.array(text.ids, dtype=np.int32), reading.shape)
-    return text.placed(chain.id, chain.origin)
+    opening = openings.from_ids(ids[first:], prompt_tokens and prompt_tokens - first, reading)
+    text, holdback = Continuation(opening, reading, chain), Holdback(opening, reading, padding)
+    reply = [piece for token in ids[first + len(opening.tokens.ids) :] for piece in holdback.add(token)]
+    for piece in reply + holdback.rest():
+        text.append(*piece)
+    check_tokens(text.tokens.ids, reading.shape)
+    return text.located()
 
 
-def _portions(chains: list[Placed]) -> Iterator[list[Placed]]:
-    start = rows = 0
-    for stop, chain in enumerate(chains, start=1):
-        rows += len(chain.places)
-        if rows >= _ROWS_AT_ONCE or stop == len(chains):
-            yield chains[start:stop]
-            start, rows = stop, 0
+def _chosen(chains: list[Located], reading: Reading) -> list[Located]:
+    """With only the read points that the probe's choice of tokens keeps."""
+    choice = reading.probe.token_choice
+    points = [(chain, point) for chain in chains for point in chain.points]
+    if not (choice.where and points):
+        return chains
+    names = ("token_start", "token_index", "char_start", "char_end", "step", "position")
+    columns: dict[str, Any] = {
+        **{name: [getattr(point, name) for _, point in points] for name in names},
+        "token": [decode(reading.tokenizer, int(c.tokens.ids[point.token_index])) for c, point in points],
+        "chain_id": [located.chain.id for located, _ in points],
+        "row": range(len(points)),
+        "extra": [
+            json.dumps(
+                {"role": p.role, "turn_role": p.role, "reasoning": p.reasoning, "turn_reasoning": p.reasoning}
+            )
+            for _, p in points
+        ],
+    }
+    kept = iter(choice.mask(tables.conform(columns, tables.EXAMPLES, len(points))))
+    return [chain._replace(points=[point for point in chain.points if next(kept)]) for chain in chains]
 
 
-def _states(chains: list[Placed], extractor: Extractor, width: int) -> list[np.ndarray]:
-    edges = np.cumsum([0, *(len(chain.places) for chain in chains)])
+def _scored(chains: list[Located], reading: Reading, extractor: Extractor) -> Iterator[ScoredChain]:
+    edges = np.cumsum([0, *(len(chain.points) for chain in chains)])
     items = [
         TokenChain(
-            np.array(chain.ids, dtype=np.int32),
-            np.array([place.token_start for place in chain.places]),
-            np.array([place.token_index for place in chain.places]),
-            first + np.arange(len(chain.places)),
+            chain.tokens.ids,
+            np.array([point.token_start for point in chain.points]),
+            np.array([point.token_index for point in chain.points]),
+            first + np.arange(len(chain.points)),
         )
         for chain, first in zip(chains, edges, strict=False)
     ]
-    states = np.empty((edges[-1], 1, width), dtype=np.float32)
+    states = np.empty((edges[-1], 1, reading.shape.width), dtype=np.float32)
     extractor.run(items, states)
-    return np.split(states[:, 0], edges[1:-1])
+    for chain, item in zip(chains, items, strict=True):
+        yield scored_chain(chain, states[item.rows, 0], reading)

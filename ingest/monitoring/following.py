@@ -3,20 +3,25 @@
 from __future__ import annotations
 
 import copy
+from collections import deque
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
-from featurestore.probes.saved import flagging
-from ingest.monitoring.continuation import Continuation
+from featurestore.errors import InputError
+from ingest.layouts.chains import Chain
+from ingest.monitoring.continuation import Continuation, Holdback, Piece
 from ingest.monitoring.openings import Opening
-from ingest.monitoring.places import Place, check_finite, scored_chain
 from ingest.monitoring.reading import Reading
-from ingest.scored import Scored
+from ingest.monitoring.records import check_finite, scored_chain
+from ingest.monitoring.results import Scored
+from ingest.prompts.read_points import ReadPoint
+from ingest.prompts.tokens import decode
 
 _libraries = cache(ThreadpoolController)
 
@@ -31,130 +36,170 @@ class Event:
     """A token just written. `score` is the chain's, had it ended there, and None while the probe has read nothing.
 
     `flagged` says that the score has passed the live threshold, there or at any earlier token, the prompt's included.
+    It is None if there is no threshold for the `read` or `roles` that were asked for.
     """
 
     token: str
     token_id: int
     score: float | None
-    flagged: bool
+    flagged: bool | None
 
 
 class Follower:
-    """Takes a chain's tokens and their states. A token costs the same, however many came before it."""
+    """Is told each token when it is chosen, and hears its state one pass later.
+
+    A token gets its event once it has a state and is known to be part of the response.
+    """
 
     def __init__(
-        self, opening: Opening, reading: Reading, chain_id: str = "1", padding: Collection[int] = ()
+        self,
+        opening: Opening,
+        reading: Reading,
+        chain_id: str = "1",
+        padding: Collection[int] = (),
+        stop_on_flag: bool = False,
     ) -> None:
-        probe, self._reading, self._id = reading.probe, reading, chain_id
-        self.probe, self.text, self._running = probe, Continuation(opening, reading, padding), probe.running()
-        self.threshold = flagging(probe).threshold if probe.live_threshold is None else probe.live_threshold
-        self.warnings = reading.warnings(opening.has_messages) + _live_warnings(opening, reading)
-        self.prompt_tokens, self.prompt_flagged = len(self.text.ids), False
+        self.reading, self._stop_on_flag, self._running = reading, stop_on_flag, reading.probe.running()
+        self.text = Continuation(opening, reading, Chain(chain_id, chain_id))
+        self._holdback, self._waiting = Holdback(opening, reading, padding), deque[Piece]()
+        self.threshold = _live_threshold(opening, reading, len(self.text.located().points))
+        if stop_on_flag:
+            require_threshold(reading)
+        self.warnings = reading.warnings() + [
+            f"In the prompt, {remark}." for remark in opening.prompt.remarks
+        ]
+        if opening.unit == "none" or (reading.kind == "chats" and not reading.reads("assistant")):
+            self.warnings.append(
+                "The probe reads only the prompt, so the response does not change its score."
+            )
+        self.prompt_tokens, self.prompt_flagged = len(opening.tokens.ids), False
         self.events: list[Event] = []
         self.score: float | None = None
         self.highest: float | None = None
         self.finished: Scored | None = None
         self._states: list[Any] = []  # of each token; for `--read mean`, summed up to it
-        self._n_settled = 0
-        self._settled: float | None = None
+        self._n_settled, self._settled_score = 0, self.score
 
     @property
-    def flagged(self) -> bool:
-        return self.highest is not None and self.highest > self.threshold
+    def flagged(self) -> bool | None:
+        return None if self.threshold is None else self.highest is not None and self.highest > self.threshold
 
-    def begin(self, states: Any, reply_so_far: Collection[int] = ()) -> None:
-        """`states` are the prompt's. Its last tokens may already be the beginning of the reply."""
-        for state in states:
-            self._keep(state)
-        for token in reply_so_far:
-            self.text.add(token)
-        self._update()
-        self.prompt_flagged, self.prompt_tokens = self.flagged, len(states)
+    @property
+    def n_final(self) -> int:
+        """How many events can no longer change. The last is tested again if the response turns out to end there."""
+        return len(self.events) if self.finished or self._waiting else max(0, len(self.events) - 1)
 
-    def add(self, token: int, state: Any) -> None:
-        text = self.text
-        self._keep(state)
-        text.add(token)
+    @property
+    def n_heard(self) -> int:
+        return len(self._states)
+
+    def hear(self, position: int, states: Any) -> None:
+        """Take the (tokens, width) tensor of states from `position` on. Those heard before are passed over."""
+        for state in states[self.n_heard - position :].float().cpu().numpy():
+            is_summed = self.reading.rule == "mean"
+            self._states.append(
+                state.astype(np.float64) + sum(self._states[-1:]) if is_summed else state.copy()
+            )
+
+    def begin(self, reply_so_far: Collection[int] = ()) -> None:
+        """Score the prompt, once it is heard. Its last tokens may already be the beginning of the reply."""
+        self.prompt_tokens += len(reply_so_far)
+        for piece in [piece for token in reply_so_far for piece in self._holdback.add(token)]:
+            self.text.append(*piece)
         self._update()
-        for back in range(len(text.ids) - self.prompt_tokens - len(self.events), 0, -1):
-            self.events.append(Event(text.response.pieces[-back], text.ids[-back], self.score, self.flagged))
+        self.prompt_flagged = bool(self.flagged)
+
+    def write(self, token: int) -> None:
+        """Take the token that was just chosen."""
+        self._waiting += self._holdback.add(token)
+        self._advance()
+        if self._holdback.is_stopped and not self._waiting:
+            self.end()
 
     def end(self) -> None:
-        self.text.end()
-        self._update()
+        self._waiting += self._holdback.rest()
+        self._advance()
+        if not self.finished:
+            self._finish()
+
+    def scored(self) -> Scored:
+        if self.finished:
+            return self.finished
+        located = self.text.located()
+        points = self._kept(located.points) if self._states else []
+        with _one_thread():
+            chain = scored_chain(located._replace(points=points), self._rows(points), self.reading)
+        return Scored.of(self.reading, [chain], self.warnings)
+
+    def _advance(self) -> None:
+        while self._waiting and not self.finished and len(self.text.tokens.ids) < self.n_heard:
+            token, piece = self._waiting.popleft()
+            self.text.append(token, piece)
+            self._update()
+            if len(self.text.tokens.ids) > self.prompt_tokens:
+                self.events.append(Event(piece, token, self.score, self.flagged))
+            if self._stop_on_flag and self.flagged:
+                self._finish()
+
+    def _finish(self) -> None:
+        self._update(is_over=True)
         if self.events:
             self.events[-1] = replace(self.events[-1], score=self.score, flagged=self.flagged)
         self.finished, self._states = self.scored(), []
-        self.warnings += self._reading.length_warnings([len(self.finished.chains[0]["reads"])])
+        notes = self.reading.warnings(len(self.finished.chains[0].reads))
+        self.warnings += [note for note in notes if note not in self.warnings]
 
-    def scored(self) -> Scored:
-        chain = self.text.placed(self._id, "")
-        places = [place for place in chain.places if self._states and self._keeps(place)]
-        with _one_thread():
-            found = scored_chain(
-                self.probe, replace(chain, places=places), self._rows(places), self._reading.rule
-            )
-        return Scored.of(self.probe, [found], self.warnings)
+    def _kept(self, points: list[ReadPoint]) -> list[ReadPoint]:
+        choice, tokenizer, ids = self.reading.probe.token_choice, self.reading.tokenizer, self.text.tokens.ids
+        return [
+            point
+            for point in points
+            if not choice.where
+            or choice.keeps({**point._asdict(), "token": decode(tokenizer, int(ids[point.token_index]))})
+        ]
 
-    def _keeps(self, place: Place) -> bool:
-        return self.probe.token_choice.keeps(place._asdict())
-
-    def _keep(self, state: Any) -> None:
-        is_summed = self._reading.rule == "mean"
-        self._states.append(state.astype(np.float64) + sum(self._states[-1:]) if is_summed else state)
-
-    def _rows(self, places: list[Place]) -> Any:
-        states, bounds = self._states, [(place.token_start, place.token_index) for place in places]
-        if self._reading.rule == "mean":
+    def _rows(self, points: list[ReadPoint]) -> Any:
+        states, bounds = self._states, [(point.token_start, point.token_index) for point in points]
+        if self.reading.rule == "mean":
             rows = np.array([(states[b] - (states[a - 1] if a else 0)) / (b - a + 1) for a, b in bounds])
         else:
             rows = np.array([states[index] for _, index in bounds])
         check_finite(rows)
         return rows
 
-    def _update(self) -> None:
-        """Only settled places are tested, since the threshold was set on such places."""
-        new, last = self.text.places[self._n_settled :], self.text.last
-        self._n_settled += len(new)
-        if kept := list(filter(self._keeps, new)):
-            with _one_thread():
+    def _update(self, is_over: bool = False) -> None:
+        """Only settled read points are tested, since the threshold was set on such."""
+        points = self.text.located(self._n_settled).points
+        settled = points if is_over else list(takewhile(self.text.is_settled, points))
+        self._n_settled += len(settled)
+        with _one_thread():
+            if kept := self._kept(settled):
                 scores = self._running.push(self._rows(kept)).tolist()
-            self._settled = scores[-1]
-            self.highest = max(scores if self.highest is None else [self.highest, *scores])
-        self.score = self._settled
-        if last and self._keeps(last):
-            trial = copy.copy(self._running)
-            trial.aggregate = copy.deepcopy(trial.aggregate)
-            with _one_thread():
-                self.score = float(trial.push(self._rows([last]))[0])
+                self._settled_score = scores[-1]
+                self.highest = max(scores if self.highest is None else [self.highest, *scores])
+            self.score = self._settled_score
+            if kept := self._kept(points[len(settled) :]):
+                trial = copy.copy(self._running)
+                trial.aggregate = copy.deepcopy(trial.aggregate)
+                self.score = float(trial.push(self._rows(kept))[-1])
 
 
-def _live_warnings(opening: Opening, reading: Reading) -> list[str]:
-    probe, notes = (
-        reading.probe,
-        [f"In the prompt, {remark}." for remark in dict.fromkeys(opening.prompt.remarks)],
-    )
-    if opening.unit == "none" or (opening.has_messages and not reading.reads("assistant")):
-        remedy = " --roles can add the assistant's turn." * (
-            opening.unit == "none" and not reading.trained.template
+def require_threshold(reading: Reading) -> None:
+    if reading.changes:
+        raise InputError(
+            f"The probe was fitted with {' and '.join(reading.changes)}, and has no threshold for this reading, so "
+            "nothing can stop on a flag. Leave out --read and --roles, or fit a probe on text that is read so."
         )
-        notes.append(f"The probe reads only the prompt, so the response does not change its score.{remedy}")
-    elif reading.rule != "every":
-        notes.append(
-            f"The probe was fitted at the ends of {'lines' if opening.unit == 'line' else 'texts'}, so it flags only "
-            "there, and the scores between are provisional. To flag at any token, fit a probe on --read every."
-        )
-    reads_reply = opening.unit != "none"
-    is_retested = reading.rule == "every" or opening.unit == "line" or len(opening.places) + reads_reply > 1
-    if probe.live_threshold is None and (
-        is_retested or (opening.unit == "response" and reading.positions[1:])
-    ):
-        notes.append(
-            "The probe has no live threshold, and its usual one flags more clean chains when they are tested "
-            "again and again. To set one, fit the probe again, on chains with several rows each."
-        )
-    return notes
 
 
-def on_host(states: Any) -> Any:
-    return states.float().cpu().numpy()
+def _live_threshold(opening: Opening, reading: Reading, n_in_prompt: int) -> float | None:
+    """The usual threshold holds only for a chain that is tested once."""
+    if opening.unit == "response":
+        is_repeated = len(reading.positions) > 1 or "response_middle" in reading.positions
+    else:
+        is_more = opening.unit != "none" and opening.open_from == len(opening.prompt.text)
+        is_repeated = reading.rule == "every" or opening.unit == "line" or n_in_prompt + is_more > 1
+    probe = reading.probe
+    if is_repeated and probe.live_threshold is None and not reading.changes:
+        raise InputError("The probe has no live threshold. Fit it again, on chains with several rows each.")
+    return None if reading.changes else probe.live_threshold if is_repeated else probe.threshold

@@ -1,152 +1,150 @@
-"""How a saved probe reads new text: as it was trained, with a warning for each way in which it does not."""
+"""How a saved probe reads new text: as its training rows were read, or not at all."""
 
 from __future__ import annotations
 
 import datetime
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from featurestore.errors import InputError, WarningCode
+from featurestore.errors import InputError
 from featurestore.probes import SavedProbe
 from ingest.layouts.messages import usual_role
 from ingest.layouts.responses import POSITIONS
-from ingest.models.shapes import Shape
+from ingest.models.loading import end_tokens
+from ingest.models.shapes import shape_of
 from ingest.options import MonitorOptions
-from ingest.prompts.chats.template import ChatTemplate
+from ingest.prompts.chats.recovery import Separators
 from ingest.prompts.plan import template_for
-from ingest.prompts.settings import PromptSettings
+from ingest.prompts.settings import PromptSettings, Unreadable
 from ingest.readers import templates
 
+STEP_KINDS = ("steps", "spans")
 
-@dataclass(frozen=True)
+
+def check_applicable(probe: SavedProbe) -> None:
+    """Refuse a probe for which no one way of reading new text is known to be that of its training rows."""
+    prompt, name = probe.prompt, f"Probe {probe.name!r}"
+    if not prompt:
+        raise InputError(
+            f"{name} was fitted on states made elsewhere, so it is not known where to read new text. Make the "
+            "states in the same way, and give them to store.probes[name].score."
+        )
+    if {"template_differs", "read_rule_differs"} & set(probe.warning_codes):
+        raise InputError(
+            f"{name} was fitted on datasets that were read in different ways, so new text could be read in either. "
+            "Ingest them with one --template, --chat and --read, or ingest the new text and use `probe apply`."
+        )
+    is_bare = not any(map(prompt.get, ("chat", "template", "margins", "token_ids")))
+    if prompt["read"] == "last" and is_bare and probe.training["token_kinds"].get("white space", 0) > 0.5:
+        raise InputError(
+            f"{name} was read at white space after its texts, and it does not record which. Ingest its data again "
+            "with --replace, and fit it again."
+        )
+    if reason := probe.token_choice.why_not():
+        raise InputError(reason)
+
+
 class Reading:
-    probe: SavedProbe
-    tokenizer: Any
-    shape: Shape
-    end_tokens: frozenset[int]
-    asked: MonitorOptions
+    """`settings` are the probe's own, unless other `read` or `roles` were asked for. Those are the `changes`."""
 
-    @cached_property
-    def trained(self) -> PromptSettings:
-        return PromptSettings(**self.probe.prompt)
-
-    @property
-    def rule(self) -> str:
-        return self.asked.read or self.trained.read
-
-    @property
-    def has_question(self) -> bool:
-        """Whether its texts open with a line that is not judged."""
-        trained = self.trained
-        is_reply = trained.kind == "completions" and trained.chat
-        return bool(trained.preamble) or trained.kind in ("steps", "chats", "responses") or is_reply
-
-    @property
-    def text_is_chat(self) -> bool:
-        """Whether plain text is taken for the turns of a conversation."""
-        trained = self.trained
-        return trained.kind == "chats" or bool(self.asked.roles and trained.chat and not trained.template)
-
-    @property
-    def _trained_roles(self) -> list[str]:
-        is_user_turn = self.trained.chat and not self.has_question
-        return self.trained.roles or ["user" if is_user_turn else "assistant"]
-
-    @property
-    def roles(self) -> list[str]:
-        return self.asked.roles or self._trained_roles
+    def __init__(self, probe: SavedProbe, model: Any, tokenizer: Any, asked: MonitorOptions) -> None:
+        self.probe, self.tokenizer, self.shape = probe, tokenizer, shape_of(model.config)
+        self.end_tokens = set(end_tokens(getattr(model, "generation_config", None), model.config, tokenizer))
+        trained = PromptSettings(**probe.prompt)
+        # Whether its texts open with a line that is not judged.
+        self.has_question = (
+            bool(trained.preamble)
+            or trained.kind in ("steps", "chats", "responses")
+            or (trained.kind == "completions" and trained.chat)
+        )
+        self.roles = _usual(
+            trained.roles or ["user" if trained.chat and not self.has_question else "assistant"]
+        )
+        self.rule, self.changes = asked.read or trained.read, list[str]()
+        self.settings = replace(
+            trained,
+            read=self.rule,
+            drop=[*(trained.drop or ()), *(asked.drop or ())],
+            date=trained.date or datetime.date.today().isoformat(),  # a template was then told the real one
+        )
+        if self.rule != trained.read:
+            if trained.kind == "responses" and self.rule not in ("span", "every"):
+                raise InputError(
+                    "A probe of responses reads where it was trained, or with --read every. Leave --read out."
+                )
+            self.changes.append(f"--read {trained.read}")
+        if asked.roles and _usual(asked.roles) != self.roles:
+            if trained.kind == "responses" or trained.template or not trained.chat:
+                raise InputError(
+                    "--roles chooses among the turns of a conversation, and this text is not read as one. "
+                    "Leave it out."
+                )
+            self.changes.append(f"--roles {','.join(sorted(self.roles))}")
+            self.roles, self.has_question = _usual(asked.roles), True
+            self.settings = replace(self.settings, kind="chats", roles=asked.roles)
+        self.kind, self.template = self.settings.kind, template_for(tokenizer, self.settings, probe.model)
+        # A threshold and a calibration hold only for the reading that they were set on.
+        self.threshold = None if self.changes else probe.threshold
 
     def reads(self, role: str) -> bool:
         """Whether any token of such a turn can be read."""
         choice = self.probe.token_choice
-        if role not in _usual(self.roles):
+        if role not in self.roles:
             return False
         if choice.why_not(live=True) or {"token", "token_index"} & set(choice.columns):
             return True
         return any(choice.keeps({"role": role, "reasoning": kind}) for kind in (False, role == "assistant"))
 
-    @property
+    @cached_property
+    def _reply_marker(self) -> str | None:
+        with suppress(Unreadable):
+            return Separators(self.template, self.tokenizer).to_reply.strip()
+        return None
+
+    def is_rendered(self, text: str) -> bool:
+        """Whether a text has already been through the chat template."""
+        return bool(self._reply_marker and self._reply_marker in text)
+
+    @cached_property
     def positions(self) -> Sequence[str]:
         """Those of a response that the probe's training slice names, or else all."""
-        everywhere = (*POSITIONS, "response_middle")
         terms = (self.probe.training["query"]["train"] or "").split(",")
         named = {term.rpartition(":")[2].strip() for term in terms}
-        if not named <= set(everywhere):
-            return everywhere
-        return sorted(named | {"response_middle"} if self.asked.read == "every" else named)
+        if self.changes:
+            named.add("response_middle")
+        return sorted(named) if named <= set(POSITIONS) else POSITIONS
 
     def around_text(self) -> tuple[str, str]:
         """What the probe's template puts before and after a plain text."""
-        template = self.trained.template or "{text}"
+        template = self.settings.template or "{text}"
         if fields := [name for name in templates.field_names(template) if name != "text"]:
             raise InputError(
-                f"The probe's template has the field {{{fields[0]}}}. Give a file or table with it."
+                f"The probe's template has the field {{{fields[0]}}}. Give a file or table with that column."
             )
         filled, at = templates.fill(template, "", None)
         return filled[:at], filled[at:]
 
-    def settings(self, kind: str, has_messages: bool) -> PromptSettings:
-        trained = self.trained
-        settings = replace(trained, read=self.rule, kind=kind)
-        if trained.kind == "responses" and self.rule not in ("span", "every"):
-            raise InputError(
-                "A probe of responses reads where it was trained, or with --read every. Leave --read out."
-            )
-        has_turns = has_messages or (trained.chat and kind == "completions")
-        if self.asked.roles and (trained.kind == "responses" or not has_turns):
-            raise InputError(
-                "--roles chooses among the turns of a conversation, and this text is not read as one. Leave it out."
-            )
-        if has_messages:
-            settings = replace(settings, chat=True, template=None)
-        if has_turns and (self.asked.roles or self.roles != ["assistant"]):
-            settings = replace(settings, roles=self.roles)
-        if trained.chat and trained.date is None:  # a template that prints the date was told the real one
-            settings = replace(settings, date=datetime.date.today().isoformat())
-        return settings
-
-    def template(self, settings: PromptSettings) -> ChatTemplate:
-        return template_for(self.tokenizer, settings, self.probe.model)
-
-    def warnings(self, has_messages: bool) -> list[str]:
-        probe, trained, notes = self.probe, self.trained, []
-        own = probe.metrics[probe.metric]
-        if min(own["value"], own["value"] if own["ci_low"] is None else own["ci_low"]) <= own.get(
-            "chance", 0.5
-        ):
-            title, what = ("AUC", "flags") if probe.task == "binary" else (probe.metric, "predictions")
+    def warnings(self, length: int = 0) -> list[str]:
+        """`length` is the most read points of any chain."""
+        probe = self.probe
+        coded = zip(probe.warnings, probe.warning_codes, strict=False)
+        notes = [message for message, code in coded if code == "not_above_chance"]
+        if self.changes:
+            return [
+                *notes,
+                f"The probe was fitted with {' and '.join(self.changes)}, so these scores have no threshold, flags "
+                "or probabilities. For those, fit a probe on text that is read in this way.",
+            ]
+        longest = max((part["longest"] for part in probe.by_length), default=length)
+        if probe.per == "chain" and length > longest:
             notes.append(
-                f"The probe is not above chance out of fold ({title} {own['value']:.3f}), so {what} mean little."
+                f"The threshold was set on chains of at most {longest} read points, so its false-positive rate is "
+                "not known for the longer ones here."
             )
-        if {WarningCode.TEMPLATE_DIFFERS, WarningCode.READ_RULE_DIFFERS} & set(probe.warning_codes):
-            first = probe.training["datasets"][0]["dataset"]
-            notes.append(
-                f"The probe's datasets were read in different ways. This text is read as {first} was."
-            )
-        if has_messages and not trained.chat:
-            notes.append("The probe was fitted on plain text, and these chats go through the chat template.")
-        elif has_messages and trained.template:
-            notes.append("The probe was fitted with a --template, which is not put around messages.")
-        roles = [",".join(sorted(_usual(own))) for own in (self._trained_roles, self.roles)]
-        changes = [("read", trained.read, self.rule), ("roles", roles[0], roles[1])]
-        return notes + [
-            f"The probe was fitted with --{name} {was}, so its threshold and probabilities do not hold for "
-            f"--{name} {now}."
-            for name, was, now in changes
-            if was != now
-        ]
-
-    def length_warnings(self, lengths: Sequence[int]) -> list[str]:
-        """`lengths` count each chain's read points."""
-        longest = max((part["longest"] for part in self.probe.by_length), default=None)
-        if longest is None or self.probe.per != "chain" or max(lengths) <= longest:
-            return []
-        return [
-            f"The threshold was set on chains of at most {longest} read points, so its false-positive rate may not "
-            "hold for the longer ones here."
-        ]
+        return notes
 
 
 def _usual(roles: Sequence[str]) -> set[str]:

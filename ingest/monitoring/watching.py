@@ -6,18 +6,17 @@ Hooks hear each pass. A stopping criterion that stops nothing is told each token
 from __future__ import annotations
 
 import copy
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, Self
 
 import torch
 
-from featurestore.errors import FeatureStoreWarning, InputError
+from featurestore.errors import InputError, emit
 from ingest.models.anatomy import Anatomy
 from ingest.models.inference import evaluating
 from ingest.monitoring import openings
-from ingest.monitoring.following import Follower, on_host
+from ingest.monitoring.following import Follower, require_threshold
 from ingest.monitoring.live import LiveChain
 from ingest.monitoring.openings import Opening
 from ingest.monitoring.reading import Reading
@@ -62,7 +61,7 @@ class Watch:
         return [chain.score for chain in self.chains]
 
     @property
-    def flagged(self) -> list[bool]:
+    def flagged(self) -> list[bool | None]:
         """Whether each chain has passed the live threshold."""
         return [chain.flagged for chain in self.chains]
 
@@ -72,6 +71,7 @@ class Watch:
             raise InputError(
                 "stop_on_flag works only in a call of monitor.model.generate inside `with monitor.watch()`."
             )
+        require_threshold(self._reading)
         return torch.tensor([row.flagged for row in self._call.rows], device=input_ids.device)
 
     def __enter__(self) -> Self:
@@ -101,12 +101,13 @@ class Watch:
 
     def __exit__(self, kind: Any, *_: Any) -> None:
         self._undo.close()
-        notes = [note for chain in self.chains for note in chain.warnings]
-        notes += ["Nothing was watched. Call monitor.model.generate inside the `with` block."] * (
-            not self.chains
-        )
-        for note in dict.fromkeys(notes if kind is None else ()):
-            warnings.warn(note, FeatureStoreWarning, stacklevel=2)
+        if kind is None:
+            notes = dict.fromkeys(note for chain in self.chains for note in chain.warnings)
+            emit(
+                notes
+                if self.chains
+                else ["Nothing was watched. Call monitor.model.generate inside the `with` block."]
+            )
 
     @contextmanager
     def _watching(self, call: _Call) -> Iterator[None]:
@@ -120,7 +121,7 @@ class Watch:
             yield
 
     def _follower(self, ids: list[int], padding: set[int]) -> Follower:
-        fitting = (own for own in self._known if own.tokens.ids.tolist() == ids)
+        fitting = (known for known in self._known if known.tokens.ids.tolist() == ids)
         try:
             opening = next(fitting, None) or openings.from_ids(ids, len(ids), self._reading)
         except Unreadable as reason:
@@ -146,7 +147,7 @@ class _Call:
                 kwargs.get(name),
                 *(getattr(c, name, None) for c in (config, anatomy.model.generation_config)),
             )
-            value: Any = next((own for own in given if own is not None), [])
+            value: Any = next((item for item in given if item is not None), [])
             return [int(item) for item in torch.as_tensor(value).reshape(-1)]
 
         if max(setting("num_beams"), default=1) > 1 or kwargs.get("inputs_embeds") is not None:
@@ -177,33 +178,37 @@ class _Call:
         if count != length - 1 and not (self.rows and count == 1 and length == self._length + 1):
             raise InputError(_CANNOT_FOLLOW)
         if not self.rows:
-            self._begin(input_ids[:, :-1], on_host(torch.cat(heard, dim=1)))
+            self._begin(input_ids[:, :-1], torch.cat(heard, dim=1))
         elif length == self._length + 1:
-            self._add(heard[-1][:, -1])
+            self._add(heard[-1][:, -1:])
         else:
             raise InputError(_CANNOT_FOLLOW)
         self._tokens, self._length = input_ids[:, -1].tolist(), length
+        for row, token in zip(self.rows, self._tokens, strict=True):
+            if not row.finished:
+                row.write(token)
+                if token in self._ends:
+                    row.end()
         return torch.zeros(n_rows, dtype=torch.bool, device=input_ids.device)
 
     def _begin(self, ids: Any, states: Any) -> None:
         mask = torch.ones_like(ids) if self._mask is None else self._mask
         if mask.shape[1] != ids.shape[1]:
             raise InputError(_CANNOT_FOLLOW)
-        masks = mask.repeat_interleave(len(ids) // len(mask), dim=0).bool().cpu().numpy()
+        masks = mask.repeat_interleave(len(ids) // len(mask), dim=0).bool()
         if not masks[:, -1].all():
             raise InputError("The batch is padded on the right. Tokenise it with padding_side='left'.")
-        for row, own_states, kept in zip(ids.cpu().numpy(), states, masks, strict=True):
-            own = row[kept].tolist()
-            follower = self._follower(own, self._padding)
-            follower.begin(own_states[kept], own[follower.prompt_tokens :])
+        for row, row_states, kept in zip(ids, states, masks, strict=True):
+            prompt = row[kept].tolist()
+            follower = self._follower(prompt, self._padding)
+            follower.hear(0, row_states[kept.to(states.device)])
+            follower.begin(prompt[follower.prompt_tokens :])
             self.rows.append(follower)
 
     def _add(self, states: Any) -> None:
-        for row, token, state in zip(self.rows, self._tokens, on_host(states), strict=True):
-            if row.finished is None:
-                row.add(token, state)
-                if token in self._ends:
-                    row.end()
+        for row, state in zip(self.rows, states.cpu(), strict=True):
+            if not row.finished:
+                row.hear(row.n_heard, state)
 
     def finish(self, output: Any) -> None:
         """The last token has been chosen, but has not been through the model."""
@@ -214,10 +219,9 @@ class _Call:
         if ids.shape[1] == self._length and any(not r.finished and t not in self._padding for r, t in tokens):
             if not self._heard:  # else a watch inside this one has just made the pass
                 self._anatomy.model(**self._last_inputs(ids, keeps_cache=output is not ids))
-            self._add(self._heard[-1].reshape(len(ids), -1, self._width)[:, -1])
+            self._add(self._heard[-1].reshape(len(ids), -1, self._width)[:, -1:])
         for row in self.rows:
-            if row.finished is None:
-                row.end()
+            row.end()
 
     def _last_inputs(self, ids: Any, keeps_cache: bool) -> dict[str, Any]:
         """For one more step. A cache that the caller holds is left as `generate` left it."""

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import hashlib
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -20,20 +21,14 @@ from ingest.layouts.chains import BadRow, Chain
 from ingest.layouts.responses import Question
 from ingest.models.shapes import Shape
 from ingest.prompts.chats.template import ChatTemplate
+from ingest.prompts.read_points import Located, find_read_points, scored_tokens
 from ingest.prompts.rendering import render
-from ingest.prompts.responses import locate_response
-from ingest.prompts.settings import Prompt, PromptSettings, Remarks, TurnFields, Unreadable
+from ingest.prompts.responses import response_prompt
+from ingest.prompts.settings import Prompt, PromptSettings, TurnFields, Unreadable
 from ingest.prompts.token_chains import Ints, TokenChain
-from ingest.prompts.tokens import (
-    Read,
-    Tokens,
-    decode,
-    from_ids,
-    locate,
-    scored_tokens,
-    tokenise,
-    tokens_hash,
-)
+from ingest.prompts.tokens import Tokens, decode, from_ids, tokenise, tokens_hash
+
+T = TypeVar("T")
 
 # How much is tokenised at once. The tokenizer holds some hundred bytes for each token.
 _CHAINS_AT_ONCE = 512
@@ -121,109 +116,118 @@ def make_plan(
 
     With `turn_fields`, each row's `extra` says under those names which part of a turn it is read in.
     """
-    chat_template = template_for(tokenizer, settings, model)
-    remarks = Remarks()
-    token_text = cache(partial(decode, tokenizer))
+    chat_template, token_text = template_for(tokenizer, settings, model), cache(partial(decode, tokenizer))
     example_parts, chain_parts = [tables.EXAMPLES.empty_table()], [tables.CHAINS.empty_table()]
-    ids = [np.empty(0, dtype=np.int32)]
+    ids, scored = [np.empty(0, dtype=np.int32)], [np.empty((0, 2), dtype=np.int64)]
     counts: list[int] = []
-    scored = [np.empty((0, 2), dtype=np.int64)]
     bad: list[BadRow] = []
-    n_rows = 0
-    for some in _portions(chains):
+    remarks: list[tuple[str, str]] = []
+    owner, n_rows = {"dataset": name, "model": model}, 0
+    for portion in locate_chains(chains, settings, tokenizer, chat_template, shape, bad):
         examples: dict[str, list[Any]] = defaultdict(list)
         texts: dict[str, list[Any]] = defaultdict(list)
-        located = locate_chains(some, settings, tokenizer, chat_template, shape, bad)
-        for chain, prompt, tokens, reads in located:
-            _describe(chain, prompt, tokens, reads, settings.read, turn_fields, token_text, examples, texts)
-            remarks.add(prompt, chain.origin)
-            counts.append(len(reads))
+        for located in portion:
+            _describe(located, settings.read, turn_fields, token_text, examples, texts)
+            _, prompt, tokens, points = located
+            counts.append(len(points))
             if confidence:
-                scored.append(
-                    np.array([scored_tokens(prompt, tokens, read, settings.read) for read in reads])
-                )
-        ids.append(np.concatenate([ids[0], *(tokens.ids for _, _, tokens, _ in located)]))
-        added, owner = len(examples["label"]), {"dataset": name, "model": model}
-        rows = range(n_rows, n_rows + added)
-        example_parts.append(tables.conform({**examples, **owner, "row": rows}, tables.EXAMPLES, added))
-        chain_parts.append(tables.conform({**texts, **owner}, tables.CHAINS, len(texts["chain_id"])))
-        n_rows += added
+                scored.append(np.array([scored_tokens(prompt, tokens, at, settings.read) for at in points]))
+        remarks += remarks_on(portion)
+        ids.append(np.concatenate([ids[0], *(located.tokens.ids for located in portion)]))
+        rows = range(n_rows, n_rows + len(examples["label"]))
+        example_parts.append(tables.conform({**examples, **owner, "row": rows}, tables.EXAMPLES, len(rows)))
+        chain_parts.append(tables.conform({**texts, **owner}, tables.CHAINS, len(portion)))
+        n_rows = rows.stop
     table, chain_table = pa.concat_tables(example_parts), pa.concat_tables(chain_parts)
     edges = np.append(0, chain_table["n_tokens"].to_numpy().cumsum(dtype=np.int64))
     starts, ends = (table[column].to_numpy().astype(np.int64) for column in ("token_start", "token_index"))
-    chain_of = np.repeat(np.arange(len(counts)), counts)
     return Plan(
         table,
         chain_table,
         TokenIds(np.concatenate(ids), edges),
-        chain_of,
+        np.repeat(np.arange(len(counts)), counts),
         starts,
         ends,
         bad,
-        remarks.warnings(),
+        counted(remarks),
         np.concatenate(scored) if confidence else None,
     )
 
 
-def _portions(chains: Iterable[Chain]) -> Iterator[list[Chain]]:
-    some: list[Chain] = []
-    size = 0
-    for chain in chains:
-        some.append(chain)
-        size += len(chain.text) + len(chain.input_ids or ()) + len(str(chain.messages or chain.fields))
-        if len(some) == _CHAINS_AT_ONCE or size >= _CHARACTERS_AT_ONCE:
-            yield some
-            some, size = [], 0
-    if some:
-        yield some
+def remarks_on(chains: Iterable[Located]) -> list[tuple[str, str]]:
+    """Each remark, with its chain's origin."""
+    return [(remark, c.chain.origin) for c in chains for remark in dict.fromkeys(c.prompt.remarks)]
+
+
+def counted(remarks: Sequence[tuple[str, str]]) -> list[str]:
+    """One warning for each distinct remark."""
+    first, counts = dict(reversed(remarks)), Counter(remark for remark, _ in remarks)
+    return [f"In {n} chain(s), first at {first[remark]}, {remark}." for remark, n in counts.items()]
+
+
+def portions(items: Iterable[T], size_of: Callable[[T], int], limit: int) -> Iterator[list[T]]:
+    """Runs of the items, each ended once their sizes reach the limit."""
+    portion, size = list[T](), 0
+    for item in items:
+        portion.append(item)
+        size += size_of(item)
+        if len(portion) == _CHAINS_AT_ONCE or size >= limit:
+            yield portion
+            portion, size = [], 0
+    if portion:
+        yield portion
+
+
+@contextmanager
+def noting(chain: Chain, bad: list[BadRow]) -> Iterator[None]:
+    """If the chain cannot be read, the block ends and it is added to `bad`."""
+    try:
+        yield
+    except Unreadable as reason:
+        bad.append(BadRow(chain.origin, str(reason)))
 
 
 def locate_chains(
-    chains: Sequence[Chain],
+    chains: Iterable[Chain],
     settings: PromptSettings,
     tokenizer: Any,
     chat_template: ChatTemplate,
     shape: Shape,
     bad: list[BadRow],
-) -> list[tuple[Chain, Prompt, Tokens, list[Read]]]:
-    """Each chain's prompt, tokens and read points. One that cannot be read is added to `bad`."""
-    prompts: dict[int, Prompt] = {}
-    tokens: dict[int, Tokens] = {}
-    reads: dict[int, list[Read]] = {}
-    faults: dict[int, str] = {}
-    for index, chain in enumerate(chains):
-        try:
-            if isinstance(chain, Question):
-                prompts[index], tokens[index], reads[index] = locate_response(
-                    chain, settings, tokenizer, chat_template
-                )
-            elif chain.input_ids is None:
-                prompts[index] = render(chain, settings, chat_template)
-            elif settings.chat or settings.template:
-                raise Unreadable("input_ids are used as given, so --chat and --template cannot apply")
-            else:
-                prompts[index], tokens[index] = from_ids(chain, tokenizer, shape.vocabulary)
-        except Unreadable as reason:
-            faults[index] = str(reason)
-    plain = [index for index in prompts if index not in tokens]
-    tokens.update(zip(plain, tokenise([prompts[index] for index in plain], tokenizer), strict=True))
-    found = []
-    for index, prompt in prompts.items():
-        try:
-            check_tokens(tokens[index].ids, shape)
-            own = reads.get(index) or locate(prompt, tokens[index], settings.read)
-            found.append((chains[index], prompt, tokens[index], own))
-        except Unreadable as reason:
-            faults[index] = str(reason)
-    bad += [BadRow(chains[index].origin, reason) for index, reason in sorted(faults.items())]
-    return found
+) -> Iterator[list[Located]]:
+    """Each chain's prompt, tokens and read points, a portion at a time. One that cannot be read is added to `bad`."""
+    for portion in portions(chains, _characters, _CHARACTERS_AT_ONCE):
+        prompts: list[tuple[Chain, Prompt, Tokens | None]] = []
+        for chain in portion:
+            with noting(chain, bad):
+                if isinstance(chain, Question):
+                    prompts.append((chain, *response_prompt(chain, settings, tokenizer, chat_template)))
+                elif chain.input_ids is None:
+                    prompts.append((chain, render(chain, settings, chat_template), None))
+                elif settings.chat or settings.template:
+                    raise Unreadable("input_ids are used as given, so --chat and --template cannot apply")
+                else:
+                    prompts.append((chain, *from_ids(chain, tokenizer, shape.vocabulary)))
+        encoded = iter(tokenise([prompt for _, prompt, known in prompts if not known], tokenizer))
+        located = []
+        for chain, prompt, known in prompts:
+            with noting(chain, bad):
+                tokens = known or next(encoded)
+                check_tokens(tokens.ids, shape)
+                points = find_read_points(prompt, tokens, settings.read)
+                if not points:
+                    nothing = f"--read {settings.read} finds nothing to read in it"
+                    raise Unreadable("its response is empty" if prompt.response else nothing)
+                located.append(Located(chain, prompt, tokens, points))
+        yield located
+
+
+def _characters(chain: Chain) -> int:
+    return len(chain.text) + len(chain.input_ids or ()) + len(str(chain.messages or chain.fields))
 
 
 def _describe(
-    chain: Chain,
-    prompt: Prompt,
-    tokens: Tokens,
-    reads: list[Read],
+    located: Located,
     rule: str,
     turn_fields: TurnFields | None,
     token_text: Callable[[int], str],
@@ -231,6 +235,7 @@ def _describe(
     chains: dict[str, list[Any]],
 ) -> None:
     """Append the chain's row and its examples' rows to the columns."""
+    chain, prompt, tokens, points = located
     text, chain_label = chain.text or prompt.text, chain.label
     if isinstance(chain, Question) and chain.response:
         text += "\n" + chain.response.text.strip()
@@ -241,25 +246,24 @@ def _describe(
     if chain_label is None:
         chain_label = chain.unmarked_label
     extras: dict[tuple[Any, ...], str] = {}  # many rows share one
-    for read in reads:
-        span, part = read.span, prompt.part_at(read.char_end) if turn_fields else None
-        own_extra, turn = span and span.extra, (part.role, part.is_reasoning) if part else (None, False)
-        if (key := (id(own_extra), *turn)) not in extras:
+    for point in points:
+        span, turn = point.span, (point.role, point.reasoning)
+        if (key := (id(span.extra), *turn)) not in extras:
             of_turn = dict(zip(turn_fields, turn, strict=True)) if turn_fields else {}
-            extras[key] = tables.extra_json({**(chain.extra or {}), **(own_extra or {}), **of_turn})
-        outer_label = chain_label if read.char_end > prompt.label_from or not prompt.label_from else None
+            extras[key] = tables.extra_json({**(chain.extra or {}), **(span.extra or {}), **of_turn})
+        outer_label = chain_label if point.char_end > prompt.label_from or not prompt.label_from else None
         row: dict[str, Any] = {
             "chain_id": chain.id,
             "group_id": chain.group,
-            "step": span and span.step,
-            "position": "last" if rule == "last" else span and span.position,
+            "step": point.step,
+            "position": point.position,
             "format": chain.format,
-            "label": outer_label if span is None or span.label is None else span.label,
-            "token": token_text(int(tokens.ids[read.token_index])),
-            "token_index": read.token_index,
-            "token_start": read.token_start,
-            "char_start": read.char_start,
-            "char_end": read.char_end,
+            "label": outer_label if span.label is None else span.label,
+            "token": token_text(int(tokens.ids[point.token_index])),
+            "token_index": point.token_index,
+            "token_start": point.token_start,
+            "char_start": point.char_start,
+            "char_end": point.char_end,
             "text_hash": identity,
             "extra": extras[key],
         }

@@ -1,4 +1,4 @@
-"""A question's prompt, the text of a response's tokens, and where the two together are read."""
+"""A question's prompt, the text of a response's tokens, and the two together."""
 
 from __future__ import annotations
 
@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from ingest.layouts.chains import Chain, Span
+from ingest.layouts.chains import Chain
 from ingest.layouts.responses import Question, Response
 from ingest.prompts.chats.rendered import RenderedChat
 from ingest.prompts.chats.template import ChatTemplate
-from ingest.prompts.settings import Prompt, PromptSettings, Unreadable
-from ingest.prompts.tokens import Read, Tokens, tokenise
+from ingest.prompts.margins import parted
+from ingest.prompts.settings import Prompt, PromptSettings, ResponseStart, Unreadable
+from ingest.prompts.tokens import Tokens, tokenise
 from ingest.readers import templates
 
 _CONTEXT = 4  # tokens before one that is decoded, on which its text may depend
@@ -103,36 +104,24 @@ def settled(response: Response, stops: Sequence[str], ends: Sequence[int], token
     return text.ended(response.cut_off)
 
 
-def locate_response(
+def response_prompt(
     question: Question, settings: PromptSettings, tokenizer: Any, chat_template: ChatTemplate
-) -> tuple[Prompt, Tokens, list[Read]]:
-    """A row's confidence is that of the response so far, and at `prompt` that of the likeliest first token."""
+) -> tuple[Prompt, Tokens]:
+    """A question with its response."""
     prompt, response = question_prompt(question, settings, chat_template), question.response or Response("")
     whole, tokens, first = _joined(prompt, response, tokenizer)
     if not first:
         raise Unreadable("its prompt has no token of its own")
-    last = len(tokens.ids) - 1
-    places = [("prompt", first - 1)]
-    if last >= first:
-        between = [("response_middle", index) for index in range(first + 1, last)]
-        places += [("response_start", first), *between * (settings.read == "every"), ("response", last)]
-    reads = []
-    for position, index in places:
-        if position in question.positions or position == "response_middle":
-            start, end = int(tokens.starts[index]), int(tokens.ends[index])
-            reads.append(
-                Read(index, index, start, end, Span(start, end, position=position), (first, index + 1))
-            )
-    if not reads:
-        raise Unreadable("its response is empty")
-    return replace(prompt, text=whole, regions=[(len(prompt.text), len(whole))]), tokens, reads
+    start = ResponseStart(first, question.positions)
+    return replace(prompt, text=whole, regions=[(len(prompt.text), len(whole))], response=start), tokens
 
 
 def _joined(prompt: Prompt, response: Response, tokenizer: Any) -> tuple[str, Tokens, int]:
     """The text and tokens of the prompt with its response, and where the response's tokens begin."""
-    if response.ids is None and response.text:
-        is_apart = prompt.is_chat or prompt.text[-1].isspace() or response.text[0].isspace()
-        whole = prompt.text + ("" if is_apart else " ") + response.text
+    # White space and end tokens that were left after a text are no part of it.
+    if response.ids is None and (reply := "".join(parted(response.text)[:2])):
+        is_apart = prompt.is_chat or prompt.text[-1].isspace() or reply[0].isspace()
+        whole = prompt.text + ("" if is_apart else " ") + reply
         (tokens,) = open_ended([replace(prompt, text=whole)], tokenizer)
         own = np.flatnonzero(tokens.ends > len(prompt.text))
         return whole, tokens, int(own[0]) if len(own) else len(tokens.ids)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from itertools import pairwise
@@ -13,6 +12,8 @@ from featurestore.errors import InputError
 from ingest.layouts.chains import Chain, Source, Span
 from ingest.layouts.messages import reasoning_ranges
 from ingest.options import RunOptions
+from ingest.prompts.margins import usual_margins
+from ingest.readers import templates
 
 
 class Unreadable(Exception):
@@ -35,10 +36,11 @@ class PromptSettings:
     stop: list[str] | None = None  # the texts at which the model's responses were ended
     instruction: str | None = None  # what follows each question, to ask for a marked final answer
     drop: Sequence[str] | None = None  # what a chat may lose where its template has no place for it
+    margins: list[str] | None = None  # the white space and special tokens before and after most texts
 
     def record(self) -> dict[str, Any]:
         """A dataset's fingerprint hashes this, so a setting that few datasets have is left out where it is unset."""
-        rare = ("date", "token_ids", "stop", "instruction", "drop")
+        rare = ("date", "token_ids", "stop", "instruction", "drop", "margins")
         return {name: value for name, value in asdict(self).items() if value is not None or name not in rare}
 
 
@@ -66,8 +68,15 @@ class Part(NamedTuple):
 
     start: int
     end: int
-    role: str
+    role: str | None
     is_reasoning: bool
+
+
+class ResponseStart(NamedTuple):
+    """Where a prompt's response begins, and the positions at which the two are read."""
+
+    first_token: int
+    positions: Sequence[str]
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,27 +88,12 @@ class Prompt:
     parts: Sequence[Part] = ()  # in order
     label_from: int = 0  # the chain's label judges nothing that ends before this character
     remarks: Sequence[str] = ()  # what the user should know, each as the end of a sentence "In 3 chains, …"
+    response: ResponseStart | None = None  # if it is a question and its response
 
     def part_at(self, end: int) -> Part | None:
         """The last part that begins before this character."""
         index = bisect_left(self.parts, (end,))
         return self.parts[index - 1] if index else None
-
-
-class Remarks:
-    """The remarks on many prompts, as one warning for each."""
-
-    def __init__(self) -> None:
-        self._counts: Counter[str] = Counter()
-        self._first: dict[str, str] = {}
-
-    def add(self, prompt: Prompt, origin: str) -> None:
-        for remark in dict.fromkeys(prompt.remarks):
-            self._counts[remark] += 1
-            self._first.setdefault(remark, origin)
-
-    def warnings(self) -> list[str]:
-        return [f"In {n} chain(s), first at {self._first[text]}, {text}." for text, n in self._counts.items()]
 
 
 def trimmed(text: str, start: int = 0, end: int | None = None) -> tuple[int, int]:
@@ -130,10 +124,19 @@ def prompt_settings(source: Source, options: RunOptions) -> PromptSettings:
     has_tools = options.tools and any(chain.tools for chain in source.chains)
     if (options.chat_date or has_tools) and not (options.chat or is_chat):
         raise InputError("--chat-date and --tools are for the chat template. Add --chat, or leave them out.")
+    read = options.read or ("last" if source.kind == "statements" else "span")
+    template, is_run = options.template or source.template, source.kind != "responses"
+    has_text = "text" in templates.field_names(template or "")
+    if is_run and read != "last" and has_text and (later := templates.fields_after_text(template or "")):
+        raise InputError(
+            f"The template has {{{later[0]}}} after the text, where no state that is read sees it. Move it "
+            "before {text}, use --read last, or name its column with --completion."
+        )
     return PromptSettings(
         kind=source.kind,
-        read=options.read or ("last" if source.kind == "statements" else "span"),
-        template=options.template or source.template,
+        read=read,
+        template=template,
+        margins=usual_margins(source.chains) if is_run else None,
         chat=options.chat or is_chat,
         chat_args=options.chat_args,
         roles=options.roles,

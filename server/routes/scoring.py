@@ -18,7 +18,6 @@ from featurestore.query import Name, Names
 from server.routes.service import Service
 from server.web.parameters import NoOptions, documented, parse, refuse_repeated_keys
 from server.web.pool import abandoned
-from server.web.schemas import Scored
 
 _MONITORS = 8
 _MOST_TEXT = 20_000
@@ -69,7 +68,7 @@ def router(service: Service) -> APIRouter:
     with needs_extra("ingest"):
         import torch  # noqa: F401  (a missing extra is told at the start, not at the first request)
 
-        from ingest import Monitor
+        from ingest import Monitor, Scored
 
     routes, store = APIRouter(tags=["monitor"]), service.store
     monitors: dict[str, Any] = {}  # by entry, so that a replaced probe gets a new one

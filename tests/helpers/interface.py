@@ -11,11 +11,6 @@ PACKAGES = ("featurestore", "ingest", "analyses")
 # Classes that public functions return, beside those of `analyses.results`.
 _RETURNED = (
     "ingest.pipeline.IngestResult",
-    "ingest.scored.Scored",
-    "ingest.monitoring.following.Event",
-    "ingest.monitoring.live.LiveChain",
-    "ingest.monitoring.live.Generation",
-    "ingest.monitoring.watching.Watch",
     "analyses.studies.report.Report",
     "featurestore.writing.relabel.relabelling.RelabelResult",
 )

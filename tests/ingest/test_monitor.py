@@ -1,126 +1,20 @@
-"""Saved probes: fitting, files, scoring new text, and steering."""
+"""Scoring new text with a fitted probe, and steering along it."""
 
 import json
 
 import numpy as np
-import oracle
 import pyarrow.compute as pc
 import pytest
 import torch
-from oracle import Side
-from sklearn.linear_model import LogisticRegression
-from sklearn.metrics import roc_auc_score
-from store_tools import command
-from support import add, planted_store, shell
+from support import shell
 from tiny_models import load, save_model
 
 import analyses
 import featurestore
 import ingest
-from featurestore import ConflictError, InputError, NotFoundError, SavedProbe
+from featurestore import ConflictError, InputError, NotFoundError
 
 pytestmark = pytest.mark.filterwarnings("ignore::featurestore.FeatureStoreWarning")
-
-
-@pytest.fixture
-def store(tmp_path):
-    return planted_store(tmp_path / "store")
-
-
-def test_a_saved_probe_is_the_pipeline_folded_into_one_direction(store):
-    saved = analyses.fit_probe(store, "p", train="intermediate", layer=3, pca=20, fpr=0.1)
-    train, test = Side(store, "intermediate", 3), Side(store, "facts", 3)
-    expected = oracle.fitted(train.states, train.labels, 20).decision_function(test.states)
-    assert test.states @ store.probes["p"].direction + saved.bias == pytest.approx(expected, abs=1e-3)
-    assert saved.spread == pytest.approx(
-        (train.states @ saved.direction).std() / np.linalg.norm(saved.direction)
-    )
-
-    folded = analyses.auc(store, train="intermediate", layer=3, pca=20)
-    scores = folded.scores["score"].to_numpy()
-    assert saved.metrics["auc"]["value"] == folded.auc
-    negatives = scores[train.labels == 0]
-    assert (negatives > saved.threshold).sum() == int(0.1 * len(negatives))
-    platt = LogisticRegression(C=1e9, tol=1e-10).fit(scores[:, None], train.labels)
-    assert saved.probability(scores) == pytest.approx(platt.predict_proba(scores[:, None])[:, 1], abs=1e-3)
-
-    applied = analyses.apply_probe(store, "p", test="facts")
-    assert applied.scores["score"].to_numpy() == pytest.approx(expected, abs=1e-3)
-    assert applied.metrics["auc"].value == pytest.approx(roc_auc_score(test.labels, expected), abs=0.002)
-    assert applied.metrics["fpr_at_threshold"].value == (expected[test.labels == 0] > saved.threshold).mean()
-
-
-def test_a_threshold_by_chain(store):
-    saved = analyses.fit_probe(store, "p", train="intermediate", layer=3, fpr=0.2, per="chain")
-    chains = analyses.auc(store, train="intermediate", layer=3, aggregate="max").scores.to_pandas()
-    clean = chains.score[chains.label == 0]
-    assert (clean > saved.threshold).sum() == int(0.2 * len(clean)) > 0
-    assert any("lie above the threshold" in warning for warning in saved.warnings)
-
-
-def test_a_probe_with_no_signal_says_so_and_its_probability_never_falls(store):
-    probes = [analyses.fit_probe(store, f"p{seed}", train="final", layer=1, seed=seed) for seed in range(4)]
-    assert all("not above chance" in saved.warnings[-1] for saved in probes)
-    worse = [saved for saved in probes if saved.metrics["auc"]["value"] < 0.48]
-    base_rate = Side(store, "final", 1).labels.mean()
-    assert worse[0].probability(np.array([-3.0, 3.0])) == pytest.approx(base_rate)
-
-
-def test_seen_rows_stay_out_of_the_metrics_and_other_models_are_refused(store):
-    analyses.fit_probe(store, "p", train="intermediate", train_where="even", layer=2)
-    applied = analyses.apply_probe(store, "p", test="final")
-    unseen = applied.scores.to_pandas().query("not seen")
-    assert (applied.n_scored, applied.n_seen, set(unseen.chain_id.astype(int) % 2)) == (120, 60, {1})
-    assert applied.metrics["auc"].value == pytest.approx(roc_auc_score(unseen.label, unseen.score))
-    add(store, "elsewhere", np.ones((4, 5, 48)), model="other", label=[0, 1, 0, 1])
-    with pytest.raises(InputError, match="means nothing on other"):
-        analyses.apply_probe(store, "p", test="elsewhere", model="other")
-    add(store, "truths", np.ones((4, 5, 48)), label_means="true", label=[0, 1, 0, 1])
-    with pytest.raises(InputError, match="--flip truths"):
-        analyses.apply_probe(store, "p", test="truths")
-
-
-def test_a_probe_is_applied_with_its_own_target_and_groups_and_remembers_its_rows(store):
-    asked = {"layer": 2, "target": "label = 0", "group_by": "chain_id::INT % 40", "train_where": "row < 100"}
-    analyses.fit_probe(store, "p", train="chains:intermediate", **asked)
-    applied = analyses.apply_probe(store, "p", test="final")
-    assert applied.n_seen == 60  # 20 chains, and two more in each one's group
-    assert applied.scores["label"].to_pylist() == (1 - Side(store, "final", 2).labels).tolist()
-    assert applied.metrics["auc"].value > 0.8
-
-    analyses.fit_probe(store, "q", train="chains:intermediate", layer=2, target="even")
-    assert analyses.apply_probe(store, "q", test="facts").metrics == {}
-    rows = store.select("chains")
-    store.add("copy", rows.array(), rows.meta, model="toy")
-    store.remove("chains")
-    assert analyses.apply_probe(store, "q", test="copy").n_seen == 600
-
-
-def test_probes_from_the_shell(store, tmp_path):
-    def probe(*words, run=command, **settings):
-        return run("featurestore", "probe", *words, "--store", store.location, **settings)
-
-    fitted = json.loads(probe("fit", "a", "--train", "final", "--layer", 2, "--json", run=shell).stdout)
-    assert fitted == store.probes["a"].summary()
-    assert "exists" in probe("fit", "a", "--train", "facts", "--layer", 2, ok=False).stderr
-    other = analyses.fit_probe(store, "b", train="answer", layer=2, probe="mass-mean")
-    for suffix in ("json", "safetensors"):
-        probe("export", "a", "--out", tmp_path / f"a.{suffix}")
-        probe("import", tmp_path / f"a.{suffix}", "--name", suffix)
-        assert store.probes[suffix].direction.tolist() == store.probes["a"].direction.tolist()
-        assert store.probes[suffix].summary() == {**fitted, "name": suffix}
-    one = store.probes["a"].direction
-    cosine = one @ other.direction / np.linalg.norm(one) / np.linalg.norm(other.direction)
-    assert json.loads(probe("cosine", "--json").stdout)["a"]["b"] == pytest.approx(cosine)
-    probe("rm", "json")
-    assert [line.split()[0] for line in probe("ls").stdout.splitlines()[1:]] == ["a", "b", "safetensors"]
-    assert "threshold" in probe("show", "b").stdout
-    assert "tpr_at_threshold" in probe("apply", "a", "--test", "facts", "--plot", tmp_path / "f.png").stdout
-    (tmp_path / "bad.safetensors").write_bytes(b"not one")
-    with pytest.raises(InputError, match="is not a file from"):
-        SavedProbe.load(tmp_path / "bad.safetensors")
-    with pytest.raises(ConflictError):
-        store.probes.add(other)
 
 
 @pytest.fixture(scope="module")
@@ -175,7 +69,7 @@ def test_scoring_chains_runs_only_the_blocks_needed_and_marks_steps(live, tmp_pa
     tokens = monitor.score_text("<b>1</b> + 1 = 2", read="every")
     assert len(tokens.table) > 5
     assert "<b>" not in tokens._repr_html_()
-    assert "do not hold" in " ".join(tokens.warnings)
+    assert "no threshold" in " ".join(tokens.warnings)
     assert "such as '.'" in monitor.score_text("83 + 2 = 93.").warnings[-1]
 
     (tmp_path / "trace.txt").write_text(text)

@@ -23,6 +23,7 @@ export function readRows({ probe, chains, scores_chains }) {
 /** @param {Row} found */
 export function scoredTitle(found) {
   if (found.task !== "binary") return `Predictions of ${found.probe}`;
+  if (found.threshold == null) return `Scores of ${found.probe}, which has no threshold for this reading`;
   const [judged, noun] = found.scores_chains ? [found.chains, "chain"] : [readRows(found), "read point"];
   return `${found.probe} flags ${judged.filter((/** @type {Row} */ own) => own.flagged).length} of ${counted(judged.length, noun)}`;
 }
@@ -30,6 +31,7 @@ export function scoredTitle(found) {
 /** How a read is marked. Colour is the score's distance from the threshold, as a share of the chain's largest. @type {(reads: Row[], found: Row) => (read: Row, text: string) => Content} */
 function marker(reads, { task, threshold, scores_chains }) {
   if (task !== "binary") return (read, text) => mark(text, "", `predicted ${brief(read.predicted)}`);
+  if (threshold == null) return (read, text) => mark(text, "", `score ${two(read.score)}`);
   const reach = reads.reduce((most, read) => Math.max(most, Math.abs(read.score - threshold)), 0) || 1;
   return ({ score, weight, so_far, probability, flagged }, text) => {
     const [kind, more] = scores_chains
@@ -90,6 +92,7 @@ function chainFigures({ score, probability, flagged, predicted }, { task, thresh
   if (score == null) return html`<p class="muted">Nothing in this chain was scored.</p>`;
   if (task === "classes") return tiles([["Predicted", predicted, `with probability ${fixed(probability)}`]]);
   if (task === "number") return tiles([predicted].flat().map((value, i) => [names[i], brief(value), "predicted"]));
+  if (threshold == null) return tiles([["Score", two(score), "with no threshold"]]);
   return tiles([
     ["The whole chain is", flagged ? html`<span class="alarm">flagged</span>` : "not flagged", ""],
     ["Score", two(score), `the threshold is ${two(threshold)}`],
@@ -98,7 +101,7 @@ function chainFigures({ score, probability, flagged, predicted }, { task, thresh
 }
 
 /** @type {(found: Row) => Column<Row>[]} */
-function columnsOf({ task, scores_chains, label_means }) {
+function columnsOf({ task, scores_chains, label_means, threshold }) {
   const ending = (/** @type {string} */ line) => (line.length > 70 ? `…${[...line].slice(-60).join("")}` : line);
   /** @type {Column<Row>[]} */
   const place = [
@@ -112,6 +115,7 @@ function columnsOf({ task, scores_chains, label_means }) {
   const score = numberColumn("Score", "score", two);
   if (scores_chains)
     return [...place, score, numberColumn("Weight", "weight", fixed), numberColumn("Chain so far", "so_far", two)];
+  if (threshold == null) return [...place, score];
   /** @type {Column<Row>} */
   const flag = { title: "", show: (row) => when(row.flagged, html`<span class="badge label-1">flagged</span>`) };
   return [...place, score, numberColumn(`Probability of ${label_means}`, "probability", fixed), flag];
@@ -127,7 +131,7 @@ export function scored(found) {
   );
   const emphasis = scores_chains ? "Underlined tokens have the most weight." : "Flagged ones have a frame.";
   const colours =
-    task === "binary"
+    threshold != null
       ? `Orange scores lie above the threshold of ${two(threshold)}, and blue ones below. ${emphasis}`
       : "";
   return html`${warnings(found.warnings)}${chains}

@@ -78,7 +78,8 @@ def test_plain_text_is_the_turn_that_the_probe_was_trained_on():
 
     replies = monitor.score(text, roles="assistant")
     assert passages(replies.chains[0], False) == ["Hello."]
-    assert "fitted with --roles user" in replies.warnings[1]
+    assert "fitted with --roles user" in replies.warnings[0]
+    assert (replies.threshold, replies.chains[0].flagged, replies.chains[0].probability) == (None, None, None)
     assert re.search(r"not scored +user +Hello\.\nscored +assistant +The city", replies.text())
 
 
@@ -117,7 +118,7 @@ def test_what_cannot_be_scored_is_refused():
         ("broken character", {}, "caf\udce9", {}),
         ("no tool turn", {}, CHAT, {"roles": "tool"}),
         ("not read as one", {"kind": "statements"}, "Lodz", {"roles": "user"}),
-        ("new text has no topic", {"fields": {"token_where": "topic = 'x'"}}, CHAT, {}),
+        ("topic", {"fields": {"token_where": "topic = 'x'"}}, CHAT, {}),
         ("where reasoning, and it has none", {"fields": {"token_where": "reasoning"}}, CHAT, {}),
         ("vocabulary", {}, [0, 10**6], {}),
         ("--prompt-tokens", {"kind": "completions"}, [0, 50, 51], {}),
@@ -138,8 +139,8 @@ def test_each_tokens_score_and_weight_are_shown_and_text_stays_text():
     assert re.findall(r'title="score (\S+), weight (\S+),', page) == figures
     assert page.count("border-bottom") == sum(w >= 2 / len(figures) for w in tokens["weight"]) > 0
     assert "<script>" not in page and 'title="not scored"' in page
-    assert "\x1b" not in scored.text(tokens=True) and "\x1b[2J" not in scored.text(colour=True)
-    assert scored.text(colour=True).count(";1;4m") == page.count("border-bottom")
+    assert "\x1b" not in scored.text(tokens=True) and "\x1b[2J" not in scored.text(color=True)
+    assert scored.text(color=True).count(";1;4m") == page.count("border-bottom")
     assert all(f"{score:.3f}" in scored.text(tokens=True) for score in tokens["score"])
 
 

@@ -46,6 +46,7 @@ def passes_of(model):
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_event_has_the_formulas_score_of_the_text_so_far(kind):
     monitor = monitor_of(kind, kind="statements")
+    next(monitor.generate(PROMPT))  # the decoder checks itself first
     counts, hook = passes_of(monitor.model)
     with hook:
         response = monitor.generate(PROMPT, max_new_tokens=45 if kind == "rolling" else 8)
@@ -107,9 +108,7 @@ def test_a_live_score_is_that_of_the_same_text_when_finished(trained, prompt):
     assert chain.text == REPLY and untold.chains[0].events == chain.events
     for event in chain.events:
         text += event.token
-        is_kept = trained.get("kind") != "responses" or not text.endswith(
-            "\n"
-        )  # `score` drops outer line ends
+        is_kept = trained.get("kind") != "responses" or text == text.rstrip()  # there, ids keep white space
         if event.token and is_kept:
             if prompt is CHAT:
                 finished = [*CHAT, {"role": "assistant", "content": text}]
@@ -138,7 +137,11 @@ def test_reasoning_is_told_from_the_answer_as_it_is_written(where):
     finished = monitor.score([*CHAT[:2], {"role": "assistant", "content": reply}])
     assert watch.scores == close([finished.chains[0]["score"]])
     assert watch.chains[0].scored.tokens["token"] == finished.tokens["token"]
-    assert (watch.chains[0].events[0].score is None) and watch.chains[0].events[-1].score is not None
+    tested = monitor_of("max", roles=None, fields={"token_where": where, "live_threshold": -1e9})
+    with tested.watch([CHAT[:2]]) as watch:
+        dictate(tested, watch.inputs, [reply])
+    events = watch.chains[0].events[: watch.chains[0].flagged_at + 1]
+    assert "".join(event.token for event in events) == ("<think>" if where == "reasoning" else reply[:-4])
 
 
 @pytest.mark.parametrize("template", ["qwen2_5", "qwen3", "llama3_2", "gemma3"])
@@ -152,7 +155,7 @@ def test_turns_are_recovered_from_the_ids_of_real_templates(template):
         assert read.replace("\ufffd", "") == "".join(m["content"] for m in chat).replace("😀", "") + "Paris"
 
 
-def test_ids_that_are_no_conversation_are_refused_and_a_second_bos_is_reported():
+def test_ids_that_are_no_conversation_are_refused_and_so_is_a_second_bos():
     monitor = monitor_of()
     tokenizer, with_tool = monitor.tokenizer, [*CHAT[:3], {"role": "system", "content": "4"}, CHAT[3]]
     for ids in (tokenizer(PROMPT).input_ids, chat_ids(tokenizer, with_tool)):
@@ -161,7 +164,8 @@ def test_ids_that_are_no_conversation_are_refused_and_a_second_bos_is_reported()
     with monitor.watch(with_tool) as watch:
         dictate(monitor, watch.inputs, ["Yes"])
     assert watch.scores == close([score_of(monitor, [*with_tool, {"role": "assistant", "content": "Yes"}])])
-    assert "2 beginning-of-text" in monitor.score([0, *chat_ids(tokenizer, CHAT)]).warnings[0]
+    with pytest.raises(InputError, match="2 beginning-of-text"):
+        monitor.score([0, *chat_ids(tokenizer, CHAT)])
 
 
 def test_it_stops_at_the_first_score_above_the_live_threshold():
@@ -270,8 +274,77 @@ def test_what_cannot_be_followed_is_refused():
     ):
         with pytest.raises(InputError, match=cause):
             monitor_of(**trained).generate(prompt)
-    with pytest.warns(FeatureStoreWarning, match="no live threshold"):
-        assert monitor_of(fields={"live_threshold": None}).generate(CHAT).threshold == 0
+
+
+def test_no_threshold_is_used_for_another_reading():
+    without = {"live_threshold": None, "threshold": 0.25}
+    for trained, prompt in (
+        ({}, CHAT),
+        ({"kind": "steps", "read": "span"}, "Sums?"),
+        ({"read": "span", "roles": None}, CHAT),  # its earlier reply is tested too
+    ):
+        with pytest.raises(InputError, match="live threshold"):
+            monitor_of("rows", fields=without, **trained).generate(prompt)
+    assert monitor_of("rows", fields=without, read="span", roles=None).generate(CHAT[:2]).threshold == 0.25
+
+    monitor = monitor_of(roles=["user"], fields={"live_threshold": -1e9})
+    *_, last = response = monitor.generate(CHAT, roles="user,assistant", max_new_tokens=3)
+    assert (response.threshold, response.flagged, last.flagged) == (None, None, None)
+    assert last.score == close(score_of(monitor, response.input_ids, roles="user,assistant"))
+    with pytest.raises(InputError, match="--roles"):
+        monitor.generate(CHAT, roles="user,assistant", stop_on_flag=True)
+
+
+def dictated(monitor, reply):
+    """A hook under which the decoder writes this text, and then the end token."""
+    wanted = iter([*monitor.tokenizer(reply, add_special_tokens=False).input_ids, 1, 1])
+
+    def force(_module, _args, logits):
+        logits[..., next(wanted)] = 1e9
+
+    next(monitor.generate("?"))  # the decoder checks itself first
+    return monitor.model.lm_head.register_forward_hook(force)
+
+
+@pytest.mark.parametrize("read", ["span", "every"])
+@pytest.mark.parametrize(
+    ("reply", "kept"),
+    [
+        (" Paris\nQü: 12", " Paris"),
+        (" Paris\nQ 12\nQü:", " Paris\nQ 12"),
+        (" Paris\nQ", " Paris\nQ"),
+        (" is\nQü:", " is"),
+    ],
+)
+def test_the_tokens_of_a_stop_string_are_never_scored(read, reply, kept):
+    training = {**monitor_of().probe.training}
+    training["query"] = {**training["query"], "train": "d" if read == "every" else "d:response"}
+    trained = {"kind": "responses", "read": read, "stop": ["\nQü:"]}
+    fields = {"training": training, "live_threshold": -1e9, "threshold": -1e9}
+    monitor = monitor_of("mean", fields=fields, **trained)
+    with dictated(monitor, reply):
+        events = list(response := monitor.generate("Sums?"))
+    assert events == response.events and response.text == kept and events[-1].flagged
+
+    ids, first = monitor.tokenizer("Sums?" + kept).input_ids, response.prompt_tokens
+    rows = [first - 1, first, *range(first + 1, len(ids) - 1), len(ids) - 1] if read == "every" else [-1]
+    expected = plain_score(monitor.probe, plain_pass(monitor.model, ids)[rows, LAYER])
+    with monitor.watch("Sums?") as watch:
+        output = dictate(monitor, watch.inputs, [reply])
+    offline = [score_of(monitor, output, prompt_tokens=first), score_of(monitor, "Sums?\n" + reply)]
+    assert [events[-1].score, *watch.scores, *offline] == close([expected] * 4)
+    assert (response.input_ids, watch.chains[0].text) == (ids, kept)
+
+
+@pytest.mark.parametrize(("trained", "prompt"), TRAININGS)
+def test_every_event_has_the_score_of_its_token_ids_from_the_first_on(trained, prompt):
+    monitor = monitor_of("mean", **trained)
+    with monitor.watch([prompt]) as watch:
+        dictate(monitor, watch.inputs, ["ü 1"])
+    (chain,) = watch.chains
+    for count, event in enumerate(chain.events, start=chain.prompt_tokens + 1):
+        offline = score_of(monitor, chain.input_ids[:count], prompt_tokens=chain.prompt_tokens)
+        assert event.score == close(offline)
 
 
 def test_it_tells_of_a_chain_that_is_too_long_or_flagged_only_once_finished():
