@@ -10,7 +10,6 @@ from featurestore.errors import InputError, emit
 from featurestore.opening import StoreLike, open_local
 from featurestore.options import takes
 from featurestore.probes import SavedProbe
-from featurestore.probes.saved import flagging
 from featurestore.utils.progress import say
 from ingest.forward.decoding import Decoder
 from ingest.forward.extractor import Extractor
@@ -127,7 +126,7 @@ class Monitor:
         return Reading(self.probe, self.model, self.tokenizer, asked)
 
     def _live_reading(self, asked: MonitorOptions) -> Reading:
-        flagging(self.probe)  # refuses a probe that flags nothing
+        self.probe.threshold_for(repeated=False)  # refuses a probe that flags nothing
         require_head(self.model)
         if reason := self.probe.token_choice.why_not(live=True):
             raise InputError(reason)

@@ -15,7 +15,6 @@ from featurestore.options import takes
 from featurestore.probes import SavedProbe
 from featurestore.probes.checks import check_space, direction_of, model_in
 from featurestore.probes.collection import probe_entry, read_probe
-from featurestore.probes.saved import flagging
 from featurestore.selection import LocalSelection, select
 from featurestore.storage.commits import now
 from featurestore.storage.entries import to_parquet
@@ -110,7 +109,7 @@ def _rows(snapshot: Snapshot, probe: SavedProbe, asked: SteerOptions) -> LocalSe
 
 
 def _pushes(probe: SavedProbe, asked: SteerOptions) -> list[Push]:
-    flagging(probe)  # the question that is put to the model has two answers
+    probe.threshold_for(repeated=False)  # the question that is put to the model has two answers
     if probe.scores_chains:
         raise InputError(
             f"Probe {probe.name!r} scores whole chains, and steering pushes one read point. Use a probe of rows."

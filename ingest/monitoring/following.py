@@ -199,7 +199,4 @@ def _live_threshold(opening: Opening, reading: Reading, n_in_prompt: int) -> flo
     else:
         is_more = opening.unit != "none" and opening.open_from == len(opening.prompt.text)
         is_repeated = reading.rule == "every" or opening.unit == "line" or n_in_prompt + is_more > 1
-    probe = reading.probe
-    if is_repeated and probe.live_threshold is None and not reading.changes:
-        raise InputError("The probe has no live threshold. Fit it again, on chains with several rows each.")
-    return None if reading.changes else probe.live_threshold if is_repeated else probe.threshold
+    return None if reading.changes else reading.probe.threshold_for(is_repeated)

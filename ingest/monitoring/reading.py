@@ -138,6 +138,7 @@ class Reading:
                 f"The probe was fitted with {' and '.join(self.changes)}, so these scores have no threshold, flags "
                 "or probabilities. For those, fit a probe on text that is read in this way.",
             ]
+        notes += [caution.message for caution in probe.threshold_cautions()]
         longest = max((part["longest"] for part in probe.by_length), default=length)
         if probe.per == "chain" and length > longest:
             notes.append(
