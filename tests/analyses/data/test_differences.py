@@ -21,9 +21,7 @@ def test_a_template_and_a_read_rule_differ(tmp_path):
     for name in ("a", "a,b"):
         analyses.fit_probe(store, name.replace(",", ""), layer=1, train=name)
     assert analyses.apply_probe(store, "a", test="b").warning_codes[:2] == codes
-    for name, is_mixed in (("a", False), ("ab", True)):
-        reworded = ["In other words."] * len(store.probes[name].warnings)
-        notes = ingest.score(
-            "c 1 is 7", probe=store.probes[name].model_copy(update={"warnings": reworded})
-        ).warnings
-        assert any("read in different ways" in note for note in notes) == is_mixed
+    assert ingest.score("c 1 is 7", probe=store.probes["a"]).chains
+    reworded = ["In other words."] * len(store.probes["ab"].warnings)
+    with pytest.raises(featurestore.InputError, match="different ways"):
+        ingest.score("c 1 is 7", probe=store.probes["ab"].model_copy(update={"warnings": reworded}))
