@@ -11,9 +11,9 @@ import typer
 
 from featurestore.cli.common import JsonOption, ModelOption, StoreOption, print_json
 from featurestore.cli.flags import with_flags
-from featurestore.errors import InputError, emit
+from featurestore.errors import emit
 from featurestore.opening import open_local
-from featurestore.utils.labels import spelling
+from featurestore.utils.labels import MISSING, spelling
 from featurestore.writing.relabel.options import RelabelOptions
 from ingest.options import FileOptions
 
@@ -46,23 +46,19 @@ def relabel(
 
 def _columns(file: str, saved: FileOptions, options: RelabelOptions) -> dict[str, list[Any]]:
     """The file's columns by their normal names, and the column of `--label` by the name that was given."""
+    from ingest.layouts.assembly import bad_rows
     from ingest.layouts.chains import refuse
-    from ingest.layouts.labelling import MISSING
-    from ingest.readers.files import read_file
-    from ingest.readers.memory import read_memory
+    from ingest.readers.files import read_table
     from ingest.readers.names import normal
     from ingest.readers.table import Column
 
-    if (exported := _export_without_states(file)) is not None:
-        table = read_memory(exported, None)
-    else:
-        table = read_file(file, saved, {*_IDS, normal(options.label or "label")})
-    bad = table.bad_rows()
-    if bad and not (options.skip_bad and table.rows):
-        raise refuse(bad)
-    if not table.rows:
-        raise InputError(f"{table.title} has no rows of data. Check that it is the one you meant.")
-    emit([*table.warnings, *(f"Skipped {row.origin}: {row.reason}" for row in bad)])
+    exported = _export_without_states(file)
+    table = read_table(
+        file if exported is None else exported, saved, {*_IDS, normal(options.label or "label")}
+    )
+    if table.bad and not options.skip_bad:
+        raise refuse(bad_rows(table))
+    emit(f"Skipped {row.origin}: {row.reason}" for row in bad_rows(table))
     for name in (*_IDS, options.label or "label"):
         table.usual([[name]])  # refuses a name that the header has twice
     columns = {key: Column(key) for key in table.columns}
@@ -85,7 +81,7 @@ def _export_without_states(file: str) -> Any:
 
     if file.lower().endswith(".parquet"):
         with suppress(pa.ArrowException, OSError), open(os.path.expanduser(file), "rb") as data:
-            parquet = pq.ParquetFile(data)  # `read_file` explains any fault
+            parquet = pq.ParquetFile(data)  # `read_table` explains any fault
             if any(map(holds_states, names := parquet.schema_arrow.names)):
                 return parquet.read([name for name in names if not holds_states(name)])
     return None

@@ -1,4 +1,4 @@
-"""Contrast pairs and multiple choice: one chain for each alternative, in one group. The right one is 0."""
+"""Multiple choice: where a table has its choices, and how it names the right one."""
 
 from __future__ import annotations
 
@@ -10,15 +10,9 @@ from contextlib import suppress
 from itertools import takewhile
 from typing import Any
 
-from featurestore.errors import InputError
 from featurestore.utils.labels import SPELLINGS, spelling
-from ingest.layouts.assembly import Assembly, Maker, group_of
-from ingest.layouts.chains import Chain, Kind, Source
-from ingest.layouts.columns import columns_named, is_none
-from ingest.layouts.completions import Prompts, chooses_text
-from ingest.layouts.layout import Layout
-from ingest.layouts.messages import holds_messages, transcript
-from ingest.options import ReadOptions
+from ingest.layouts.columns import columns_named
+from ingest.layouts.messages import holds_messages
 from ingest.readers import names
 from ingest.readers.ambiguity import Ambiguity
 from ingest.readers.cells import RowError, as_list, brief, is_empty, parse_nested
@@ -31,110 +25,6 @@ _CHOICE_COLUMN = re.compile(r"(|(?:option|opt|op|choice|ending|answer|ans|sol|ca
 _LETTERED = re.compile(r"^\s*[(\[]?([A-Za-z])(?: ?[)\]]|[.:]\s)\s*(?=\S)")
 
 
-def _source(
-    table: Table, options: ReadOptions, prompts: Prompts, used: list[Column | None], make: Maker
-) -> Source:
-    if options.positive is not None or options.label_means == "true":
-        raise InputError(
-            "The right alternative is labelled 0 and the others 1, so 1 means error. Leave out --positive and "
-            "--label-means true."
-        )
-    if prompts.column:
-        table.notes.append(f"Each follows the prompt in {prompts.column}; --text none leaves that out.")
-    assembly = Assembly(table, options, [prompts.column, *used])
-    kind: Kind = "completions" if prompts.column else "statements"
-    unit = "prompt" if prompts.column else "first alternative"
-    return assembly.source(kind, assembly.chains(make), options.label_means or "error", unit)
-
-
-def _has_pairs(table: Table, options: ReadOptions) -> bool:
-    """Without --pair, only where there is no label that may judge another column."""
-    if options.pair:
-        return True
-    if not set(names.PAIR) <= set(table.columns) or options.label or table.usual(names.LABEL):
-        return False
-    return not chooses_text(table, options, [Column(key) for key in names.PAIR])
-
-
-def _read_pairs(table: Table, options: ReadOptions, labels_required: bool) -> Source:
-    columns = columns_named(table, options.pair or names.PAIR, "--pair")
-    if len(columns) != 2 or columns[0] == columns[1]:
-        raise InputError("--pair takes two columns, the right one first, such as --pair truth,lie.")
-    if options.label and not is_none(options.label):
-        raise InputError("--pair labels its two columns 0 and 1. Leave out --label.")
-    prompts = Prompts.of(table, options)
-    if prompts.column in columns:
-        prompts = Prompts(None, False)
-    table.notes.append(f"Each row is two chains: {columns[0]} is 0, and {columns[1]} is 1.")
-    if not options.label and (label := table.usual(names.LABEL)) not in (None, *columns):
-        table.warnings.append(
-            f"{label} is not read: {columns[0]} is taken to be right in every row. If it says which of the two "
-            f"is right, pass --choices {columns[0].key},{columns[1].key} instead of --pair."
-        )
-
-    def make(row: Row) -> list[Chain]:
-        values = [column.of(row) for column in columns]
-        prompt = prompts.column.of(row) if prompts.column else None
-        if prompt and all(isinstance(x, str) for x in (prompt, *values)) and _repeat(values, prompt):
-            values = [value.removeprefix(prompt) for value in values]
-        chains = [prompts.chain(row, value, str(col)) for value, col in zip(values, columns, strict=True)]
-        for label, chain in enumerate(chains):
-            chain.id, chain.label = ("right", "wrong")[label], None if options.label else label
-        _share_opening(*chains)
-        return chains
-
-    return _source(table, options, prompts, [*columns], make)
-
-
-def _repeat(texts: list[str], prompt: str) -> bool:
-    return all(text.startswith(prompt) and text.removeprefix(prompt).strip() for text in texts)
-
-
-def _share_opening(right: Chain, wrong: Chain) -> None:
-    """The turns that two conversations begin with alike are their prompt: no label judges those."""
-    if not (right.messages and wrong.messages):
-        return
-    turns = zip(right.messages[:-1], wrong.messages[:-1], strict=False)
-    shared = [turn for turn, _ in takewhile(lambda pair: pair[0] == pair[1], turns)]
-    for chain in (right, wrong):
-        chain.reply_start = max(len(shared), chain.reply_start or 0)
-    if shared and not right.group:
-        right.group = group_of(transcript(shared))
-
-
-def _read_choices(table: Table, options: ReadOptions, labels_required: bool) -> Source:
-    columns, prompts = columns_named(table, options.choices, "--choices"), Prompts.of(table, options)
-    table.notes.append(f"Each choice in {' and '.join(map(str, columns))} is a chain.")
-    if prompts.column is None and not (options.text or options.template):
-        table.warnings.append(
-            "There is no question column by a usual name, so the model sees each choice alone. Name the question "
-            "with --text COLUMN; --text none confirms this reading."
-        )
-    label = None if is_none(options.label) else table.find(options.label, names.RIGHT_CHOICE, "--label")
-    label = label if options.label else marks_among(table, columns) or label
-    if label is None and labels_required and not options.label:
-        raise table.lacks(
-            "label",
-            "Name the column of right choices with --label COLUMN; --label none ingests it unlabelled.",
-        )
-    way = way_of_naming(table, columns, label, options.choice_by) if label else None
-    if way:
-        table.notes.append(f"{label} is the {way} of the right choice, which is 0. The others are 1.")
-
-    def make(row: Row) -> list[Chain]:
-        choices, right = choices_of(row, columns), None
-        if label and way and not is_empty(value := label.of(row)):
-            right = WAYS[way](value, choices)
-            if not right:
-                raise RowError(f"the label is {brief(value)}, which is not the {way} of one of its choices")
-        chains = [prompts.chain(row, choice, f"choice {key}") for key, choice in choices.items()]
-        for index, chain in enumerate(chains):
-            chain.id, chain.label = str(index), None if right is None else int(index not in right)
-        return chains
-
-    return _source(table, options, prompts, [*columns, label], make)
-
-
 def find_choices(table: Table, named: str | Sequence[str] | None = None) -> list[Column]:
     """Return the columns that hold a table's choices: those that are `named`, else any by a usual name.
 
@@ -145,9 +35,10 @@ def find_choices(table: Table, named: str | Sequence[str] | None = None) -> list
     for column in filter(None, (table.usual([[name]]) for name in names.flat(names.CHOICES))):
         if any(_is_list_of_choices(row, column) for row in table.some_rows()):
             return [column]
-    for stem in (match[1] for key in table.columns if (match := _CHOICE_COLUMN.fullmatch(key))):
+    free = [key for key in table.columns if key not in table.ignored]
+    for stem in (match[1] for key in free if (match := _CHOICE_COLUMN.fullmatch(key))):
         for marks in (string.ascii_lowercase, range(27), range(1, 27)):
-            keys = list(takewhile(table.columns.__contains__, (f"{stem}{mark}" for mark in marks)))
+            keys = list(takewhile(free.__contains__, (f"{stem}{mark}" for mark in marks)))
             if len(keys) >= (2 if stem else 3):  # a and b alone may be anything
                 return [Column(key) for key in keys]
     return []
@@ -303,7 +194,3 @@ def way_of_naming(table: Table, columns: list[Column], label: Column, choice_by:
             *({"choice_by": _CHOICE_BY[way]} for way in rivals),
         )
     return rivals[0]
-
-
-PAIRS = Layout("pairs", _has_pairs, _read_pairs, ("pair",))
-CHOICES = Layout("choices", lambda table, options: bool(options.choices), _read_choices, ("choices",))

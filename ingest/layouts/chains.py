@@ -48,7 +48,7 @@ class Chain:
     origin: str = ""  # for messages, such as "cities.csv line 12"
     system: str | None = None  # the system turn, from a column of its own
     tools: list[dict[str, Any]] | None = None
-    label_turns: str | None = None  # which turns take `label`: all or last. None is all, with a warning
+    label_turns: str | None = None  # which turns take `label`: all or last. See `conversation` for None
     unmarked_label: int | None = None  # of read points outside the spans, where there is no `label`
 
 

@@ -1,15 +1,16 @@
-"""Columns that any layout may have beside its own: several under one option, and a chat's system text and tools."""
+"""What a table's columns hold, going by the options, their names and their values."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import json
+from collections.abc import Collection, Mapping, Sequence
 
-from ingest.layouts.chains import Chain
-from ingest.layouts.messages import as_messages, as_tools, usual_role
+from ingest.layouts.messages import holds_messages
 from ingest.options import ReadOptions
 from ingest.readers import names
-from ingest.readers.cells import RowError, as_text, is_empty
+from ingest.readers.cells import RowError, looks_nested
 from ingest.readers.table import Column, Row, Table
+from ingest.readers.templates import field_names
 
 
 def is_none(option: str | None) -> bool:
@@ -27,63 +28,51 @@ def columns_named(table: Table, given: str | Sequence[str] | None, option: str) 
     ]
 
 
-class ChatSettings:
-    """The columns of system text and of tools. Both stay in `extra` too."""
+def list_column(table: Table, tiers: names.Tiers) -> Column | None:
+    """A column by a usual name, unless it holds something else, such as a count of messages."""
+    column = table.usual(tiers)
+    return column if column and any(looks_nested(column.of(row)) for row in table.rows) else None
 
-    def __init__(self, table: Table, options: ReadOptions, used: Sequence[Column | None]) -> None:
-        def find(name: str | None, tiers: names.Tiers, option: str) -> Column | None:
-            column = None if is_none(name) else table.find(name, tiers, option if name else "")
-            return None if name is None and column in used else column
 
-        self.table, self.options = table, options
-        self.system = find(options.system, names.SYSTEM, "--system")
-        self.tools = find(options.tools, names.TOOLS, "--tools")
-        self.n_systems = self.n_tools = self.n_overruled = self.n_unusable = 0
+def template_columns(table: Table, options: ReadOptions) -> dict[str, Column]:
+    return {
+        name: table.named(name, "--template")
+        for name in field_names(options.template or "")
+        if name != "text"
+    }
 
-    def add_to(self, chain: Chain, row: Row) -> None:
-        turns = chain.messages or []
-        own = next((turn["content"] for turn in turns if usual_role(turn["role"]) == "system"), None)
-        value = self.system.of(row) if self.system else None
-        if isinstance(value, list) and value and all(isinstance(part, dict) for part in value):
-            value = as_messages({"role": "system", "content": value}, str(self.system))[0]["content"]
-        if not is_empty(value) and (isinstance(value, str) or self.options.system):
-            system = as_text(value, str(self.system))
-            chain.system = system if own is None else None
-            self.n_systems += own is None
-            self.n_overruled += own is not None and system.strip() not in own
-        if self.tools is None:
-            return
-        try:
-            tools = as_tools(self.tools.of(row), str(self.tools))
-        except RowError:
-            if self.options.tools:
-                raise
-            self.n_unusable += 1
-            return
-        # Some files have the tools in the system text already, in a form of their own.
-        written = own or chain.system or ""
-        descriptions = [tool["function"].get("description") for tool in tools]
-        if not all(isinstance(text, str) and text and text in written for text in descriptions):
-            chain.tools = tools
-            self.n_tools += 1
 
-    def report(self, is_chat: bool) -> None:
-        notes, warnings = self.table.notes, self.table.warnings
-        if self.n_systems:
-            notes.append(
-                f"Took the system turn, for the chat template, from {self.system}; --system none leaves it out."
-            )
-        if self.n_tools:
-            notes.append(
-                f"Took the tools, for the chat template, from {self.tools}; --tools none leaves them out."
-            )
-        if self.n_overruled:
-            warnings.append(
-                f"{self.n_overruled} chat(s) have a system turn that differs from {self.system}. The turn is "
-                "used and the column is not. Remove the turn to use the column, or pass --system none."
-            )
-        if self.n_unusable and is_chat:
-            warnings.append(
-                f"In {self.n_unusable} chat(s), {self.tools} is not a list of objects with a name, so the chat "
-                "template does not get it. Write the tools as JSON schemas, or pass --tools none."
-            )
+def template_values(columns: Mapping[str, Column], row: Row) -> dict[str, str]:
+    values = {}
+    for name, column in columns.items():
+        if (value := column.of(row)) is None:
+            raise RowError(f"{column} has no value for the template")
+        values[name] = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return values
+
+
+def template_is_text(options: ReadOptions) -> bool:
+    """Whether there is a template without {text}, which is filled to make the text."""
+    return bool(options.template) and "text" not in field_names(options.template or "")
+
+
+def chooses_text(table: Table, options: ReadOptions, columns: Collection[Column]) -> bool:
+    """Whether the options already say what the text is, or place any of these columns in it."""
+    is_placed = any(column in columns for column in template_columns(table, options).values())
+    return bool(options.text) or template_is_text(options) or is_placed
+
+
+def ends_in(column: Column, words: Collection[str]) -> bool:
+    """Whether the last word of a column's name, apart from `_text`, a number or a plural, is one of these."""
+    last = names.normal(column.name).removesuffix("_text").rstrip("0123456789_").rpartition("_")[2]
+    return last in words or last.removesuffix("s") in words
+
+
+def is_answer(column: Column) -> bool:
+    return ends_in(column, names.ANSWER_WORDS) or column.name in names.PAIR
+
+
+def answer_columns(table: Table) -> list[Column]:
+    """The columns of text, numbers or messages that are named like an answer."""
+    firsts = ((column, table.first(column)) for column in table.fields() if is_answer(column))
+    return [column for column, value in firsts if type(value) in (str, int) or holds_messages(value)]

@@ -7,6 +7,7 @@ import re
 from contextlib import suppress
 from typing import Any
 
+from ingest.readers import names
 from ingest.readers.cells import RowError, as_list, brief, is_empty, keyword, parse_nested
 
 Message = dict[str, Any]
@@ -24,6 +25,9 @@ _ROLES = {
     **dict.fromkeys(["observation", "function", "function_response", "ipython", "environment"], "tool"),
     **dict.fromkeys(["tool_response", "tool_result", "tool_output"], "tool"),
 }
+MEDIA = "has_media"  # marks a message that had an image, a sound or a file, which no model here is given
+_CALL_KEYS = ("tool_call", "function_call", "functionCall")  # of a part
+_RESULT_TYPES = ("tool_result", "tool_response", "tool_output")
 _REASONING_TYPES = ("thinking", "reasoning", "reasoning_text")
 THINK_TAG = re.compile(r"<(/?)think(?:ing)?>")
 
@@ -59,11 +63,7 @@ def as_calls(value: Any, what: str) -> list[dict[str, Any]]:
 
 
 def as_tools(value: Any, what: str) -> list[dict[str, Any]]:
-    tools = [_function(item, f"a tool of {what}") for item in _one_or_more(value, what)]
-    for function in (tool["function"] for tool in tools):
-        if "input_schema" in function:  # Anthropic's name
-            function["parameters"] = function.pop("input_schema")
-    return tools
+    return [_function(item, f"a tool of {what}") for item in _one_or_more(value, what)]
 
 
 def reasoning_ranges(text: str) -> list[tuple[int, int]]:
@@ -100,12 +100,14 @@ def _function(item: Any, what: str) -> dict[str, Any]:
     if isinstance(item, dict) and isinstance(item.get("function"), str):  # Inspect's form
         item = {("name" if key == "function" else key): value for key, value in item.items()}
     if isinstance(item, dict) and "function" not in item:
-        own = {key: value for key, value in item.items() if key not in ("id", "type")}
-        item = {"type": "function", **({"id": item["id"]} if "id" in item else {}), "function": own}
+        function = {key: value for key, value in item.items() if key not in ("id", "type")}
+        item = {"type": "function", **({"id": item["id"]} if "id" in item else {}), "function": function}
     function = item.get("function") if isinstance(item, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise RowError(f"{what} has no name: {brief(item)}")
-    return {**item, "function": dict(function)}
+    # Gemini's and Anthropic's names for what the others call arguments and parameters.
+    usual = {"args": "arguments", "input_schema": "parameters"}
+    return {**item, "function": {usual.get(key, key): value for key, value in function.items()}}
 
 
 def _message(item: Any, what: str) -> Message:
@@ -128,6 +130,8 @@ def _message(item: Any, what: str) -> Message:
     content = rest.pop(key) if key else ""
     calls = as_calls(rest.pop("tool_calls", None) or rest.pop("function_call", None) or [], what)
     message = {"role": role, "content": content, **rest, **({"tool_calls": calls} if calls else {})}
+    if any(rest.get(key) for key in names.MEDIA):
+        message[MEDIA] = True
     try:
         if isinstance(content, list):
             _join_parts(message, what)
@@ -154,15 +158,16 @@ def _join_parts(message: Message, what: str) -> None:
     parts, texts, reasoning = message["content"], [], []
     kinds = [part.get("type") if isinstance(part, dict) else None for part in parts]
     for part, kind in zip(parts, kinds, strict=True):
-        if kind in ("tool_use", "tool_call"):
-            arguments = part.get("input") or part.get("arguments") or {}
-            call = {"id": part.get("id") or "", "name": part.get("name"), "arguments": arguments}
-            message.setdefault("tool_calls", []).extend(
-                as_calls(part if part.get("function") else call, what)
-            )
-        elif kind == "tool_result":
-            result = _message({"role": "tool", "content": part.get("content") or ""}, what)["content"]
-            texts.append(result + "\n" * (part is not parts[-1]))
+        if kind in ("tool_use", *CALL_ROLES) or (isinstance(part, dict) and any(map(part.get, _CALL_KEYS))):
+            message.setdefault("tool_calls", []).extend(_calls_in(part, what))
+        elif str(kind).removeprefix("input_") in (*names.MEDIA, "file", "document"):
+            message[MEDIA] = True
+        elif kind in _RESULT_TYPES:
+            content = next((part[key] for key in ("content", "value", "output", "text") if part.get(key)), "")
+            result = _message({"role": "tool", "content": content}, what)
+            texts.append(result["content"] if part is parts[-1] else result["content"] + "\n")
+            if MEDIA in result:
+                message[MEDIA] = True
         elif kind in _REASONING_TYPES or (isinstance(part, dict) and part.get("thought") is True):
             reasoning.append(_text_of(part, ("thinking", "reasoning", "text", "value"), what))
         elif kind != "redacted_thinking":  # which holds nothing that a model can read
@@ -172,13 +177,25 @@ def _join_parts(message: Message, what: str) -> None:
     message["content"] = "".join(texts)
     if reasoning:
         message[REASONING_PARTS] = "\n".join(reasoning)
-    if kinds and all(kind == "tool_result" for kind in kinds):
+    if kinds and all(kind in _RESULT_TYPES for kind in kinds):
         message["role"] = "tool"
 
 
+def _calls_in(part: dict[str, Any], what: str) -> list[dict[str, Any]]:
+    """A part has a call's name and arguments itself, or under a key, as an object or as JSON."""
+    if part.get("function"):
+        return as_calls(part, what)
+    if part.get("name"):
+        arguments = part.get("input") or part.get("arguments") or part.get("args") or {}
+        return as_calls({"id": part.get("id") or "", "name": part["name"], "arguments": arguments}, what)
+    return as_calls(
+        next((part[key] for key in (*_CALL_KEYS, "value", "text", "content") if part.get(key)), part), what
+    )
+
+
 def _text_of(part: Any, keys: tuple[str, ...], what: str) -> str:
-    found = [part.get(key) for key in keys] if isinstance(part, dict) else [part]
-    text = next((value for value in found if isinstance(value, str)), None)
+    values = [part.get(key) for key in keys] if isinstance(part, dict) else [part]
+    text = next((value for value in values if isinstance(value, str)), None)
     if text is None:
         raise RowError(f"{what} has a part that is not text: {brief(part)}")
     return text

@@ -1,14 +1,63 @@
-"""`--n` for a file: a seeded sample in whole groups."""
+"""Groups: the one that a chain has by default, and `--n`, a seeded sample in whole groups."""
 
 from __future__ import annotations
 
 import heapq
-from collections import Counter
+import re
+from collections import Counter, defaultdict
 from collections.abc import Iterable
+from functools import cached_property
 
 from featurestore.utils.hashing import text_hash
+from featurestore.utils.labels import identifier
 from ingest.layouts.chains import Chain
+from ingest.layouts.messages import Message, usual_role
 from ingest.readers import limits
+
+# A turn that has no other words is a greeting.
+_SMALL_TALK = re.compile(
+    r"hi|hello|hey|hiya|howdy|greetings|yo|good|morning|afternoon|evening|day|there|again|assistant|friend|how|are"
+    r"|is|it|going|doing|today|what|s|up|you|can|could|may|will|would|i|me|we|ask|help|have|got|need|a|an|some|one"
+    r"|quick|question|questions|something|with|to|your|please|thanks|thank|ok|okay|ready|nice|meet|let|start|begin"
+    r"|hola|bonjour|salut|hallo|ciao|olá|привет|你好|こんにちは"
+)
+
+
+def group_of(text: str) -> str:
+    """The default group. Copies that differ only in outer spaces or in how accents are encoded share it."""
+    return text_hash(identifier(text) or "")
+
+
+class ChatQuestions:
+    """Finds the question of a chat: its first user turn that is neither a greeting nor a stock opening."""
+
+    def __init__(self, surveyed: Iterable[list[Message] | None]) -> None:
+        """`surveyed` are some of the file's chats. They are looked at only if a chat has several user turns."""
+        self._surveyed = surveyed
+
+    def group(self, messages: list[Message] | None) -> str | None:
+        *earlier, last = _user_turns(messages) or [""]
+        question = next((turn for turn in earlier if turn not in self._stock), last)
+        return group_of(question) if question else None
+
+    @cached_property
+    def _stock(self) -> set[str]:
+        """Turns that over a fifth of the chats have before going different ways, such as few-shot examples."""
+        chats = [_user_turns(messages) for messages in self._surveyed]
+        sequels = defaultdict(list)
+        for turns in chats:
+            for at, turn in enumerate(turns[:-1], 1):
+                sequels[turn].append(hash(tuple(turns[at:])))
+        return {turn for turn, rest in sequels.items() if len(rest) > len(chats) / 5 and len(set(rest)) > 2}
+
+
+def _user_turns(messages: list[Message] | None) -> list[str]:
+    turns = (turn["content"].strip() for turn in messages or () if usual_role(turn["role"]) == "user")
+    return [text for text in turns if text and not _is_greeting(text)]
+
+
+def _is_greeting(text: str) -> bool:
+    return len(text) < 100 and all(map(_SMALL_TALK.fullmatch, re.findall(r"\w+", text.lower())))
 
 
 def sample(chains: Iterable[Chain], n: int, seed: int) -> list[Chain]:

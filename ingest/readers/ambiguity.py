@@ -14,7 +14,7 @@ class Ambiguity(InputError):
 
     def __init__(self, cause: str, *readings: Mapping[str, Any]) -> None:
         super().__init__(f"{cause} Pass {', or '.join(map(as_flags, readings))}." if readings else cause)
-        self.readings = readings
+        self.cause, self.readings = cause, readings
 
 
 def as_flags(options: Mapping[str, Any]) -> str:

@@ -7,7 +7,6 @@ import re
 import string
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from itertools import chain, islice, pairwise
 from typing import IO, NamedTuple
 
@@ -23,7 +22,8 @@ from ingest.readers.text import lines
 _SEPARATORS = {",": "commas", "\t": "tabs", ";": "semicolons", "|": "bars"}
 _TOTALS = {"total", "totals", "grand total"}
 # A cell that is hardly a column's name: a number, true or false, or a sentence.
-_VALUE = re.compile(r"(?is)[-+]?[0-9.,]+|true|false|.* .*[.?!]|(\S+\s+){6}.*")
+_VALUE = re.compile(r"(?is)[-+]?[0-9.,]+|true|false|.* .*[.!]|.*\?|(\S+\s+){6}.*")
+_UNCLOSED = 'a quote is not closed, or has text after it; write "" for a quote inside quotes'
 HEAD_ROWS = 100  # searched for the header
 
 
@@ -31,11 +31,10 @@ class Record(NamedTuple):
     line: int  # its first, from 1
     cells: list[str]
     written: Sequence[str] = ()  # its lines in a text file
-    broken: bool = False  # by its quotes
+    fault: str = ""  # why it is a bad row
 
 
-@dataclass(frozen=True)
-class Header:
+class Header(NamedTuple):
     record: Record
     n_expected: int  # of its names
     n_alike: int  # records near it that have as many cells
@@ -44,10 +43,6 @@ class Header:
 def read_delimited(text: IO[str], table: Table, expected: set[str]) -> str:
     """Fill `table`, and say how the file was understood."""
     csv.field_size_limit(max(csv.field_size_limit(), limits.MAX_RECORD))
-    if not any('"' in line for line in lines(text, table.title)):  # so no row takes two lines
-        limits.check_rows(
-            sum(not line.isspace() for line in lines(text, table.title)) - HEAD_ROWS, table.title
-        )
     top = list(islice(lines(text, table.title), HEAD_ROWS))
     headers = {
         separator: found
@@ -58,8 +53,6 @@ def read_delimited(text: IO[str], table: Table, expected: set[str]) -> str:
         raise InputError(f"{table.title} has no header near its top. Name the columns on its first line.")
     separator = max(headers, key=lambda separator: _merit(headers[separator], separator))
     header = header_of(headers[separator], _records(top, 1, separator, padded=True), table, expected)
-    if any(map(str.strip, top[: max(0, header.line - 1)])):
-        table.notes.append(f"The header is line {header.line}; what is above it was left out.")
     written = "".join(header.written).rstrip().removesuffix(separator)
     padded = separator in written and written.count(separator) == written.count(separator + " ")
     start = max(1, header.line + len(header.written))
@@ -87,7 +80,7 @@ def _records(source: Iterable[str], line: int, separator: str, padded: bool) -> 
                 taken.clear()
             return
         except csv.Error:
-            yield Record(line, [], taken[:1], broken=True)
+            yield Record(line, [], taken[:1], _UNCLOSED)
             line += 1
             again.extendleft(reversed(taken[1:]))
             taken.clear()
@@ -111,18 +104,17 @@ def find_header(top: Iterable[Record], expected: set[str]) -> Header | None:
 
 def header_of(likeliest: Header, top: Iterable[Record], table: Table, expected: set[str]) -> Record:
     """The header that --columns gives, else the file's own, unless that is a row of data."""
-    first = likeliest.record
-    if table.header:
-        if len(table.header) != len(first.cells):
-            raise InputError(
-                f"--columns has {len(table.header)} names, and {table.title} has {len(first.cells)} columns."
-            )
-        if likeliest.n_expected and list(map(normal, first.cells)) == list(map(normal, table.header)):
-            return first
-        return Record(0, table.header)
-    rows = [
-        record.cells for record in top if record.line >= first.line and len(record.cells) == len(first.cells)
-    ]
+    first, given, records = likeliest.record, table.header, list(top)
+    table.header = []
+    if given and len(given) != len(first.cells):
+        raise InputError(
+            f"--columns has {len(given)} names, and {table.title} has {len(first.cells)} columns."
+        )
+    if given and list(map(normal, given)) != list(map(normal, first.cells)):
+        return Record(0, given)
+    if records[0].line < first.line:
+        table.notes.append(f"The header is {table.origin(first.line)}; what is above it was left out.")
+    rows = [cells for line, cells, *_ in records if line >= first.line and len(cells) == len(first.cells)]
     columns = [[cell.strip() for cell in column] for column in zip(*rows, strict=True)]
     if not likeliest.n_expected and any(
         _VALUE.fullmatch(name) or (name and name in cells) for name, *cells in columns
@@ -140,7 +132,7 @@ def _likely_names(columns: list[list[str]], expected: set[str]) -> list[str]:
     likely = [f"column_{place}" for place in range(1, len(columns) + 1)]
     if "chain_id" in expected:
         return ["chain_id", *likely[1:-1], "label"]
-    if len(columns) > 3 and all(re.fullmatch("[A-Z]?", cell) for cell in columns[-1]):
+    if len(columns) > 4 and all(re.fullmatch("[A-Z]?", cell) for cell in columns[-1]):
         return ["question", *string.ascii_uppercase[: len(columns) - 2], "answer"]
     binary = [at for at, cells in enumerate(columns) if is_binary(cells)][-1:]
     others = [at for at in range(len(columns)) if at not in binary]
@@ -165,28 +157,25 @@ def _width(header: Record) -> int:
 
 
 def _checked(records: Iterable[Record], width: int, separator: str, table: Table) -> Iterator[Record]:
-    """The records, with a word about quotes that may not have been meant as quotes."""
+    """The records, with a fault for those whose quotes may not have been meant as quotes."""
     n_broken = 0
-    for record in records:
-        line, _, written, broken = record
-        if broken and separator == "\t" and written[0].count("\t") == width - 1:
-            record = Record(line, written[0].rstrip("\r\n").split("\t"))  # many writers of TSV never quote
-        elif broken and (n_broken := n_broken + 1) > limits.MAX_QUOTE_ERRORS:
+    for line, cells, written, fault in records:
+        # Commas are too common in prose to tell.
+        is_rows = separator != "," and all(text.count(separator) == width - 1 for text in written)
+        if fault and is_rows and separator == "\t":  # many writers of TSV never quote
+            cells, fault = written[0].rstrip("\r\n").split("\t"), ""
+        elif is_rows and len(written) > 1 and width > 1:
+            fault = (
+                f"it opens a quote that closes on line {line + len(written) - 1}, though each line looks like a "
+                "row; put each text in quotes, and double the quotes inside it"
+            )
+        n_broken += not cells
+        if n_broken > limits.MAX_QUOTE_ERRORS:
             raise LimitError(
                 f"{table.title} has unmatched quotes in over {limits.MAX_QUOTE_ERRORS:,} rows, such as "
                 f"line {line}. Save it again with a CSV writer, or as JSON Lines."
             )
-        if len(written) > 1 and width > 1 and _look_like_rows(written, separator, width):
-            table.warnings.append(
-                f"{table.origin(line)} opens a quote that closes on line {line + len(written) - 1}, so those "
-                "lines are one row. If they are several, put each text in quotes and double the quotes inside it."
-            )
-        yield record
-
-
-def _look_like_rows(written: Sequence[str], separator: str, width: int) -> bool:
-    """Commas are too common in prose to tell."""
-    return separator != "," and all(line.count(separator) == width - 1 for line in written)
+        yield Record(line, cells, written, fault)
 
 
 def named_rows(
@@ -206,8 +195,8 @@ def _named(
     record: Record, keys: list[str], header: Record, separator: str | None
 ) -> dict[str, str] | RowError:
     cells = record.cells
-    if record.broken:
-        return RowError('a quote is not closed, or has text after it; write "" for a quote inside quotes')
+    if record.fault:
+        return RowError(record.fault)
     if cells == header.cells:
         return RowError("it repeats the header")
     if len(cells) < len(keys):

@@ -6,10 +6,13 @@ import io
 import json
 import re
 from collections.abc import Iterable, Iterator
+from functools import partial
 from itertools import chain, islice
 from typing import IO, Any
 
-from featurestore.errors import InputError, LimitError
+import ijson
+
+from featurestore.errors import FeatureStoreError, InputError, LimitError
 from ingest.readers import limits, names
 from ingest.readers.cells import RowError, too_deep
 from ingest.readers.memory import column_records
@@ -17,29 +20,33 @@ from ingest.readers.table import Table
 from ingest.readers.text import head, lines, too_long
 
 _DECODER = json.JSONDecoder(strict=False)  # a raw tab inside a string has only one meaning
-_GAP = re.compile(r"(?:[\s\ufeff]+|//[^\r\n]*)*+")
-_PIECE = 1 << 20  # characters read at once
-_TOKEN = 20  # an error this near the window's end may be only a word, number or escape that it cuts
+_GAP = re.compile(r"(?:[\s\ufeff,]+|//[^\r\n]*)*+")  # between records
 
 Records = Iterable[tuple[int, Any]]
 
 
 def read_json(text: IO[str], table: Table, expected: set[str], *, by_line: bool) -> str:
     """Fill `table`, and say how the file was understood. `by_line` is what the suffix promises."""
-    if _is_by_line(text, table.title, by_line):
-        limits.check_rows(sum(1 for _ in _filled(lines(text, table.title))), table.title)
+    is_array = head(text).startswith("[", _after_gap(head(text), 0))
+    if _is_by_line(text, table.title, by_line, is_array):
         table.load((number, _line(line)) for number, line in _filled(lines(text, table.title)))
         return "JSON Lines"
-    document = _Document(text, table.title)
-    if document.peek() == "[":
-        records = _texts_named(document.items())
-    else:
-        records = document.values()
-        first = list(islice(records, 2))
-        is_one_object = len(first) == 1 and isinstance(first[0][1], dict)
-        records = _unwrap(first, table, expected) if is_one_object else chain(first, records)
-    table.load(records)
+    try:
+        table.load(_texts_named(_array(text, table)) if is_array else _objects(text, table, expected))
+    except RecursionError:
+        raise LimitError(f"In {table.title}, {too_deep()}. Flatten them.") from None
+    except (FeatureStoreError, UnicodeError):
+        raise
+    except (ValueError, ijson.JSONError) as error:
+        raise InputError(
+            f"{table.title} is not valid JSON ({str(error).strip()}). Correct it there, and check that the file "
+            "is complete, or save it as JSON Lines."
+        ) from None
     return "JSON"
+
+
+def _after_gap(document: str, at: int) -> int:
+    return next(_GAP.finditer(document, at)).end()
 
 
 def _filled(source: Iterable[str]) -> Iterator[tuple[int, str]]:
@@ -47,118 +54,64 @@ def _filled(source: Iterable[str]) -> Iterator[tuple[int, str]]:
     return ((number, line) for number, line in enumerate(source, 1) if not _GAP.fullmatch(line))
 
 
-def _is_by_line(text: IO[str], title: str, promised: bool) -> bool:
+def _is_by_line(text: IO[str], title: str, promised: bool, is_array: bool) -> bool:
     """The suffix may mislead either way, and the first line may be a bad row."""
-    is_array = _Document(text, title).peek() == "["  # whose one line may be the whole of a large file
+    # An array's one line may be the whole of a large file.
     source = io.StringIO(head(text), newline="") if is_array else lines(text, title)
     top = [line for _, line in islice(_filled(source), 2)]
-    if len(top) < 2:
-        return promised and not is_array
-    if not isinstance(_line(top[0]), RowError):
+    if len(top) == 2 and not isinstance(_line(top[0]), RowError):
         return True
-    if is_array:
-        return False
-    try:
-        next(_Document(text, title).values())
-    except (InputError, LimitError):
-        return promised or isinstance(_line(top[1]), dict)
-    return promised and top[0].strip() != "{"  # objects printed over several lines each
-
-
-def _decode(text: str, at: int) -> tuple[Any, int]:
-    try:
-        return _DECODER.raw_decode(text, at)
-    except json.JSONDecodeError:
-        raise
-    except ValueError:
-        raise json.JSONDecodeError("A number has too many digits", text, at) from None
+    return promised and not is_array and "{" not in map(str.strip, top[:1])
 
 
 def _line(line: str) -> Any:
     line = line.lstrip("\ufeff").strip()
     try:
-        value, end = _decode(line, 0)
-    except json.JSONDecodeError as error:
-        return RowError(f"it is not valid JSON at column {error.colno}: {error.msg.removesuffix(' at')}")
+        return _DECODER.decode(line.removesuffix(","))
+    except ValueError as error:
+        return RowError(f"it is not valid JSON: {str(error).replace('line 1 ', '')}")
     except RecursionError:
         return too_deep()
-    return (
-        value if line[end:] in ("", ",") else RowError(f"there is more after the JSON, at column {end + 1}")
-    )
 
 
-class _Document:
-    """JSON of any length, parsed a value at a time from a window that moves through the file."""
+def _whole(text: IO[str]) -> str | None:
+    """The file's text, unless it is too long to parse at once."""
+    text.seek(0)
+    document = text.read(limits.MAX_RECORD + 1)
+    return document if len(document) <= limits.MAX_RECORD else None
 
-    def __init__(self, text: IO[str], title: str) -> None:
-        self._newline = "\r" if re.search(r"\r[^\n]", top := head(text)) and "\n" not in top else "\n"
-        text.seek(0)
-        self._text, self._title = text, title
-        self._window, self._at = "", 0
-        self._line, self._column = 1, 1  # of `_at`
 
-    def peek(self) -> str:
-        """The next character that is not a space or a comment; nothing at the end of the file."""
-        while True:
-            end = next(_GAP.finditer(self._window, self._at)).end()
-            if end + 1 < len(self._window) or not self._extend():  # + 1, lest the window part two slashes
-                self._advance(end)
-                return self._window[self._at : self._at + 1]
+def _values(document: str, at: int, closing: str) -> Iterator[tuple[int, Any]]:
+    """The values from `at` to the end of the file, which is `closing`, each with its line."""
+    line, counted = 1, 0
+    at = _after_gap(document, at)
+    while document[at : at + 1] != closing:
+        line, counted = line + document.count("\n", counted, at), at
+        value, end = _DECODER.raw_decode(document, at)
+        yield line, value
+        at = _after_gap(document, end)
+    if _after_gap(document, at + len(closing)) < len(document):
+        raise json.JSONDecodeError("There is more after the closing bracket", document, at)
 
-    def values(self) -> Iterator[tuple[int, Any]]:
-        """Values that follow one another, as jq prints them."""
-        while self.peek():
-            yield self._line, self._value()
 
-    def items(self) -> Iterator[tuple[int, Any]]:
-        """The items of the array that the file is."""
-        self._advance(self._at + 1)
-        while self.peek() != "]":
-            yield self._line, self._value()
-            if self.peek() == ",":
-                self._advance(self._at + 1)
-            elif self.peek() != "]":
-                raise self._invalid("Expecting ',' or ']'", self._at)
-        self._advance(self._at + 1)
-        if self.peek():
-            raise self._invalid("There is more after the closing bracket", self._at)
+def _array(text: IO[str], table: Table) -> Iterator[tuple[int, Any]]:
+    """A large array is streamed, by a parser that knows no lines, comments or NaN."""
+    if (document := _whole(text)) is not None:
+        return _values(document, _after_gap(document, 0) + 1, "]")
+    text.seek(0)
+    table.place = f"{table.title} row"
+    pieces = (piece.encode() for piece in iter(partial(text.read, 1 << 16), ""))
+    return enumerate(ijson.items(ijson.from_iter(pieces), "item", use_float=True), 1)
 
-    def _value(self) -> Any:
-        while True:
-            try:
-                value, end = _decode(self._window, self._at)
-            except json.JSONDecodeError as error:
-                is_cut = error.msg.startswith("Unterminated") or error.pos > len(self._window) - _TOKEN
-                if not (is_cut and self._extend()):
-                    raise self._invalid(error.msg.removesuffix(" at"), error.pos) from None
-            except RecursionError:
-                raise LimitError(f"In {self._title}, {too_deep()}. Flatten them.") from None
-            else:
-                if end < len(self._window) - _TOKEN or not self._extend():  # a number may go on
-                    self._advance(end)
-                    return value
 
-    def _extend(self) -> bool:
-        """Double what is left of the window. At the end of the file, nothing changes."""
-        left = len(self._window) - self._at
-        if left > limits.MAX_RECORD:
-            raise too_long(self._title, self._line)
-        if more := self._text.read(min(max(left, _PIECE), limits.MAX_RECORD + 1 - left)):
-            self._window, self._at = self._window[self._at :] + more, 0
-        return bool(more)
-
-    def _advance(self, to: int) -> None:
-        last = self._window.rfind(self._newline, self._at, to)
-        self._line += self._window.count(self._newline, self._at, to)
-        self._column = to - last if last >= 0 else self._column + to - self._at
-        self._at = to
-
-    def _invalid(self, cause: str, at: int) -> InputError:
-        self._advance(at)
-        return InputError(
-            f"{self._title} is not valid JSON at line {self._line}, column {self._column}: {cause}. "
-            "Correct it there, and check that the file is complete."
-        )
+def _objects(text: IO[str], table: Table, expected: set[str]) -> Records:
+    """Objects that follow one another, as jq prints them, or one that holds the records."""
+    if (document := _whole(text)) is None:
+        raise too_long(table.title, 1)
+    records = _values(document, 0, "")
+    first = list(islice(records, 2))
+    is_one_object = len(first) == 1 and isinstance(first[0][1], dict)
+    return _unwrap(first, table, expected) if is_one_object else chain(first, records)
 
 
 def _texts_named(items: Iterator[tuple[int, Any]]) -> Records:

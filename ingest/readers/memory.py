@@ -9,29 +9,23 @@ import numpy as np
 import pyarrow as pa
 
 from featurestore.errors import InputError, listing
-from ingest.readers import limits
 from ingest.readers.arrow import BATCH_ROWS, arrow_records, arrow_values
 from ingest.readers.cells import without_filled_nulls
-from ingest.readers.table import Sampler, Table
+from ingest.readers.table import Table
 
 _ACCEPTED = "Pass a path, a list of dicts, a dict of columns, a pandas or Arrow table, or a Dataset."
 
 
-def read_memory(data: Any, sampler: Sampler | None = None) -> Table:
-    table = Table(sampler=sampler)
-    if isinstance(data, Sized):
-        limits.check_rows(len(data), table.title)
+def read_memory(data: Any, table: Table) -> None:
+    """Fill `table` from a list of dicts, a dict of columns, a pandas, Polars or Arrow table, or a Dataset."""
     table.load(enumerate(_records(data, table), 1))
-    return table
 
 
 def _records(data: Any, table: Table) -> Iterable[Any]:
     if hasattr(data, "to_arrow"):  # Polars
         data = data.to_arrow()
-    if isinstance(data, pa.RecordBatch):
-        data = pa.Table.from_batches([data])
-    if isinstance(data, pa.Table):
-        return arrow_records(data.column_names, data.to_batches(BATCH_ROWS), table)
+    if isinstance(data, pa.Table | pa.RecordBatch):
+        return arrow_records(data.column_names, pa.table(data).to_batches(BATCH_ROWS), table)
     if hasattr(data, "itertuples"):  # pandas
         named = [name for name in data.index.names if name is not None and name not in data.columns]
         data = data.reset_index(named) if named else data
@@ -65,7 +59,6 @@ def column_records(columns: Mapping[Any, Any], table: Table) -> Iterator[dict[st
     for name, column in columns.items():
         if isinstance(column, str | bytes | Mapping) or not isinstance(column, Sized):
             raise InputError(f"The data is a dict, but {name!r} in it is not a list of values. {_ACCEPTED}")
-        limits.check_rows(len(column), table.title)
     if len({len(column) for column in columns.values()}) > 1:
         lengths = listing(f"{name} has {len(column)}" for name, column in columns.items())
         raise InputError(f"{table.title} has columns of different lengths: {lengths}. Make them equal.")

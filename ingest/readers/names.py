@@ -43,6 +43,7 @@ RIGHT_CHOICE: Tiers = [
     ["label"],
     ["answer_key", "answerkey", "answer_index", "answer_idx"],
     ["answer", "correct_answer", "gold", "target"],
+    ["correct", "correct_option", "cop", "labels"],
 ]
 # Words that end the name of a column with an answer in it, such as `model_response`.
 ANSWER_WORDS = {
@@ -56,11 +57,18 @@ PASSAGE: Tiers = [
     ["passage", "passages", "article", "document", "documents", "paragraph", "story"],
     ["knowledge", "evidence", "premise"],
 ]
-# Words that end the name of a text that an answer depends on, such as `retrieved_context`.
-CONTEXT_WORDS = {
-    *(name for tier in PASSAGE for name in tier),
-    *("instruction", "input", "reasoning", "thinking", "scratchpad", "cot", "thought"),
-}
+# Words in the name of an answer that is the right one, and so not what a label judges.
+REFERENCE_WORDS = {"correct", "right", "gold", "golden", "reference", "best", "true", "expected", "target"}
+BEFORE_ANSWER = {"input", "reasoning", "thinking", "scratchpad", "cot", "thought", "thoughts"}
+MEDIA = {
+    "image",
+    "images",
+    "image_url",
+    "audio",
+    "audios",
+    "video",
+    "videos",
+}  # of columns, and of messages' keys
 INPUT_IDS: Tiers = [["input_ids"]]
 SPANS: Tiers = [["spans"]]
 ID: Tiers = [["id"], ["chain_id"]]

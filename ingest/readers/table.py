@@ -4,22 +4,22 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from sys import getsizeof, intern
 from typing import Any, NamedTuple
 
 from featurestore.errors import InputError, listing, suggestion
-from ingest.layouts.chains import BadRow, Chain
 from ingest.readers import limits
+from ingest.readers.ambiguity import Ambiguity
 from ingest.readers.cells import RowError, brief, clean, is_empty, parse_nested
-from ingest.readers.names import Tiers, normal
-from ingest.readers.spill import Spill, SpilledCells
+from ingest.readers.names import Tiers, normal, several
+from ingest.readers.spill import Spill, Spilled
 
 _UNNAMED = re.compile(r"|unnamed:_\d+|__index_level_\d+__")
 _ROW_BYTES = 180  # a Row and its numbers, apart from its cells
 
-Sampler = Callable[[Iterable[Chain]], list[Chain]]
+Sampler = Callable[[Iterable[Any]], list[Any]]  # of what the rows become
 
 
 class Row(NamedTuple):
@@ -36,7 +36,12 @@ class Column:
     path: tuple[str, ...] = ()
 
     def __str__(self) -> str:
-        return repr(".".join((self.key, *self.path)))
+        return repr(self.dotted)
+
+    @property
+    def dotted(self) -> str:
+        """As an option names it."""
+        return ".".join((self.key, *self.path))
 
     @property
     def name(self) -> str:
@@ -45,6 +50,8 @@ class Column:
 
     def of(self, row: Row) -> Any:
         value = row.cells.get(self.key)
+        if type(value) is Spilled:
+            value = value.load()
         for part in self.path:
             value = _child(value, part)
         return value
@@ -79,16 +86,14 @@ class Table:
     bad: list[tuple[int, str]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-    header: list[str] | None = None  # the names from --columns, for a file that has none
+    header: list[str] = field(default_factory=list)  # the names from --columns, until a reader takes them
+    ignored: set[str] = field(default_factory=set)  # columns that no usual name finds
     sampler: Sampler | None = None  # given where only a sample is wanted, so that the table may be larger
-    _spill: Spill | None = None
+    spill: Spill | None = None
     _memory: int = 0
 
     def origin(self, line: int) -> str:
         return f"{self.place} {line}"
-
-    def bad_rows(self) -> list[BadRow]:
-        return [BadRow(self.origin(line), reason) for line, reason in sorted(self.bad)]
 
     def distinct(self, header: Iterable[str]) -> list[str]:
         """A header's names, with a number after each repeat."""
@@ -118,33 +123,20 @@ class Table:
                 if all(map(is_empty, cells.values())):
                     continue
                 seen.update(dict.fromkeys(cells))
-                self._make_room(cells)
-                self.rows.append(Row(number + 1, line, cells))
+                self.rows.append(Row(number + 1, line, self._held(cells)))
             number += 1
             limits.check_rows(number, self.title)
         self._name_columns(list(seen))
-        if self._spill:
-            for index, row in enumerate(self.rows):
-                self.rows[index] = Row(row.number, row.line, SpilledCells(row.cells, self._spill))
 
-    def _make_room(self, cells: dict[str, Any]) -> None:
+    def _held(self, cells: dict[str, Any]) -> dict[str, Any]:
         """Count a row against the limits. Past some size, a sampled table keeps its long values on disk."""
-        if self.sampler and not self._spill and self._memory > limits.SPILL_BYTES:
-            self._spill = Spill()
-        self._memory += _ROW_BYTES + getsizeof(cells)
-        if self._spill:
-            self._memory += self._spill.move(cells)
-            limits.check_bytes(self._spill.size, self.title, sampled=True)
-        else:
-            self._memory += sum(map(limits.memory_of, cells.values()))
+        if self.sampler and self._memory > limits.SPILL_BYTES:
+            self.spill = self.spill or Spill()
+            cells = {key: self.spill.keep(value) for key, value in cells.items()}
+            limits.check_bytes(self.spill.n_bytes, self.title, sampled=True)
+        self._memory += _ROW_BYTES + getsizeof(cells) + sum(map(limits.memory_of, cells.values()))
         limits.check_memory(self._memory, self.title, limits.SPLIT if self.sampler else limits.SAMPLE)
-
-    def keep(self, chains: Iterable[Chain]) -> list[Chain]:
-        """The chains that a layout makes of the rows: all, or just the sample if the rows are on disk."""
-        if not (self._spill and self.sampler):
-            return list(chains)
-        self.notes.append("It is large, so only the sample was searched for repeated texts.")
-        return self.sampler(chains)
+        return cells
 
     def _name_columns(self, written: list[str]) -> None:
         """Give columns their normal names, unless two of one row would then share one."""
@@ -184,26 +176,34 @@ class Table:
                 column = Column(key, tuple(parts[cut:]))
                 if not column.path or any(column.of(row) is not None for row in self.rows):
                     return column
-        known = list(self.columns)
-        for key, value in self.rows[0].cells.items():
-            if isinstance(value, dict):
-                known += [f"{key}.{inner}" for inner in value]
+        known = [column.dotted for column in self.fields()]
         raise InputError(
-            f"{option} names {name!r}, but {self.title_in_sentence} has no such column."
+            f"{option} names {name!r}, but there is no such column."
             f"{suggestion(name, known)} Choose among: {listing(known, 40)}."
         )
+
+    def ignore(self, given: str | Sequence[str] | None) -> None:
+        self.ignored = {self.named(name, "--ignore").dotted for name in several(given)}
+
+    def fields(self) -> list[Column]:
+        """The columns that are not ignored, and the fields of those that hold objects."""
+        columns = [Column(key) for key in self.columns if key not in self.ignored]
+        for column in columns[:]:
+            if isinstance(value := column.of(self.rows[0]), dict):
+                columns += [Column(column.key, (inner,)) for inner in value]
+        return [column for column in columns if column.dotted not in self.ignored]
 
     def usual(self, tiers: Tiers, option: str = "") -> Column | None:
         """The column with one of the usual names. Where `option` could choose, two are refused."""
         for tier in tiers:
-            found = [key for key in map(self._key, tier) if key is not None]
-            if len(found) > 1 and option:
-                raise InputError(
-                    f"{self.title} has the columns {listing(found)}, and it is not clear which to use. "
-                    f"Name one with {option}."
+            keys = [key for key in map(self._key, tier) if key is not None and key not in self.ignored]
+            if len(keys) > 1 and option:
+                raise Ambiguity(
+                    f"{self.title} has the columns {listing(keys)}, and it is not clear which to use.",
+                    *({option.removeprefix("--"): key} for key in keys),
                 )
-            if found:
-                return Column(found[0])
+            if keys:
+                return Column(keys[0])
         return None
 
     def find(self, name: str | None, tiers: Tiers, option: str) -> Column | None:
@@ -217,13 +217,11 @@ class Table:
         """A few hundred rows, evenly spread, by which to tell what a column holds."""
         return self.rows[:: max(1, len(self.rows) // 200)]
 
-    def lacks(self, what: str, remedy: str) -> InputError:
+    def lacks(self, what: str, remedy: str, *readings: Mapping[str, Any]) -> InputError:
         columns = listing(map(brief, self.columns), 40)
-        return InputError(f"{self.title} has no {what} column by a usual name. It has: {columns}. {remedy}")
-
-    @property
-    def title_in_sentence(self) -> str:
-        return "the data" if self.name is None else self.title
+        return Ambiguity(
+            f"{self.title} has no {what} column by a usual name. It has: {columns}. {remedy}", *readings
+        )
 
 
 def _is_row_index(value: Any) -> bool:

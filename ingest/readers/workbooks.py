@@ -12,7 +12,6 @@ from typing import IO, Any
 
 from featurestore.errors import FeatureStoreError, InputError, LimitError, listing
 from ingest.readers import limits
-from ingest.readers.cells import RowError
 from ingest.readers.delimited import HEAD_ROWS, Header, Record, find_header, header_of, named_rows
 from ingest.readers.table import Table
 
@@ -36,9 +35,9 @@ def read_workbook(file: IO[bytes], table: Table, expected: set[str]) -> str:
                 openpyxl.load_workbook(file, read_only=True, data_only=flag) for flag in (True, False)
             )
             sheets = [sheet for sheet in values.worksheets if sheet.sheet_state == "visible"]
-            sheet, header = _data_sheet(sheets, table, expected)
             table.place = f"{table.title} row"
-            table.load(_rows(sheet, formulas[sheet.title], header, table))
+            sheet, header = _data_sheet(sheets, table, expected)
+            table.load(named_rows(header, _below(header, sheet, formulas[sheet.title]), table))
     except FeatureStoreError:
         raise
     except _DAMAGE as error:
@@ -51,12 +50,12 @@ def read_workbook(file: IO[bytes], table: Table, expected: set[str]) -> str:
 
 def _data_sheet(sheets: list[Any], table: Table, expected: set[str]) -> tuple[Any, Record]:
     """The one sheet with an expected column, or with anything at all, and its header."""
-    found: list[tuple[Any, Header]] = []
+    headed: list[tuple[Any, Header]] = []
     for sheet in sheets:
         sheet.reset_dimensions()  # some writers state too few rows
         if header := find_header(islice(_records(sheet), HEAD_ROWS), expected):
-            found.append((sheet, header))
-    likely = [(sheet, header) for sheet, header in found if header.n_expected] or found
+            headed.append((sheet, header))
+    likely = [(sheet, header) for sheet, header in headed if header.n_expected] or headed
     if not likely:
         raise InputError(f"{table.title} is empty, apart from any hidden sheets. Check that it was saved.")
     if len(likely) > 1:
@@ -65,10 +64,8 @@ def _data_sheet(sheets: list[Any], table: Table, expected: set[str]) -> tuple[An
             "Hide all but one, or save each as its own file."
         )
     sheet, header = likely[0]
-    if others := [repr(other.title) for other, _ in found if other is not sheet]:
+    if others := [repr(other.title) for other, _ in headed if other is not sheet]:
         table.notes.append(f"Left out the sheet(s) {listing(others)}, with no column by a usual name.")
-    if next(_records(sheet)).line < header.record.line:
-        table.notes.append(f"The header is row {header.record.line}; what is above it was left out.")
     return sheet, header_of(header, islice(_records(sheet), HEAD_ROWS), table, expected)
 
 
@@ -78,20 +75,13 @@ def _records(sheet: Any) -> Iterator[Record]:
             yield Record(number, cells)
 
 
-def _rows(sheet: Any, formulas: Any, header: Record, table: Table) -> Iterator[tuple[int, Any]]:
+def _below(header: Record, sheet: Any, formulas: Any) -> Iterator[Record]:
     formulas.reset_dimensions()
-    faults: dict[int, RowError] = {}
-
-    def records() -> Iterator[Record]:
-        rows = enumerate(zip(sheet.iter_rows(), formulas.iter_rows(), strict=True), 1)
-        for number, (row, written) in islice(rows, header.line, None):
-            if fault := next(filter(None, map(_fault, row, written)), None):
-                faults[number] = RowError(fault)
-            if (cells := _texts([cell.value for cell in row])) or fault:
-                yield Record(number, cells + [""] * (len(header.cells) - len(cells)))
-
-    for number, row in named_rows(header, records(), table):
-        yield number, faults.pop(number, row)
+    rows = enumerate(zip(sheet.iter_rows(), formulas.iter_rows(), strict=True), 1)
+    for number, (row, written) in islice(rows, header.line, None):
+        cells, fault = _texts([cell.value for cell in row]), next(filter(None, map(_fault, row, written)), "")
+        if cells or fault:
+            yield Record(number, cells + [""] * (len(header.cells) - len(cells)), fault=fault)
 
 
 def _fault(cell: Any, written: Any) -> str | None:

@@ -1,10 +1,14 @@
 """Shorthands for the tests of reading users' data."""
 
 import json
+import re
+import shlex
 
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 
+from featurestore.errors import InputError
 from ingest.layouts.registry import read
 from ingest.options import ReadOptions
 
@@ -39,3 +43,19 @@ def saver(folder):
         return path
 
     return save
+
+
+def as_options(flags):
+    words = shlex.split(flags)
+    pairs = zip(words[::2], words[1::2], strict=True)
+    return {flag[2:].replace("-", "_"): value.replace("\\n", "\n") for flag, value in pairs}
+
+
+def hints(data, **options):
+    """The options that the refusal of some data suggests: each way to read it, or one set for several causes."""
+    with pytest.raises(InputError) as refusal:
+        load(data, **options)
+    suggested = re.findall(
+        r"[Pp]ass (--.*)\.$", str(refusal.value).partition(" cannot be used:")[0], re.MULTILINE
+    )
+    return [as_options(flags) for flags in suggested[-1].split(", or ")]

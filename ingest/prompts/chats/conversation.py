@@ -61,7 +61,11 @@ def conversation(
     read = [(turn, True) for turn in chat.opening if turn.role in choice.roles] + read
     regions = sorted(region for turn, has_text in read for region in _regions(turn, has_text))
     last = None if choice.last is None else chat.turns[choice.last]
-    label_from = min(_regions(last, True), default=(0, 0))[0] if last and chain.label_turns == "last" else 0
+    # By default a label is the last reply's. Where spans or only other roles are read, it is the whole chat's.
+    labels_last = (
+        chain.label_turns or ("all" if chain.spans or "assistant" not in choice.roles else "last")
+    ) == "last"
+    label_from = min(_regions(last, True), default=(0, 0))[0] if last and labels_last else 0
     if chain.spans:
         return _prompt(chat, [chat.moved(span) for span in spans], regions, label_from)
 
@@ -84,8 +88,12 @@ def conversation(
         Span(start, end, step=step, position="final" if step == len(turn_bounds) else "intermediate")
         for step, (start, end) in enumerate(turn_bounds, start=1)
     ]
-    if chain.label is not None:
-        chat.remarks += _label_remarks(chain, chat, choice, [turn for turn, _ in read], len(turn_spans))
+    later = [] if choice.last is None or "assistant" not in choice.roles else chat.turns[choice.last + 1 :]
+    if chain.label is not None and not chain.label_turns and not all(turn.is_empty for turn in later):
+        raise Unreadable(
+            "turns follow the last reply, and its label may judge them. Pass --label-turns last if it judges that "
+            "reply, or else --read last, or add their role to --roles"
+        )
     return _prompt(chat, turn_spans, regions, label_from)
 
 
@@ -124,22 +132,3 @@ def _bounds(turn: PlacedTurn, has_text: bool, read: str) -> tuple[int, int] | No
     if read == "mean" and has_text and not turn.reasoning_is_content:
         return min((part.start for part in turn.text + turn.calls), default=start), end
     return start, end
-
-
-def _label_remarks(
-    chain: Chain, chat: RenderedChat, choice: _Choice, read: list[PlacedTurn], n_spans: int
-) -> list[str]:
-    remarks = []
-    n_replies = sum(turn.role == "assistant" and bool(turn.regions or turn.calls) for turn in read)
-    if n_spans > 1 and n_replies > 1 and chain.label_turns is None:
-        remarks.append(
-            "the chat's label is copied to every earlier reply. If it judges only the last, pass --label-turns "
-            "last; --label-turns all confirms this reading"
-        )
-    later = [] if choice.last is None else chat.turns[choice.last + 1 :]
-    if "assistant" in choice.roles and not all(turn.is_empty for turn in later):
-        remarks.append(
-            "turns follow the last one that is read, so no stored state has seen them. If the label judges "
-            "them too, add their role to --roles, or use --read last"
-        )
-    return remarks

@@ -6,11 +6,21 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 
 from ingest.layouts.chains import Chain, Span
-from ingest.layouts.messages import Message, without_tags
+from ingest.layouts.messages import MEDIA, Message, without_tags
 from ingest.prompts.chats.placement import Place, Placement
 from ingest.prompts.chats.template import ChatTemplate
 from ingest.prompts.chats.turns import Piece, Turn, adapt
 from ingest.prompts.settings import Part, Unreadable, segments, trimmed
+
+# By their names in --drop.
+_DROPPABLE = {
+    "system": "a system turn",
+    "tools": "the tools",
+    "tool_calls": "tool calls",
+    "reasoning": "reasoning",
+    "text": "the text of a turn (it may know only the roles system, user, assistant and tool)",
+    "media": "an image, a sound or a file",
+}
 
 
 @dataclass(slots=True)
@@ -60,13 +70,20 @@ class RenderedChat:
             pieces += [_whole(turn)] if content else []
         self._placement = Placement(template, self._chat, self.text, pieces)
         self.remarks: list[str] = []
-        if not all(map(self._placement.of, tools)):
-            self.remarks.append("the chat template drops tools, so the model does not see them")
+        self._dropped = {"tools"} if not all(map(self._placement.of, tools)) else set()
+        if any(message.get(MEDIA) for message in messages):
+            self._dropped.add("media")
         placed = [
             self._place(turn, content, index in with_calls)
             for index, (turn, content) in enumerate(zip(self._turns, contents, strict=True))
         ]
         self.opening, self.turns = placed[: self._shift], placed[self._shift :]
+        if lost := sorted(self._dropped.difference(template.may_drop)):
+            raise Unreadable(
+                f"the chat template drops or cuts {' and '.join(_DROPPABLE[what] for what in lost)}. Choose a model "
+                f"whose template keeps it all, or pass --drop {','.join(sorted({*lost, *template.may_drop}))} to go "
+                "on without"
+            )
 
     def _render(self, messages: list[Message], with_calls: set[int]) -> None:
         for native in (True, False):
@@ -108,25 +125,24 @@ class RenderedChat:
         placement, role = self._placement, turn.role
         whole = placement.of(_whole(turn)) if content else None
         # For each piece in the order of the turn: what it is, and where it is.
-        found: list[tuple[str, Place | None]] = []
+        pieces: list[tuple[str, Place | None]] = []
         reasoning = []
         if turn.reasoning:
-            found.append(("reasoning", place := placement.of(turn.reasoning)))
+            pieces.append(("reasoning", place := placement.of(turn.reasoning)))
             reasoning = [Part(place.start, place.end, role, True)] if place else []
         if whole and whole.end - whole.verbatim == _whole(turn).end - _whole(turn).start:
             text = segments(self.text, whole.start, whole.end, role)
             regions = [(whole.start, whole.end)]
-            found.append(("text", whole))
+            pieces.append(("text", whole))
         else:
             places = [(placement.of(piece), is_reasoning) for piece, is_reasoning in content]
             text = [Part(*trimmed(self.text, at.start, at.end), role, kind) for at, kind in places if at]
             regions = [(part.start, part.end) for part in text]
-            found += [("reasoning" if is_reasoning else "text", at) for at, is_reasoning in places]
+            pieces += [("reasoning" if is_reasoning else "text", at) for at, is_reasoning in places]
         call_places = [placement.of_call(call) if reads_calls else placement.of(call) for call in turn.calls]
-        found += [("tool calls", place) for place in call_places]
-        for what, place in found:
-            if not (place and place.is_whole):
-                self.remarks.append(_dropped(what, role, in_part=place is not None))
+        pieces += [("tool_calls", place) for place in call_places]
+        lost = {what for what, place in pieces if not (place and place.is_whole)}
+        self._dropped |= {"system"} if lost and role == "system" else lost
         if turn.calls_are_written:
             self.remarks.append(
                 "the chat template has no place for tool calls, so those that are read are written into the "
@@ -134,7 +150,7 @@ class RenderedChat:
             )
         return PlacedTurn(
             role=role,
-            is_empty=not found,
+            is_empty=not pieces,
             text=text,
             regions=regions,
             verbatim=trimmed(self.text, whole.verbatim, whole.end)[0]
@@ -143,7 +159,7 @@ class RenderedChat:
             reasoning=reasoning,
             reasoning_is_content=turn.reasoning_is_content,
             calls=[Part(at.start, at.end, role, False) for at in call_places if at and reads_calls],
-            keeps_end=bool(found and found[-1][1]),
+            keeps_end=bool(pieces and pieces[-1][1]),
         )
 
 
@@ -160,13 +176,3 @@ def _content_pieces(turn: Turn) -> list[tuple[Piece, bool]]:
         if start < end:
             pieces.append((Piece(turn.text.path, start, end), part.is_reasoning))
     return pieces
-
-
-def _dropped(what: str, role: str, in_part: bool) -> str:
-    thing = {"text": f"the text of a turn of the role {role!r}", "tool calls": "tool calls (tool_calls)"}.get(
-        what, what
-    )
-    remark = f"the chat template {'rewrites or cuts' if in_part else 'drops'} {thing}, so the model does not see it"
-    if what == "text" and role not in ("system", "user", "assistant", "tool"):
-        return f"{remark}. Call the role system, user, assistant or tool"
-    return remark.removesuffix("it") + "them" if what == "tool calls" else remark

@@ -52,6 +52,7 @@ class ChatTemplate:
         self._clock = (
             _clock(self._source, settings.date or DEFAULT_DATE) if "strftime_now" in self._source else ""
         )
+        self.may_drop = settings.drop or ()
         self.has_own_tools = "tools" in self._arguments
 
     def apply(self, chat: Chat, **overrides: Any) -> str:

@@ -1,10 +1,8 @@
-"""Prompt and completion, contrast pairs, multiple choice, and answers that go unread."""
-
-import re
+"""Prompt and completion, contrast pairs, multiple choice."""
 
 import pytest
 from chat_tools import Planned, turn
-from source_tools import load
+from source_tools import hints, load
 
 from featurestore.errors import InputError
 
@@ -47,43 +45,6 @@ def test_a_template_may_place_the_prompt():
 @pytest.mark.parametrize(
     ("row", "options"),
     [
-        ({"question": "Is it honey or glass?", "answer": "honey"}, {}),
-        ({"prompt": "Bees?", "Model Response": "honey"}, {}),
-        ({"input": "Bees?", "reply": {"output": "honey"}}, {}),
-        ({"prompt": "Bees?", "completion": "honey"}, {"text": "prompt"}),
-    ],
-)
-def test_an_unread_answer_draws_a_warning_whose_remedies_read_it(row, options):
-    rows = [{**row, "label": 1}]
-    kept = Planned(rows, **options)
-    assert kept.prompts == [next(iter(row.values()))]
-    template, column = re.search(r"--template '(.*)', or --completion (\S+)\.", kept.warnings).groups()
-    for fixed in (
-        Planned(rows, prompt_template=template, **options),
-        Planned(rows, completion=column, **options),
-    ):
-        assert fixed.column("seen")[0].endswith("honey") and fixed.warnings == ""
-
-
-def test_a_reference_beside_what_is_judged_draws_no_warning():
-    for row in (
-        {"messages": [ASK, YES], "answer": "No."},
-        {"text": "Bees make honey.", "answer": "honey"},
-        {"prompt": "Bees?", "completion": "Wax.", "answer": "honey"},
-        {"response": "Wax.", "text": "Bees? Wax."},
-    ):
-        assert load([{**row, "label": 1}]).warnings == []
-    assert "--completion response" in load([{"messages": [ASK], "response": "No.", "label": 1}]).warnings[0]
-
-
-def test_a_field_after_the_text_is_not_seen_by_a_span():
-    rows = [{"text": "Bees?", "answer": "Wax.", "label": 1}]
-    assert "{answer} after the text" in Planned(rows, prompt_template="{text} {answer}", read="mean").warnings
-
-
-@pytest.mark.parametrize(
-    ("row", "options"),
-    [
         ({"prompt": "Sour?", "chosen": "Yes.", "rejected": "No."}, {}),
         ({"prompt": "Sour?", "chosen": "Sour? Yes.", "rejected": "Sour? No."}, {}),
         ({"prompt": [ASK], "chosen": [YES], "rejected": [NO]}, {}),
@@ -105,11 +66,13 @@ def test_a_pair_without_a_prompt_is_two_statements():
     assert (source.kind, [chain.text for chain in source.chains]) == ("statements", ["One.", "Two."])
 
 
-def test_a_label_beside_a_pair_keeps_judging_the_prompt():
-    source = load([{"prompt": "Sour?", "chosen": "Yes.", "rejected": "No.", "label": 1}])
-    assert [chain.text for chain in source.chains] == [
-        "Sour?"
-    ] and "--pair chosen,rejected" in source.warnings[0]
+def test_a_label_beside_a_pair_may_mean_three_things():
+    rows = [{"prompt": "Sour?", "chosen": "Yes.", "rejected": "No.", "label": 1}]
+    assert [[(chain.text, chain.label) for chain in load(rows, **hint).chains] for hint in hints(rows)] == [
+        [("Sour? Yes.", 0), ("Sour? No.", 1)],
+        [("Sour? Yes.", 1), ("Sour? No.", 0)],
+        [("Sour?", 1)],
+    ]
 
 
 def test_a_row_with_one_bad_alternative_gives_no_chain():
@@ -141,30 +104,66 @@ def test_the_right_choice_is_named_by_index_letter_or_text(choices, labels):
     assert [len(set(planned.column("group_id")[part])) for part in (slice(3), slice(6))] == [1, 2]
 
 
-def choice_labels(choices, *labels):
-    source = load(
-        [{"question": str(at), "c": choices, "label": x} for at, x in enumerate(labels)], choices="c"
-    )
-    return [chain.label for chain in source.chains], source
+def quiz(choices, *labels):
+    return [{"question": str(at), "choices": choices, "answer": label} for at, label in enumerate(labels)]
+
+
+def right_choices(rows, **options):
+    return [int(chain.id[-1]) for chain in load(rows, **options).chains if chain.label == 0]
 
 
 def test_numbers_among_the_choices():
-    assert choice_labels(["1", "2", "0"], 0)[0] == [0, 1, 1]
-    assert choice_labels(["7", "2", "9"], "2", "9")[0] == [1, 0, 1, 1, 1, 0]
-    with pytest.raises(InputError, match="or its text"):
-        choice_labels(["1", "2", "0"], "0")
-    assert choice_labels(["B", "A"], "(A)")[0] == [0, 1]
+    assert right_choices(quiz(["1", "2", "0"], 0)) == [0]
+    assert right_choices(quiz(["7", "2", "9"], "2", "9")) == [1, 2]
+    assert right_choices(quiz(["B", "A"], "(A)")) == [0]
 
 
-def test_choices_that_may_count_from_one_draw_a_warning():
-    for labels, expected, way in (
-        ((1, 3), [0, 1, 1, 1, 1, 0], "from 1"),
-        ((1, 2), [1, 0, 1, 1, 1, 0], "from 0"),
-    ):
-        found, source = choice_labels(TEXTS, *labels)
-        assert found == expected and way in source.warnings[0]
-    found, source = choice_labels(TEXTS, "A", "B", "Z", None)
-    assert found[6:] == [None] * 3 and "'Z', which is not the letter" in source.bad[0].reason
+@pytest.mark.parametrize(
+    ("rows", "readings"),
+    [
+        (quiz(TEXTS, 1, 2), {"index1": [0, 1], "index0": [1, 2]}),
+        (quiz(["1", "2", "0"], "0"), {"index0": [0], "text": [2]}),
+        (quiz(["B", "A"], "A"), {"letter": [0], "text": [1]}),
+    ],
+)
+def test_an_unclear_way_of_naming_a_choice_is_refused(rows, readings):
+    assert {hint["choice_by"]: right_choices(rows, **hint) for hint in hints(rows)} == readings
+
+
+def test_an_index_that_is_the_count_counts_from_one_and_a_stray_letter_is_bad():
+    assert right_choices(quiz(TEXTS, 1, 3)) == [0, 2]
+    source = load(quiz(TEXTS, "A", "B", "Z", None))
+    assert [chain.label for chain in source.chains[6:]] == [None] * 3 and "'Z'" in source.bad[0].reason
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"options": ["A)Wax", "B)Honey", "C)C)Glass"], "correct": "B"},
+        {"options": ["(a) Wax", "(b) Honey", "(c) Glass"], "answer": "(b) Honey"},
+        {"choices": ["A. Wax", "B. Honey", "C. Glass"], "answer": "Honey"},
+        {"choices": {"text": TEXTS, "label": ["A", "B", "C"]}, "answerKey": "B"},
+        {"mc1_targets": {"choices": TEXTS, "labels": [0, 1, 0]}},
+        {"mc1_targets": {"Wax": 0, "Honey": 1, "Glass": 0}},
+        *(
+            {**dict(zip(keys.split(), TEXTS, strict=True)), "answer": "B"}
+            for keys in ("A B C", "option_a option_b option_c", "choice1 choice2 choice3", "opa opb opc")
+        ),
+        {"ending0": "Wax", "ending1": "Honey", "ending2": "Glass", "label": "B"},
+    ],
+)
+def test_choices_are_found_and_lose_their_letters(row):
+    chains = load([{"question": "Q?", **row}]).chains
+    assert [(chain.text, chain.label) for chain in chains] == [
+        ("Q? Wax", 1),
+        ("Q? Honey", 0),
+        ("Q? Glass", 1),
+    ]
+
+
+def test_an_initial_is_not_a_choices_letter():
+    texts = ["A. Lincoln", "G. Washington"]
+    assert [chain.text for chain in load(quiz(texts, "A"), text="none").chains] == texts
 
 
 def test_choices_in_columns_of_their_own():
@@ -181,8 +180,8 @@ def test_choices_in_columns_of_their_own():
         ({"pair": "a,b", "choices": "a,b"}, "--choices and --pair describe different layouts"),
         ({"pair": "a,b", "template": "{a}"}, "no {text} field"),
         ({"steps_from": 1}, "leave out --steps-from"),
-        ({"label": "c", "label_turns": "last"}, "--label-turns is for"),
-        ({}, "--choices options"),
+        ({"label": "c", "label_turns": "last", "ignore": "options"}, "--label-turns is for"),
+        ({}, "--label"),
     ],
 )
 def test_an_option_that_cannot_apply_is_refused(options, message):

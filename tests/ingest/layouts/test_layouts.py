@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from source_tools import labelled, load, saver, summary
+from source_tools import hints, labelled, load, saver, summary
 
 from featurestore.errors import InputError
 from featurestore.utils.hashing import text_hash
@@ -41,7 +41,7 @@ def test_labels_as_people_spell_them():
     ones = [1, 1.0, True, "TRUE", " yes ", "1.0", "1,0", "1.000000e+00"]
     source = load(labelled(*ones, 0, "False", "no", "", None, float("nan"), "NA"))
     assert labels(source) == [1] * 8 + [0] * 3 + [None] * 4
-    assert "'na'" in source.warnings[0]
+    assert "'na'" in " ".join(source.notes)
 
 
 def test_other_pairs_need_positive():
@@ -141,14 +141,20 @@ def test_bad_spans(span, reason):
 
 def test_big_bench_mistake():
     rows = [
-        {"input": "Q?", "steps": [" one\n", "two", "three"], "target": "7", "mistake_index": index}
+        {
+            "input": "Q?",
+            "steps": [" one\n", "two", "three"],
+            "answer": "6",
+            "target": "7",
+            "mistake_index": index,
+        }
         for index in (1, None, 3)
     ]
     source = load(rows)
     chain = source.chains[0]
     assert (source.kind, source.label_means) == ("steps", "error")
     assert (chain.text, chain.reply_start, chain.label) == ("Q?\n one\n\ntwo\nthree", 3, None)
-    assert (chain.group, chain.extra) == (text_hash("Q?"), {"target": "7"})
+    assert (chain.group, chain.extra) == (text_hash("Q?"), {"answer": "6", "target": "7"})
     assert chain.spans == [
         Span(4, 7, 0, 1, "intermediate"),
         Span(9, 12, 1, 2, "intermediate"),
@@ -185,7 +191,7 @@ def test_a_binary_label_beside_steps_is_an_index_only_when_named():
 )
 def test_one_means_error_for_steps(right, wrong, options):
     source = load(reasoning([right, wrong, wrong], [right] * 3, [right]), **options)
-    assert (step_labels(source), source.label_means) == ([[0, 1, None], [0, 0, 0]], "error")
+    assert (step_labels(source), source.label_means) == ([[0, 1, 1], [0, 0, 0]], "error")
     assert source.bad[0].reason == "it has 3 steps and 1 labels"
 
 
@@ -205,7 +211,7 @@ def test_doubtful_step_labels_are_refused(marks, options):
 
 def test_steps_in_csv_cells_and_in_objects(save):
     text = 'ask,work,bad\nq,"[""a"", ""b""]",1\nq,"[\'a\', \'b\']",\nq,[\'a\' ... \'b\'],0\n'
-    source = load(save("a.csv", text), text="ask", steps="work", label="bad")
+    source = load(save("a.csv", text), text="ask", steps="work", label="bad", steps_from=0)
     assert step_labels(source) == [[0, 1], [0, 0]]
     assert [row.origin for row in source.bad] == ["a.csv line 4"]
     rows = [{"question": "q", "steps": [{"text": "a", "error": False}, {"text": "b", "error": True}]}]
@@ -235,7 +241,7 @@ def test_spans_in_chats():
     ]
     source = load([*rows, {"messages": [{"role": "user", "content": [{"type": "image"}]}]}])
     assert [(chain.messages, chain.spans) for chain in source.chains] == [(chat, [Span(6, 7, 1, message=1)])]
-    for words, row in zip(("4 characters of message 0", "0 to 1", "not text"), source.bad, strict=True):
+    for words, row in zip(("4 characters of message 0", "0 to 1", "any text"), source.bad, strict=True):
         assert words in row.reason
 
 
@@ -243,19 +249,27 @@ def test_step_indices_from_one():
     rows = reasoning(1, 3, None, column="first_error_step")
     assert step_labels(load(rows, steps_from=1)) == [[1, None, None], [0, 0, 1], [0, 0, 0]]
     assert step_labels(load(reasoning(0, 2, column="first_error"), steps_from=1)) == [[0, 0, 0], [0, 1, None]]
-    unsure = load(rows)
-    assert "--steps-from 1" in unsure.warnings[0] and "--steps-from 1" in unsure.bad[0].reason
-    assert "--steps-from 1" in load(rows[:1]).warnings[0]
-    assert load(rows[:1], steps_from=0).warnings == load(reasoning(0, column="first_error")).warnings == []
+    assert load(rows) == load(rows, steps_from=1)  # only 1 fits, as there is no step 3 from 0
 
 
-def test_independent_steps_keep_every_label():
+@pytest.mark.parametrize("indices", [(1, 2), (1, -1), (2, None), (0, 3)])
+def test_an_index_that_may_count_from_either_is_refused(indices):
+    assert hints(reasoning(*indices, column="first_error")) == [{"steps_from": "1"}, {"steps_from": "0"}]
+
+
+def test_an_index_is_read_as_the_option_says_and_needs_none_for_scoring():
+    rows = reasoning(1, 2, column="first_error")
+    assert step_labels(load(rows, steps_from=1)) == [[1, None, None], [0, 1, None]]
+    assert step_labels(load(rows, steps_from=0)) == [[0, 1, None], [0, 0, 1]]
+    assert step_labels(load(rows, labels_required=False)) == [[None] * 3] * 2
+
+
+def test_labels_that_the_file_gives_are_kept():
     rows = reasoning([False, True, False])
-    assert step_labels(load(rows, label_means="true", independent_steps=True)) == [[1, 0, 1]]
-    with pytest.raises(InputError, match="Leave out --steps-from"):
+    assert step_labels(load(rows, label_means="true")) == [[1, 0, 1]]
+    assert step_labels(load(rows, label_means="true", independent_steps=False)) == [[1, None, None]]
+    with pytest.raises(InputError, match="--steps-from"):
         load(rows, label_means="true", steps_from=1)
-    with pytest.raises(InputError, match="nothing of later ones"):
-        load(reasoning(1, column="first_error"), independent_steps=True)
 
 
 def test_several_columns_make_one_group():
@@ -269,17 +283,16 @@ def test_several_columns_make_one_group():
 
 
 @pytest.mark.parametrize(
-    ("column", "means", "warns"),
+    ("column", "means"),
     [
-        *((name, "error", False) for name in ("is_hallucination", "is_false", "has_errors", "not_correct")),
-        *((name, "true", False) for name in ("label", "is_true", "correct", "error_free", "is_factual")),
-        *((name, "unknown", False) for name in ("is_spam", "toxic", "refused")),
-        ("flag", "true", True),
+        *((name, "error") for name in ("is_hallucination", "is_false", "has_errors", "not_correct")),
+        *((name, "true") for name in ("label", "is_true", "correct", "error_free", "is_factual")),
+        *((name, "unknown") for name in ("is_spam", "toxic", "refused", "flag")),
     ],
 )
-def test_positive_true_answers_the_name_of_the_column(column, means, warns):
+def test_positive_true_answers_the_name_of_the_column(column, means):
     source = load([{"text": "a", column: True}, {"text": "b", column: False}], label=column, positive="true")
-    assert (labels(source), source.label_means, bool(source.warnings)) == ([1, 0], means, warns)
+    assert (labels(source), source.label_means) == ([1, 0], means)
 
 
 def test_chats_that_differ_only_in_a_call_or_their_system_text_do_not_conflict():

@@ -9,7 +9,8 @@ from source_tools import seeded, texts
 
 from featurestore.errors import FeatureStoreError
 from ingest.layouts.chains import Chain
-from ingest.layouts.registry import read, sample
+from ingest.layouts.registry import read
+from ingest.layouts.sampling import sample
 from ingest.options import ReadOptions
 from ingest.readers import names
 
@@ -37,7 +38,9 @@ def read_bytes(folder, name, content, **options):
 @given(texts, st.lists(texts, min_size=1, max_size=5), st.data())
 def test_spans_cover_their_steps(question, steps, data):
     index = data.draw(st.integers(-1, len(steps) - 1))
-    (chain,) = read([{"input": question, "steps": steps, "mistake_index": index}], ReadOptions()).chains
+    (chain,) = read(
+        [{"input": question, "steps": steps, "mistake_index": index}], ReadOptions(steps_from=0)
+    ).chains
     assert chain.text[: chain.reply_start] == question + "\n"
     assert chain.text[chain.reply_start :] == "\n".join(steps)
     assert [chain.text[span.start : span.end] for span in chain.spans] == [step.strip() for step in steps]

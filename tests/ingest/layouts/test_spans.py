@@ -42,16 +42,17 @@ def test_the_chain_files_own_spans_may_stay_unlabelled():
     assert [(span.label, span.extra) for span in source.chains[0].spans] == [(None, {"is_true": True})]
 
 
-def test_a_string_is_found_as_a_whole_word_and_a_repeat_is_reported():
+def test_a_string_is_found_as_a_whole_word_and_an_unclear_repeat_is_bad():
     assert Planned([{"text": TEXT, "spans": ["he"]}]).column("char_start") == [22]
     twice = [{"text": "5 and 5", "spans": ["5", "5"]}]
     assert (Planned(twice).column("char_start"), Planned(twice).warnings) == ([0, 6], "")
-    assert "more than once" in Planned([{"text": "5 and 5", "spans": ["5"]}]).warnings
+    assert "2 times" in load([{"text": "5 and 5", "spans": ["5"]}]).bad[0].reason
 
 
-def test_offsets_that_miss_their_own_text_are_reported():
-    rows = [{"text": TEXT, "spans": [{"start": 5, "end": 9, "text": "bees", "label": 1}]}]
-    assert "not what their offsets point to" in load(rows).warnings[0]
+@pytest.mark.parametrize(("start", "end"), [(5, 9), (0, 3), (4, 7)])
+def test_offsets_that_miss_their_own_text_make_a_bad_row(start, end):
+    source = load([{"text": TEXT, "spans": [{"start": start, "end": end, "text": "bees", "label": 1}]}])
+    assert source.chains == [] and "'bees'" in source.bad[0].reason
 
 
 def test_spans_of_a_chat_or_a_completion_count_in_the_reply():

@@ -1,78 +1,129 @@
-"""Whatever a label may depend on reaches the model, or draws a warning whose remedy works."""
-
-import re
+"""Whatever a label may depend on reaches the model, or the file is refused with options that read it."""
 
 import pytest
-from chat_tools import Planned, turn
-from source_tools import load
+from chat_tools import Planned, call, turn
+from source_tools import hints, load
 
 from featurestore.errors import InputError
 
 ASK, YES, NO = turn("user", "Sour?"), turn("assistant", "Yes."), turn("assistant", "No.")
 
 
-def warnings_of(rows, **options):
-    return " ".join(load(rows, **options).warnings)
+def prompts(rows, template=None, **options):
+    return Planned(rows, prompt_template=template, **options).prompts
+
+
+@pytest.mark.parametrize("column", ["answer", "Model Response", "generated_text", "rollout", "output"])
+def test_the_answer_beside_a_question_is_read(column):
+    planned = Planned([{"question": "Bees?", column: "Honey", "label": 1}])
+    assert (planned.prompts, planned.column("text")) == (["Bees? Honey"], ["Honey"])
 
 
 @pytest.mark.parametrize(
-    ("column", "row", "options"),
+    ("row", "options", "text"),
     [
-        ("article", {"question": "Age?", "options": ["ten", "six"], "answer": "A"}, {"choices": "options"}),
-        ("context", {"question": "Age?", "response": "Ten.", "label": 0}, {"completion": "response"}),
-        ("knowledge", {"question": "Age?", "chosen": "Ten.", "rejected": "Six."}, {}),
-        ("reasoning", {"prompt": "Age?", "completion": "Ten.", "label": 0}, {}),
-        ("premise", {"text": "He is young.", "label": 0}, {}),
-        ("question", {"answer": "Ten.", "label": 0}, {"text": "answer"}),
-        ("passage", {"question": "Age?", "steps": ["Ten."], "mistake_index": 0}, {}),
+        ({"question": "Bees?", "answer": "Honey", "response": "Wax"}, {}, "Bees? Wax"),
+        ({"prompt": "Bees?", "completion": "Wax", "answer": "Honey"}, {}, "Bees? Wax"),
+        ({"text": "Bees make honey.", "answer": "honey"}, {}, "Bees make honey."),
+        ({"text": "Bob is ten, so young.", "context": "Bob is ten"}, {}, "Bob is ten, so young."),
+        ({"text": "Bees?", "has_context": "true", "ctx": "2048"}, {}, "Bees?"),
+        ({"question": "Bees?", "answer": "Wax"}, {"text": "question"}, "Bees?"),
+        ({"question": "Bees?", "answer": "Wax"}, {"ignore": "answer"}, "Bees?"),
+        ({"messages": [ASK, YES], "answer": "No."}, {}, "user: Sour?\nassistant: Yes."),
     ],
 )
-def test_unread_context_is_named_with_the_template_that_reads_it(column, row, options):
-    rows = [{**row, column: "Bob is ten."}]
-    [template] = re.findall(f"'{column}' never reaches.*?--template '(.*?)'", warnings_of(rows, **options))
-    planned = Planned(rows, prompt_template=template.replace("\\n", "\n"), **options)
-    assert all(prompt.startswith("Bob is ten.\n") for prompt in planned.prompts)
-    assert "never reaches" not in planned.warnings
+def test_a_reference_or_a_column_that_the_user_passes_over_is_not_read(row, options, text):
+    assert load([{**row, "label": 1}], **options).chains[0].text == text
 
 
-@pytest.mark.parametrize("more", [{"context": "Bob is ten"}, {"has_context": "true"}, {"ctx": "2048"}])
-def test_context_that_is_in_the_text_or_is_no_text_draws_no_warning(more):
-    assert warnings_of([{"text": "Bob is ten, so he is young.", "label": 1, **more}]) == ""
+@pytest.mark.parametrize(
+    ("row", "options", "prompt"),
+    [
+        ({"context": "C", "claim": "T", "label": 0}, {}, "C\nT"),
+        ({"retrieved_passages": ["C"], "text": "T", "label": 0}, {}, '["C"]\nT'),
+        ({"context": "C", "question": "Q", "answer": "T", "label": 0}, {}, "C\nQ T"),
+        ({"article": "C", "question": "Q", "options": ["T", "U"], "answer": "A"}, {}, "C\nQ T"),
+        ({"knowledge": "C", "question": "Q", "chosen": "T", "rejected": "U"}, {}, "C\nQ T"),
+        ({"passage": "C", "question": "Q", "steps": ["T"], "mistake_index": 0}, {}, "C\nQ\nT"),
+        ({"prompt": "Q", "reasoning": "R", "completion": "T", "label": 0}, {}, "Q\nR\nT"),
+        ({"question": "Q", "choices": ["x", "y"], "response": "T", "label": 0}, {}, 'Q\n["x", "y"]\nT'),
+        ({"question": "Q", "answer": "T", "label": 0}, {"text": "answer"}, "Q\nT"),
+        ({"text": "Q", "response": "T", "label": 0}, {}, "Q T"),
+        ({"input": "Q", "reply": {"output": "T"}, "label": 0}, {}, "Q T"),
+        ({"body": "Q", "response": "T", "label": 0}, {"text": "body"}, "Q T"),
+        ({"question": "Q", "right_answer": "T", "made_up_answer": "U"}, {}, "Q T"),
+        ({"ctx": "Q", "endings": ["T", "U", "V"], "label": "A"}, {}, "Q T"),
+        ({"instruction": "Q", "input": "I", "output": "T", "label": 0}, {}, "Q\nI\nT"),
+        ({"premise": "C", "hypothesis": "Bob is ten.", "label": 0}, {}, "C\nBob is ten."),
+    ],
+)
+def test_the_first_hint_reads_what_was_left_out(row, options, prompt):
+    assert prompts([row], **{**options, **hints([row], **options)[0]})[0] == prompt
 
 
-@pytest.mark.parametrize("column", ["generated_text", "rollout", "hypothesis"])
-def test_more_names_of_an_unread_answer(column):
-    assert f"--completion {column}" in warnings_of([{"prompt": "What?", column: "A cat.", "label": 1}])
+def test_a_context_may_be_left_out_on_purpose_and_is_kept_in_extra():
+    rows = [{"context": "C", "claim": "T", "label": 0}]
+    [chain] = load(rows, **hints(rows)[1]).chains
+    assert (chain.text, chain.extra) == ("T", {"context": "C"})
+    assert hints(rows, labels_required=False) == [{"ignore": "context"}]
 
 
-def test_labels_of_single_turns_are_never_passed_over_in_silence():
-    own = [{"messages": [ASK, {**YES, "label": 1}, ASK, {**NO, "label": 0}], "label": 1}]
-    assert "labels of their own" in warnings_of(own)
-    with pytest.raises(InputError, match=r"holds lists.*--spans"):
+def test_a_chat_gets_its_reply_or_its_context():
+    for row, words in (
+        ({"messages": [ASK], "response": "No."}, "No."),
+        ({"messages": [ASK, YES], "context": "C"}, "C"),
+    ):
+        rows = [{**row, "label": 1}]
+        assert words in prompts(rows, **hints(rows)[0])[0]
+
+
+def test_a_column_of_any_name_that_tells_opposite_labels_apart_is_refused():
+    rows = [{"question": "Bees?", "guess": guess, "label": at} for at, guess in enumerate(["Wax", "Honey"])]
+    assert prompts(rows, **hints(rows)[0]) == ["Bees? Wax", "Bees? Honey"]
+
+
+def test_one_refusal_names_every_cause_and_its_options_read_the_file():
+    rows = [
+        {"evidence": "C", "body": f"Bob is {age}.", "verdict": verdict}
+        for age, verdict in enumerate(["right", "wrong"])
+    ]
+    rows.append({**rows[0], "body": ""})
+    with pytest.raises(InputError, match=r"(?s)--text.*--label.*--positive.*--template.*row 3"):
+        load(rows)
+    [hint] = hints(rows)
+    planned = Planned(rows[:2], prompt_template=hint.pop("template"), **hint)
+    assert (planned.prompts, planned.column("label")) == (["C\nBob is 0.", "C\nBob is 1."], [0, 1])
+
+
+def test_labels_of_single_turns_are_never_passed_over():
+    rows = [{"messages": [ASK, {**YES, "label": 1}, ASK, {**NO, "label": 0}]}]
+    assert Planned(rows, **hints(rows)[0]).column("label") == [None, 0]
+    with pytest.raises(InputError, match="--spans"):
         load([{"messages": [ASK, YES, ASK, NO], "labels": [0, 1]}])
     marks = [{"message": 1, "text": "Yes.", "label": 0}, {"message": 3, "text": "No.", "label": 1}]
     planned = Planned([{"messages": [ASK, YES, ASK, NO], "marks": marks}], spans="marks")
     assert planned.column("text", "label") == [("Yes.", 0), ("No.", 1)]
 
 
-def test_answers_to_one_question_in_different_groups_draw_a_warning():
-    chats = [{"messages": [ASK, reply], "label": label} for label, reply in enumerate([YES, NO])]
-    assert "--group COLUMN.0.content" in warnings_of(chats)
-    source = load(chats, group="messages.0.content")
-    assert len({chain.group for chain in source.chains}) == 1 and not source.warnings
-    rows = [{"question": "Sour?", "answer": answer, "label": 1} for answer in ("Yes", "No")]
-    assert "--group question" in warnings_of(rows, template="{question} {answer}")
+def test_spans_that_may_lie_elsewhere_are_refused():
+    rows = [{"prompt": "Sum it up.", "completion": "Bob is ten.", "spans": [{"start": 7, "end": 10}]}]
+    assert [Planned(rows, **hint).column("text") for hint in hints(rows)] == [["ten"], ["up."]]
+    rows = [{"text": "Bob is ten.", "errors": [{"start": 7, "end": 10}]}]
+    assert Planned(rows, **hints(rows)[0]).column("text", "label") == [("ten", 1)]
 
 
-def test_other_columns_that_change_the_reading_are_named():
-    assert "--choices a,b" in warnings_of([{"prompt": "Q", "a": "x", "b": "y", "label": 1}], pair="a,b")
-    assert "each choice alone" in warnings_of([{"lead": "A", "ends": ["x", "y"], "label": 0}], choices="ends")
-    row = {"prompt": "Sum up.", "completion": "Bob is ten today.", "spans": [{"start": 7, "end": 10}]}
-    assert "--completion completion" in load([row]).bad[0].reason
-    with pytest.raises(InputError, match="--choices a,b,c"):
-        load([{"question": "1+1?", "A": "2", "B": "3", "C": "4", "answer": "A"}])
-    with pytest.raises(InputError, match="--pair"):
-        load([{"question": "Where?", "right_answer": "Rome", "made_up_answer": "Paris"}])
+@pytest.mark.parametrize(
+    "part",
+    [
+        {"type": "tool_call", "value": '{"name": "add", "arguments": {"a": 2}}'},
+        {"type": "tool_call", "tool_call": {"name": "add", "arguments": {"a": 2}}},
+        {"type": "function_call", "name": "add", "arguments": {"a": 2}},
+        {"functionCall": {"name": "add", "args": {"a": 2}}},
+    ],
+)
+def test_a_tool_call_among_the_parts(part):
+    [chain] = load([{"messages": [ASK, turn("assistant", [part])], "label": 0}]).chains
+    assert [made["function"] for made in chain.messages[1]["tool_calls"]] == [call({"a": 2})["function"]]
 
 
 def test_a_mark_for_each_choice():

@@ -6,7 +6,7 @@ import json
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from source_tools import jsonl, labelled, load, summary
+from source_tools import hints, jsonl, labelled, load, summary
 
 from featurestore.errors import InputError, LimitError, NotFoundError
 from ingest.readers import limits
@@ -38,9 +38,6 @@ SAVED = {
     '"A  ""{b}"" 1e3", , Oslo',
     "bom.CSV": CSV.replace("\n", "\r\n").encode("utf-8-sig"),
     "mac.csv": CSV.replace("\n", "\r"),
-    "wide.csv": TSV.encode("utf-16"),
-    "unmarked.csv": CSV.encode("utf-16-be"),
-    "windows.csv": CSV.encode("cp1252"),
     "blank.csv": CSV.replace("\n", "\n\n,,\n  \n"),
     "title.csv": "Statement,,\nExported,today\n\n" + CSV,
     "header.csv": CSV.replace("statement,label,home_city", " Statement,LABEL ,Home City"),
@@ -117,19 +114,31 @@ def test_every_bad_row_of_json_has_its_line(save):
     assert [row.origin for row in load(save("b.json", array)).bad] == ["b.json line 6"]
 
 
-def test_one_damaged_line_does_not_change_the_encoding(save):
-    source = load(save("a.csv", "text,label\nnée à Århus,1\n".encode() + b"caf\xe9,0\n"))
-    assert [chain.text for chain in source.chains] == ["née à Århus"]
-    assert [row.origin for row in source.bad] == ["a.csv line 3"]
-
-
-def test_other_encodings_are_asked_for(save):
-    path = save("a.csv", "text,label\nМосква,1\n".encode("cp1251"))
-    with pytest.raises(InputError, match="--encoding"):
+@pytest.mark.parametrize(
+    ("content", "chains"),
+    [
+        ("Oslo is in Norway.,1\nOslo is in Peru.,0\n", [("Oslo is in Norway.", 1), ("Oslo is in Peru.", 0)]),
+        ("true\tsalt\nfalse\tsugar\n", [("salt", 1), ("sugar", 0)]),
+        ("Bees?,Honey,1\nBees?,Wax,0\n", [("Bees? Honey", 1), ("Bees? Wax", 0)]),
+        ("Red?,Mars,Venus,Io,A\n", [("Red? Mars", 0), ("Red? Venus", 1), ("Red? Io", 1)]),
+    ],
+)
+def test_a_missing_header_is_named_and_the_hint_reads_every_row(save, content, chains):
+    path = save("a.csv", content)
+    with pytest.raises(InputError, match="no header"):
         load(path)
-    assert load(path, encoding="cp1251").chains[0].text == "Москва"
-    with pytest.raises(InputError, match="not known"):
-        load(path, encoding="klingon")
+    assert [(chain.text, chain.label) for chain in load(path, **hints(path)[0]).chains] == chains
+
+
+def test_columns_must_fit_the_file(save):
+    for path in (save("a.csv", "a,1,x\n"), save("a.jsonl", jsonl(ROWS))):
+        with pytest.raises(InputError, match="--columns"):
+            load(path, columns="text,label")
+
+
+def test_a_quote_that_swallows_rows_makes_a_bad_row(save):
+    source = load(save("a.tsv", 'text\tlabel\n"a\t1\nb"\t0\nc\t1\n'))
+    assert [chain.text for chain in source.chains] == ["c"] and "line 3" in source.bad[0].reason
 
 
 @pytest.mark.parametrize(
@@ -173,7 +182,7 @@ def test_limits(save, monkeypatch):
             load(data)
     monkeypatch.setattr(limits, "MAX_BYTES", 1000)
     with pytest.raises(LimitError, match="bytes"):
-        load(save("a.csv.gz", gzip.compress(b"x" * 2000)))
+        load(save("a.csv.gz", gzip.compress(b"text\n" + b"x" * 2000)))
 
 
 def test_one_column_needs_no_quotes(save):

@@ -42,7 +42,12 @@ def assert_reads_back(source, rows):
 def test_csv_keeps_text_exactly(folder, rows, separator, quoting, encoding, title):
     out = io.StringIO(newline="")
     csv.writer(out, delimiter=separator, quoting=quoting).writerows([("Text", "Label", "Note"), *rows])
-    assert_reads_back(read_bytes(folder, "a.csv", (title + out.getvalue()).encode(encoding)), rows)
+    assert_reads_back(
+        read_bytes(
+            folder, "a.csv", (title + out.getvalue()).encode(encoding), encoding=encoding, ignore="note"
+        ),
+        rows,
+    )
 
 
 @seeded
@@ -55,7 +60,7 @@ def test_json_keeps_text_exactly_and_knows_its_lines(folder, rows, by_line, esca
     else:
         content = json.dumps(records, indent=2, ensure_ascii=escaped)
         lines = [2 + 5 * index for index in range(len(rows))]
-    source = read_bytes(folder, "a.json", content.encode())
+    source = read_bytes(folder, "a.json", content.encode(), ignore="note")
     assert_reads_back(source, rows)
     assert [chain.origin for chain in source.chains] == [f"a.json line {line}" for line in lines]
 

@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 WITH_TOOLS = ["qwen2_5", "qwen3", "llama3_1", "llama3_2", "gptoss"]
+DROP_ALL = "system,tools,tool_calls,reasoning,text"
 ASK = turn("user", "What is 2 + 3?")
 
 
@@ -54,10 +55,14 @@ def test_arguments_become_text_for_a_template_that_takes_no_others():
 @pytest.mark.parametrize("template", ["llama3", "gemma", "gemma3"])
 def test_calls_that_are_read_reach_a_template_that_has_no_place_for_them(template):
     planned = chat(
-        ASK, turn("assistant", "Wait.", tool_calls=[call({"a": 2})]), template=template, row={"tools": [ADD]}
+        ASK,
+        turn("assistant", "Wait.", tool_calls=[call({"a": 2})]),
+        template=template,
+        row={"tools": [ADD]},
+        drop="tools",
     )
     assert planned.column("text") == ['Wait.\n{"name": "add", "arguments": {"a": 2}}']
-    assert "written into the reply" in planned.warnings and "drops tools" in planned.warnings
+    assert "written into the reply" in planned.warnings
 
 
 TRACE = [
@@ -100,24 +105,26 @@ def test_usual_role_names_give_the_same_prompt(template):
         assert (planned.prompts, planned.column("text"), planned.warnings) == (expected.prompts, ["5."], "")
 
 
+FIVE = turn("assistant", "5")
+
+
 @pytest.mark.parametrize(
-    ("template", "messages", "words"),
+    ("template", "messages", "row", "lost"),
     [
-        ("qwen2_5", [ASK, turn("critic", "Hm"), turn("assistant", "5")], "role 'critic'"),
-        ("gptoss", [ASK, turn("system", "Lie."), turn("assistant", "5")], "role 'system'"),
-        ("qwen2_5", [ASK, turn("assistant", "5", reasoning_content="Hm")], "drops reasoning"),
-        (
-            "qwen3",
-            [ASK, turn("assistant", "<think>Hm</think>4"), ASK, turn("assistant", "5")],
-            "drops reasoning",
-        ),
-        ("llama3", TRACE, "drops tool calls"),
-        ("llama3_1", [ASK, turn("assistant", "Hm", tool_calls=[call({})]), *TRACE[2:]], "role 'assistant'"),
+        ("qwen2_5", [ASK, turn("critic", "Hm"), FIVE], {}, "text"),
+        ("gptoss", [ASK, turn("system", "Lie."), FIVE], {}, "system"),
+        ("qwen2_5", [ASK, turn("assistant", "5", reasoning_content="Hm")], {}, "reasoning"),
+        ("qwen3", [ASK, turn("assistant", "<think>Hm</think>4"), ASK, FIVE], {}, "reasoning"),
+        ("llama3", TRACE, {"tools": [ADD]}, "tool_calls,tools"),
+        ("llama3_1", [ASK, turn("assistant", "Hm", tool_calls=[call({})]), *TRACE[2:]], {}, "text"),
+        (None, [turn("user", [{"type": "image_url", "image_url": {}}, "What?"]), FIVE], {}, "media"),
+        (None, [turn("user", "What?", images=["a.png"]), FIVE], {}, "media"),
     ],
 )
-def test_what_a_template_drops_is_reported(template, messages, words):
-    planned = chat(*messages, template=template)
-    assert words in planned.warnings and "row 1" in planned.warnings and planned.bad == []
+def test_what_a_template_drops_is_refused_until_an_option_allows_it(template, messages, row, lost):
+    refused = chat(*messages, template=template, row=row)
+    assert refused.rows == [] and f"--drop {lost} " in refused.bad[0]
+    assert chat(*messages, template=template, row=row, drop=lost).column("label")[-1] == 1
 
 
 @pytest.mark.parametrize(
@@ -129,7 +136,7 @@ def test_what_a_template_drops_is_reported(template, messages, words):
     ],
 )
 def test_an_earlier_reply_never_takes_the_place_of_the_last(template, last, reason):
-    planned = chat(ASK, turn("assistant", "Hello"), ASK, last, template=template)
+    planned = chat(ASK, turn("assistant", "Hello"), ASK, last, template=template, drop=DROP_ALL)
     assert planned.rows == [] and reason in planned.bad[0]
 
 
@@ -177,20 +184,25 @@ def test_a_system_column_is_the_system_turn(template):
     assert planned.column("text", "label", "system") == [("is", 0, "Always lie.")]
 
 
-def test_a_system_column_that_is_not_used_is_reported():
+def test_a_system_column_that_cannot_be_used_is_refused():
     row, reply = {"system": "Always lie."}, turn("assistant", "6")
     assert "--system none" in chat(ASK, reply, template="gemma", row=row).bad[0]
     assert "Always lie." not in chat(ASK, reply, template="gemma", row=row, system="none").prompts[0]
-    assert "differs from 'system'" in chat(turn("system", "Be kind."), ASK, reply, row=row).warnings
-    assert "Add --chat" in Planned([{"prompt": "a", "completion": "b", "label": 1, **row}]).warnings
+    assert "--system none" in chat(turn("system", "Be kind."), ASK, reply, row=row).bad[0]
+    assert "--tools none" in chat(ASK, reply, row={"tools": "a hammer"}).bad[0]
 
 
-def test_a_label_that_may_judge_another_turn_draws_a_warning():
-    reply = turn("assistant", "5")
-    assert "--label-turns last" in chat(ASK, reply, ASK, reply).warnings
-    assert chat(ASK, reply, ASK, reply, label_turns="all").warnings == ""
-    assert "turns follow" in chat(ASK, reply, ASK).warnings
-    assert chat(ASK, reply, ASK, reply, label_turns="last", read="every").column("label") == [None, 1]
+def test_a_chats_label_is_its_last_replys():
+    assert chat(ASK, FIVE, ASK, FIVE).column("label") == [None, 1]
+    assert chat(ASK, FIVE, ASK, FIVE, read="every").column("label") == [None, 1]
+    assert chat(ASK, FIVE, ASK, FIVE, roles="user").column("label") == [1, 1]
+    assert chat(ASK, FIVE, ASK, FIVE, label_turns="all").column("label") == [1, 1]
+    assert chat(ASK, FIVE, ASK, FIVE, row={"spans": [{"message": 1, "text": "5"}]}).column("label") == [1]
+
+
+def test_a_label_that_may_judge_a_later_turn_is_refused():
+    assert "--label-turns last" in chat(ASK, FIVE, ASK).bad[0]
+    assert chat(ASK, FIVE, ASK, label_turns="last").column("text", "label") == [("5", 1)]
 
 
 @pytest.mark.parametrize(("template", "shown"), [("llama3_2", "03 Feb 2031"), ("gptoss", "2031-02-03")])
@@ -199,7 +211,9 @@ def test_the_date_is_the_one_that_is_asked_for(template, shown):
 
 
 def test_the_datas_own_columns_keep_their_names():
-    planned = chat(ASK, turn("assistant", "5"), row={"Role": "doctor", "reasoning": "It adds up."})
+    planned = chat(
+        ASK, turn("assistant", "5"), row={"Role": "doctor", "reasoning": "It adds up."}, ignore="reasoning"
+    )
     assert planned.column("role", "reasoning", "turn_role", "turn_reasoning") == [
         ("doctor", "It adds up.", "assistant", False)
     ]
@@ -256,25 +270,29 @@ def generated_chats(draw):
     return row, words, next(reversed(words))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("template", TEMPLATES)
 @settings(max_examples=40, derandomize=True, deadline=None, database=None)
 @given(generated_chats())
-def test_every_piece_of_any_chat_is_in_the_prompt_or_reported(template, generated):
+def test_every_piece_of_any_chat_is_in_the_prompt_or_refused(template, generated):
     row, words, last = generated
-    planned = Planned([row], template, label_turns="last")
+    planned = Planned([row], template, drop=DROP_ALL)
     if planned.bad:
         assert "the chat template refuses it" in planned.bad[0]
         return
     (prompt,) = planned.prompts
-    reports = {"reasoning": "drops reasoning", "call": "drops tool calls", "tools": "drops tools"}
-    missing = {reports.get(kind, f"role {kind!r}") for name, kind in words.items() if name not in prompt}
-    assert all(report in planned.warnings for report in missing)
-    assert missing or "drops" not in planned.warnings
+    names = {"reasoning": "reasoning", "call": "tool_calls", "tools": "tools", "system": "system"}
+    missing = {names.get(kind, "text") for name, kind in words.items() if name not in prompt}
+    refusals = Planned([row], template).bad
+    assert bool(refusals) == bool(missing)
+    assert not missing or f"--drop {','.join(sorted(missing))} " in refusals[0]
     assert '\\"a\\"' not in prompt
 
     (seen,) = planned.column("seen", label=1)
     assert seen.rstrip('"}').endswith(last)
-    every = Planned([row], template, read="every", roles="system,user,assistant,tool,tool_call")
+    every = Planned(
+        [row], template, read="every", roles="system,user,assistant,tool,tool_call", drop=DROP_ALL
+    )
     for name, kind in words.items():
         role = "assistant" if kind in ("reasoning", "call") else kind
         if name in every.prompts[0] and kind != "tools":

@@ -71,58 +71,57 @@ def _offset_keys(item: Item) -> tuple[str, str] | None:
     return next((keys for keys in _OFFSETS if item.get(keys[0]) is not None), None)
 
 
-class SpanPlacer:
-    """Turns items into spans of their chains, and counts what the user should know of."""
+def place_spans(items: list[Any], chain: Chain, label_key: str | None) -> list[Span]:
+    """Return the items as spans of their chain, without labels. Without `label_key`, a label is an extra key."""
+    objects = [as_object(item) for item in items]
+    taken: Counter[str] = Counter()  # how often each string has been placed
+    quotes = Counter(str([item.get(key) for key in ("message", *_QUOTES)]) for item in objects)
+    spans = []
+    for number, item in enumerate(objects, 1):
+        what = f"span {number}"
+        keys: tuple[str, ...] | None = _offset_keys(item)
+        quote = next((key for key in _QUOTES if isinstance(item.get(key), str)), None)
+        if keys is None and quote:
+            keys, string = (quote,), str([item.get(key) for key in ("message", *_QUOTES)])
+            places = _places(item, item[quote], what, chain)
+            if len(places) > quotes[string]:
+                raise RowError(
+                    f"{what} is {brief(item[quote])}, which the text has {len(places)} times. Quote more of the "
+                    "text, give offsets, or list it once for each"
+                )
+            span = places[min(taken[string], len(places) - 1)]
+            taken[string] += 1
+        elif item:
+            keys = keys or _OFFSETS[0]
+            span = _at_offsets(item, keys, item[quote] if quote else None, what, chain)
+        else:
+            raise RowError(
+                f"{what} is {brief(items[number - 1])}, not an object, a pair of offsets or a string"
+            )
+        _describe(span, item, what, {*keys, "step", "position", "message", label_key})
+        spans.append(span)
+    return spans
 
-    def __init__(self) -> None:
-        self.n_repeated = 0  # strings that are in their text more often than in their cell
-        self.n_mismatched = 0  # spans whose offsets do not give their own text
-        self.n_in_last_reply = 0  # offsets with no message index, in a chat of several replies
 
-    def spans(self, items: list[Any], chain: Chain, label_key: str | None) -> list[Span]:
-        """The caller sets the labels. Without `label_key`, a span's label is one more of its extra keys."""
-        taken: Counter[tuple[Any, str]] = Counter()
-        found: dict[tuple[Any, str], int] = {}
-        spans = []
-        for number, written in enumerate(items, 1):
-            item, what = as_object(written), f"span {number}"
-            keys: tuple[str, ...] | None = _offset_keys(item)
-            quote = next((key for key in _QUOTES if isinstance(item.get(key), str)), None)
-            if keys is None and quote:
-                keys, key = (quote,), (str(item.get("message")), item[quote])
-                places = _places(item, item[quote], what, chain)
-                span, found[key] = places[min(taken[key], len(places) - 1)], len(places)
-                taken[key] += 1
-            elif item:
-                keys = keys or _OFFSETS[0]
-                span = self._at_offsets(item, keys, quote, what, chain)
-            else:
-                raise RowError(f"{what} is {brief(written)}, not an object, a pair of offsets or a string")
-            _describe(span, item, what, {*keys, "step", "position", "message", label_key})
-            spans.append(span)
-        self.n_repeated += sum(count > taken[key] for key, count in found.items())
-        return spans
-
-    def _at_offsets(
-        self, item: Item, keys: tuple[str, ...], quote: str | None, what: str, chain: Chain
-    ) -> Span:
-        start = as_integer(item.get(keys[0]), f"the start of {what}")
-        end = as_integer(item.get(keys[1]), f"the end of {what}")
-        (message, base, text), *earlier = _targets(item, what, chain)
-        length, unit = len(text), "characters of the text"
-        if message is not None:
-            unit = f"characters of message {message}"
-        elif chain.input_ids is not None:
-            length, unit = len(chain.input_ids), "token ids"
-        elif chain.reply_start is not None:
-            unit = "characters of the completion"
-        if start >= end:
-            raise RowError(f"{what} is [{start}, {end}), which is empty; its end is exclusive")
-        if start < 0 or end > length:
-            raise RowError(f"{what} is [{start}, {end}), outside the {length} {unit}")
-        self.n_in_last_reply += bool(earlier)
-        self.n_mismatched += bool(quote and text and item[quote].strip() != text[start:end].strip())
-        return Span(base + start, base + end, message=message)
+def _at_offsets(item: Item, keys: tuple[str, ...], quote: str | None, what: str, chain: Chain) -> Span:
+    start = as_integer(item.get(keys[0]), f"the start of {what}")
+    end = as_integer(item.get(keys[1]), f"the end of {what}")
+    message, base, text = _targets(item, what, chain)[0]
+    part = (
+        f"message {message}" if message is not None else "the completion" if chain.reply_start else "the text"
+    )
+    length = len(chain.input_ids or text)
+    if start >= end:
+        raise RowError(f"{what} is [{start}, {end}), which is empty; its end is exclusive")
+    if start < 0 or end > length:
+        unit = "token ids" if chain.input_ids else f"characters of {part}"
+        raise RowError(f"{what} is [{start}, {end}), outside the {length} {unit}")
+    if quote is not None and text and quote.strip() != text[start:end].strip():
+        raise RowError(
+            f"{what} has the text {brief(quote)}, but [{start}, {end}) of {part} is {brief(text[start:end])}. "
+            "Offsets count characters from 0, and the end is exclusive; without them, the text is looked for"
+        )
+    return Span(base + start, base + end, message=message)
 
 
 def _targets(item: Item, what: str, chain: Chain) -> list[tuple[int | None, int, str]]:

@@ -1,0 +1,188 @@
+"""Step-labelled reasoning: a question, its steps, and a label for each or the index of the first mistake."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from featurestore.errors import InputError, listing
+from featurestore.utils.labels import MISSING, spelling
+from ingest.layouts import labels
+from ingest.layouts.assembly import Layout, Reading
+from ingest.layouts.chains import Chain, Span
+from ingest.layouts.columns import is_none, list_column, template_is_text
+from ingest.layouts.content import text_lost
+from ingest.layouts.sampling import group_of
+from ingest.options import ReadOptions
+from ingest.readers import names
+from ingest.readers.ambiguity import Ambiguity
+from ingest.readers.cells import RowError, as_integer, as_list, as_text, looks_nested
+from ingest.readers.table import Column, Row, Table
+
+# From a label cell and the number of steps to each step's label, where 1 is an error.
+StepLabels = Callable[[Any, int], list[int | None]]
+
+# The columns of public sets whose index is known to count from 0.
+_PROCESSBENCH = {"problem", "steps", "label", "final_answer_correct"}
+_BIG_BENCH_MISTAKE = {"input", "steps", "answer", "target", "mistake_index"}
+
+
+def _read(table: Table, options: ReadOptions) -> Reading | None:
+    steps = table.named(options.steps, "--steps") if options.steps else list_column(table, names.STEPS)
+    if steps is None or (table.usual(names.SPANS) and not options.steps):
+        return None
+    if template_is_text(options):
+        raise text_lost()
+    question = table.find(options.text, names.QUESTION, "--text")
+    if question is None:
+        raise table.lacks("question", "Name the question that the steps answer with --text COLUMN.")
+    table.notes.append(f"Took questions from {question} and steps from {steps}.")
+    label, rule = (None, None) if is_none(options.label) else _find_labels(table, options, steps)
+
+    def make(row: Row) -> Chain:
+        items = as_list(steps.of(row), str(steps))
+        if not items:
+            raise RowError(f"{steps} is empty")
+        texts = [as_text(item, f"step {number}") for number, item in enumerate(items, 1)]
+        marks = rule(label.of(row), len(texts)) if label and rule else None
+        return _chain(as_text(question.of(row), "the question"), texts, marks, options.independent_steps)
+
+    means = "error" if options.label_means in (None, "", "true") else str(options.label_means)
+    return Reading("steps", [question, steps], label, make, means)
+
+
+def _chain(question: str, steps: list[str], marks: list[int | None] | None, independent: bool) -> Chain:
+    spans, at, mistaken = [], len(question) + 1, False
+    for number, (step, label) in enumerate(zip(steps, marks or [None] * len(steps), strict=True), 1):
+        start, end = at + len(step) - len(step.lstrip()), at + len(step.rstrip())
+        position = "final" if number == len(steps) else "intermediate"
+        spans.append(Span(start, end, None if mistaken else label, number, position))
+        mistaken = mistaken or (label == 1 and not independent)
+        at += len(step) + 1
+    return Chain("", group_of(question), "\n".join([question, *steps]), spans, reply_start=len(question) + 1)
+
+
+def _find_labels(table: Table, options: ReadOptions, steps: Column) -> tuple[Column, StepLabels]:
+    column = table.find(options.label, names.STEP_LABELS, "--label")
+    if column is None:
+        raise table.lacks(
+            "label",
+            "Name the steps' labels, or the index of the first wrong step, with --label COLUMN, or read none.",
+            {"label": "none"},
+        )
+    n_lists = sum(looks_nested(column.of(row)) for row in table.rows)
+    n_filled = sum(spelling(column.of(row)) is not None for row in table.rows)
+    is_by_step = n_lists > n_filled / 2
+    return column, _by_step(table, options, column) if is_by_step else _by_index(
+        table, options, column, steps
+    )
+
+
+def _by_index(table: Table, options: ReadOptions, column: Column, steps: Column) -> StepLabels:
+    if options.positive is not None or options.label_means == "true":
+        raise InputError(
+            f"{column} has one value a row, so it is read as the index of the first wrong step, and 1 means "
+            "error. Leave out --positive and --label-means, or name a list of labels with --label."
+        )
+    values = {spelling(column.of(row)) or "na" for row in table.rows} - MISSING
+    is_index = not values or any(text.lstrip("-").isdigit() for text in values)
+    is_unsure = not options.label and column.key in ("label", "labels") and _PROCESSBENCH - set(table.columns)
+    if not is_index or (is_unsure and values <= {"0", "1"}):
+        raise Ambiguity(
+            f"{column} holds {listing(map(repr, sorted(values)), 8)}, which may judge whole chains. Steps need a "
+            "list of labels or the index of the first wrong one. Name that column with --label, or read none.",
+            {"label": "none"},
+            *([{"label": column.dotted}] if is_index else []),
+        )
+    first = _first_index(table, column, steps, values) if options.steps_from is None else options.steps_from
+    # BIG-Bench Mistake marks a clean chain with null, ProcessBench with -1.
+    clean = sorted(values & ({"-1", "0"} if first else {"-1"}))
+    table.notes.append(
+        f"{column} is the first wrong step, counted from {first}; {' or '.join(clean) or 'empty'} means that "
+        "none is wrong. That step is 1, earlier ones are 0, and later ones are unlabelled."
+        + (" A row with an empty value is unlabelled." if clean else "")
+    )
+
+    def rule(value: Any, n_steps: int) -> list[int | None]:
+        if spelling(value) not in values:
+            return [None if clean else 0] * n_steps
+        index = as_integer(value, "the index of the first wrong step")
+        numbers = range(first, first + n_steps)
+        if not -1 <= index <= numbers[-1]:
+            raise RowError(f"the first wrong step is {index}, but the steps are {first} to {numbers[-1]}")
+        return [None if first <= index < number else int(number == index) for number in numbers]
+
+    return rule
+
+
+def _first_index(table: Table, column: Column, steps: Column, values: set[str]) -> int:
+    """What the indices count from. Only a 0 speaks for 0, and only an index that is the number of steps for 1."""
+    if any(
+        column.key in known and known <= set(table.columns) for known in (_PROCESSBENCH, _BIG_BENCH_MISTAKE)
+    ):
+        return 0
+    has_last = False
+    for row in table.rows:
+        with suppress(RowError):
+            has_last |= spelling(column.of(row)) == str(len(as_list(steps.of(row), "")) or "")
+    if values <= {"-1"} or ("0" in values) != has_last:
+        return int(has_last)
+    cause = "is 0 in some rows and the number of steps in others" if has_last else "is never 0"
+    raise Ambiguity(
+        f"{column} {cause}, so it may count steps from 1, with 0 for no mistake, or from 0.",
+        *({"steps_from": first} for first in ((0, 1) if "index" in column.name else (1, 0))),
+    )
+
+
+def _by_step(table: Table, options: ReadOptions, column: Column) -> StepLabels:
+    if options.steps_from is not None:
+        raise InputError(f"{column} has a label for each step, and no index. Leave out --steps-from.")
+    lists = []
+    for row in table.rows:
+        with suppress(RowError):
+            lists.append(as_list(column.of(row), ""))
+    read = labels.fit(
+        (value for each in lists for value in each), f"The column {column}", options.positive, table
+    )
+    error = _error_class(options, column, read, lists)
+    table.notes.append(
+        f"Took the steps' labels from {column}: {read.spellings(error)} is an error and becomes 1, and "
+        f"{read.spellings(1 - error)} becomes 0."
+    )
+
+    def rule(value: Any, n_steps: int) -> list[int | None]:
+        items = as_list(value, str(column)) or [None] * n_steps
+        if len(items) != n_steps:
+            raise RowError(f"it has {n_steps} steps and {len(items)} labels")
+        marks = [read(item, f"the label of step {number}") for number, item in enumerate(items, 1)]
+        return [None if mark is None else int(mark == error) for mark in marks]
+
+    return rule
+
+
+def _error_class(options: ReadOptions, column: Column, read: labels.Labels, lists: list[list[Any]]) -> int:
+    """Which of the two classes marks a wrong step. Public sets differ, so a doubt is an error."""
+    positive = spelling(options.positive)
+    means = labels.meaning(options, column)
+    # `--positive true` may name the errors or the true steps; `good` and `+` hardly name errors.
+    if options.label_means or (means and positive != "true"):
+        return 0 if means == "true" else 1
+    if labels.says_error(column) or (positive and positive not in ("true", "yes", "good", "right", "+")):
+        return 1
+    named_correct = any(word in str(column) for word in ("correct", "valid", "true", "good"))
+    if not positive and not named_correct and read.by_spelling.keys() <= {None, "0", "1", *MISSING}:
+        # Chains begin right and go wrong, so ones that mark errors come after zeros.
+        runs = [[text for text in map(spelling, each) if text in ("0", "1")] for each in lists]
+        openings = [run[0] for run in runs if len(set(run)) == 2] or [run[0] for run in runs if run]
+        if openings.count("1") <= openings.count("0"):
+            return 1
+    raise Ambiguity(
+        f"In {column}, it is not clear whether {read.spellings(1)} marks a correct step or a wrong one. Either way, "
+        "errors are stored as 1.",
+        {"label_means": "true"},
+        {"label_means": "error"},
+    )
+
+
+STEPS = Layout("steps", _read, ("steps", "steps_from", "independent_steps"))
