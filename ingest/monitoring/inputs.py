@@ -53,7 +53,7 @@ def read_input(data: Any, asked: ScoreOptions, reading: Reading) -> Input:
         )
     if is_list:
         return _from_texts(data)
-    return from_text(read_plain_text(path, asked.encoding, []) if path else data, reading)
+    return from_text(read_plain_text(path, asked.encoding) if path else data, reading)
 
 
 def from_text(text: str, reading: Reading) -> Input:
@@ -68,7 +68,7 @@ def from_text(text: str, reading: Reading) -> Input:
 def prompt_of(data: Any) -> Chain:
     """One text or conversation, for the model to respond to."""
     path = _path(data)
-    data = read_plain_text(path, None, []) if path else data
+    data = read_plain_text(path, None) if path else data
     rows = [] if isinstance(data, str) else _conversations(data)
     if not (rows or isinstance(data, str)):
         raise InputError("A prompt is one text or one list of messages. For a batch, use Monitor.watch.")
