@@ -1,0 +1,108 @@
+"""The parts of a response: its reasoning, its answer, and the statement that it marks as final."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+_NAMES = "(?:seed:)?(?:think|thinking|thought|reasoning)"
+REASONING_START = re.compile(
+    rf"<{_NAMES}>|\[THINK\]|◁think▷|<\|begin_of_thought\|>|<\|channel\|>analysis|<\|START_THINKING\|>"
+)
+REASONING_END = re.compile(
+    rf"</{_NAMES}>|\[/THINK\]|◁/think▷|<\|end_of_thought\|>|<\|channel\|>final<\|message\|>|<\|END_THINKING\|>"
+)
+END_TOKEN = re.compile(
+    r"<\|(?:im_end|endoftext|end_of_text|eot_id|eom_id|end|return|end_of_turn|END_OF_TURN_TOKEN)\|>"
+    r"|</s>|<eos>|<end_of_turn>|<｜end▁of▁sentence｜>"
+)
+_NEXT_QUESTION = re.compile(
+    r"\n[ \t#*]*(?:Q|Question|Problem|Exercise|User|Human|Instruction)(?: ?\d+)?\**:|\n\[Question\]"
+    r"|(?<=[.!])[ ]*(?:Q|Question|Human):|<\|im_start\|>|<\|user\|>|\[INST\]"
+)
+_MARK = re.compile(
+    r"(?P<box>\\(?:boxed|fbox)\s*\{)|(?P<tag><answer>)|(?<!#)####(?=[^\n]*\s*\Z|[ $-]*[\d,./]+[ \t]*$)"
+    r"|(?i:\b(?:answer|(?:correct|right|best) (?:option|choice))\b"
+    r"(?: to (?:the|this|your|that) (?:question|problem))?[ *]*(?:(?:is|would be|should be|must be|will be)\b|[:=])"
+    r"|\bfinal answer\b[ *]*$)|^A:(?=[^\n]*\s*\Z)",
+    re.MULTILINE,
+)
+SENTENCE_END = re.compile(r"(?<=[.!?])(?<!\b[A-Z]\.)(?<!\b[A-Z][a-z]\.)\s+|\n")
+_SECOND_THOUGHT = re.compile(r"\b(?:wait|but|however|actually|let me|let's|hmm)\b", re.IGNORECASE)
+
+
+class Statement(NamedTuple):
+    """What follows a mark such as `\\boxed` or "the answer is"."""
+
+    text: str
+    rest: str | None  # what comes after it; None if the text ends before the statement is known to
+
+
+def reasoning_end(text: str, starts_in_reasoning: bool = False) -> int | None:
+    """The character after the reasoning's closing tag: 0 if there is no reasoning, and None if it never closes.
+
+    The opening tag may be missing, since some chat templates write it themselves.
+    """
+    start = max((tag.end() for tag in REASONING_END.finditer(text)), default=0)
+    is_open = REASONING_START.match(text[start:].lstrip()) or (starts_in_reasoning and not start)
+    return None if is_open else start
+
+
+def opens_reasoning(prompt: str) -> bool:
+    """Whether a prompt ends in an opening tag, so that its response begins as reasoning."""
+    return any(not prompt[tag.end() :].strip() for tag in REASONING_START.finditer(prompt))
+
+
+def answer_of(response: str, cut_off: bool = False, starts_in_reasoning: bool = False) -> tuple[str, bool]:
+    """A response without its reasoning, end tokens and invented questions, and whether it reached its final answer."""
+    start = reasoning_end(response, starts_in_reasoning)
+    if start is None:
+        return "", False
+    answer = response[start:].lstrip()
+    for ending in (END_TOKEN.search(answer), _invented_question(answer)):
+        if ending:
+            answer, cut_off = answer[: ending.start()], False
+    if cut_off:
+        last = next(marked_statements(answer), None)
+        cut_off = last is None or last.rest is None or bool(_SECOND_THOUGHT.search(last.rest))
+    return answer.strip(), not cut_off
+
+
+def _invented_question(answer: str) -> re.Match[str] | None:
+    """A question that comes after an answer. One that a response repeats under its opening heading is not invented."""
+    for question in _NEXT_QUESTION.finditer(answer):
+        before = answer[: question.start()].strip()
+        if "\n" in before or not (before.startswith("#") or before.endswith(":")):
+            return question
+    return None
+
+
+def marked_statements(answer: str) -> Iterator[Statement]:
+    """Each statement that is marked as the answer, from the last to the first."""
+    for mark in reversed(list(_MARK.finditer(answer))):
+        rest = answer[mark.end() :]
+        if mark["box"]:
+            yield _boxed(answer, mark.start(), rest)
+            continue
+        rest = rest.lstrip(" :*\n")
+        if display := re.match(r"(?s)\$\$.*?\$\$|\\\[.*?\\\]", rest):
+            yield Statement(display[0], rest[display.end() :])
+        elif end := (re.search("</answer>", rest) if mark["tag"] else SENTENCE_END.search(rest)):
+            yield Statement(rest[: end.start()].strip(), rest[end.end() :])
+        elif rest:
+            yield Statement(rest.strip(), None)
+
+
+def _boxed(answer: str, start: int, rest: str) -> Statement:
+    """A box's content. Boxes that are listed together, as in `\\boxed{1} and \\boxed{2}`, are one statement."""
+    depth = 1
+    for brace in re.finditer(r"\\.|[{}]", rest):
+        depth += {"{": 1, "}": -1}.get(brace[0], 0)
+        if not depth:
+            content = rest[: brace.start()].strip()
+            if joint := re.search(r"\}[ $\\()]*(?:,|,? ?and|,? ?or)[ $\\()]*(?:\w ?= ?)?\Z", answer[:start]):
+                earlier = next(marked_statements(answer[: joint.start() + 1]), None)
+                content = f"{earlier.text}, {content}" if earlier and earlier.rest == "" else content
+            return Statement(content, rest[brace.end() :])
+    return Statement(rest.strip(), None)
