@@ -38,9 +38,6 @@ def ask(
     question = operation.query.of(options)
     store = opened(store)
     if not isinstance(store, Store):
-        from featurestore.remote import jobs
-        from featurestore.remote.store import connection_of
-
         if workers or scheduler or not isinstance(getattr(question, "probe", None), str | None):
             raise InputError(
                 "A server runs neither your classifier nor your cluster. Open the store's folder or s3://…."
@@ -50,7 +47,7 @@ def ask(
             asked["C"] = question.C
         if "scores" in operation.query.model_fields:
             asked["scores"] = True
-        answer = jobs.ask(connection_of(store), name, asked)
+        answer = store.run_job(name, asked)
         if isinstance(question, query.AnyTarget):
             question = question.settled(answer["query"].get("task", "binary"))
         return operation.result.model_validate({**answer, "query": question.model_dump()})

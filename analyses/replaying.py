@@ -1,4 +1,4 @@
-"""`replay`: asking a past question again, and comparing the numbers."""
+"""`replay`: running a past query again, and comparing the numbers."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from analyses.api import ask
 from analyses.applying import apply_probe
 from analyses.dose_response import steering
 from analyses.operations import OPERATIONS
-from analyses.results import ApplyResult, Replay, Result, SteeringResult
+from analyses.results import Replay, Result
 from featurestore.errors import FeatureStoreWarning, InputError, NotFoundError, listing
 from featurestore.history import records
 from featurestore.history.answer import Answer, DatasetRead, listed
@@ -26,30 +26,10 @@ Row = dict[str, Any]
 # Another processor or BLAS rounds differently. This is of a number's size, or of 1 if that is larger.
 TOLERANCE = 1e-5
 # Messages may be reworded, and a model's folder may lie elsewhere.
-_NOT_FIGURES = ("options", "warnings", "warning_codes", "model", "summary")
+_NOT_COMPARED = ("options", "warnings", "warning_codes", "model", "summary")
 # What a result that does not name these options was computed with.
 _EARLIER_DEFAULTS = {"interval": "test", "auc_method": "pooled"}
 _BOUNDS = ("ci_low", "ci_high", "low", "high", "lead_low", "lead_high")
-
-
-def result_types() -> dict[str, type[Result]]:
-    """Of all that can be replayed, by operation."""
-    return {name: own.result for name, own in OPERATIONS.items()} | {
-        "apply": ApplyResult,
-        "steering": SteeringResult,
-    }
-
-
-def operation_of(answer: Answer) -> str:
-    """A result that does not name it is known by its keys."""
-    for name, result in result_types().items():
-        needed = {key for key, field in result.model_fields.items() if field.is_required()}
-        takes_all = name not in OPERATIONS or set(answer.query) <= set(OPERATIONS[name].query.model_fields)
-        if name == answer.operation or (not answer.operation and takes_all and needed <= set(dict(answer))):
-            return name
-    raise InputError(
-        f"This is not a result of {listing(result_types())}. If a later release made it, upgrade featurestore."
-    )
 
 
 def _model_here(item: DatasetRead, stored: Sequence[Row]) -> str:
@@ -67,10 +47,11 @@ def _model_here(item: DatasetRead, stored: Sequence[Row]) -> str:
 
 def options_of(answer: Answer, stored: Sequence[Row]) -> Row:
     """Its options, held to the datasets that it read: a store that has grown could read a slice's name otherwise."""
-    options = dict(answer.query)
+    fields = OPERATIONS[answer.operation].query.model_fields if answer.operation in OPERATIONS else {}
+    options = {name: value for name, value in _EARLIER_DEFAULTS.items() if name in fields} | answer.query
     if "(" in str(options.get("probe")):
         raise InputError(
-            f"This question used a classifier from Python, {options['probe']!s:.200}, which a record cannot rebuild. "
+            f"This query used a classifier from Python, {options['probe']!s:.200}, which a record cannot rebuild. "
             "Ask it again in Python."
         )
     models = list(dict.fromkeys(_model_here(item, stored) for item in answer.datasets))
@@ -86,23 +67,24 @@ def options_of(answer: Answer, stored: Sequence[Row]) -> Row:
     return options
 
 
-def _ask_again(store: Store | RemoteStore, answer: Answer) -> Result:
-    name = operation_of(answer)
-    if name == "steering":
+def _run_again(store: Store | RemoteStore, answer: Answer) -> Result:
+    if answer.operation == "steering":
         return steering(store, str(answer.probe))
-    options = options_of(answer, store.datasets())
-    if name == "apply":
-        return apply_probe(store, str(answer.probe), **options)
-    fields = OPERATIONS[name].query.model_fields
-    earlier = {option: value for option, value in _EARLIER_DEFAULTS.items() if option in fields}
-    return ask(name, store, earlier | options)
+    if answer.operation == "apply":
+        return apply_probe(store, str(answer.probe), **options_of(answer, store.datasets()))
+    if answer.operation not in OPERATIONS:
+        raise InputError(
+            f"This is not a result of {listing([*OPERATIONS, 'apply', 'steering'])}. If a later release made it, "
+            "upgrade featurestore. If it names no operation, run the query again."
+        )
+    return ask(answer.operation, store, options_of(answer, store.datasets()))
 
 
 def _pairs(old: Any, new: Any, field: str) -> Iterator[tuple[str, Any, Any]]:
     """Each recorded value with its new one. What a later release adds to a result is passed over."""
     if isinstance(old, dict) and isinstance(new, dict):
         for key in old:
-            if key not in _NOT_FIGURES:
+            if key not in _NOT_COMPARED:
                 yield from _pairs(old[key], new.get(key), f"{field}.{key}" if field else key)
     elif isinstance(old, list) and isinstance(new, list):
         if len(old) != len(new):
@@ -134,22 +116,17 @@ def compared(answers: Sequence[Answer], results: Sequence[Result]) -> Replay:
     pairs, changes = [], []
     for place, (old, result) in enumerate(zip(answers, results, strict=True)):
         new = Answer.model_validate(result.to_dict() | result.to_record())
-        own = list(_pairs(old.figures, new.figures, f"answers[{place}]" if len(answers) > 1 else ""))
-        if not any(type(value) in (int, float) for _, value, _ in own):
-            raise InputError(
-                "This result holds a question but no numbers. Give the whole of its --json output."
-            )
-        if old.versions.get("featurestore", "0.1.0") in ("0.1.0", "0.2.0") and "auc_method" not in old.query:
+        values = list(_pairs(old.values, new.values, f"answers[{place}]" if len(answers) > 1 else ""))
+        if not any(type(value) in (int, float) for _, value, _ in values):
+            raise InputError("This result holds a query but no numbers. Give the whole of its --json output.")
+        if old.versions.get("featurestore") == "0.2.0" and "auc_method" not in old.query:
             moved = [
-                pair for pair in own if pair[0].rpartition(".")[2] in _BOUNDS and not _is_same(*pair[1:])
+                pair for pair in values if pair[0].rpartition(".")[2] in _BOUNDS and not _is_same(*pair[1:])
             ]
+            values = [pair for pair in values if pair not in moved]
             if moved:
-                own = [pair for pair in own if pair not in moved]
-                changes.append(
-                    "Its intervals were computed by an earlier method, so they are not compared. Run the query "
-                    "again for today's."
-                )
-        pairs += own
+                changes.append("Its intervals were computed by an earlier method, so they are not compared.")
+        pairs += values
         changes += old.changes(new.datasets, new.inputs)
         changes += [
             f"It was computed with {package} {number}, and now with {new.versions[package]}."
@@ -172,13 +149,18 @@ def compared(answers: Sequence[Answer], results: Sequence[Result]) -> Replay:
 
 
 def replay(store: StoreLike, result: Source) -> Replay:
-    """Ask a past question again, and say whether the numbers match.
+    """Run a past query again, with the options of its time, and compare every number.
 
-    `result` is a history id, a file of `--json` output, a PNG that this package wrote, a study's folder, or a
-    result itself.
+    Args:
+        store: An open store, or where one is.
+        result: A history id, a file of `--json` output, a PNG that this package wrote, a study's folder, or a result.
+
+    Raises:
+        NotFoundError: If the store lacks a dataset that the result read.
+        InputError: If this is no result, or it used a classifier from Python.
     """
     store = opened(store)
     answers = answers_of(result, store.answer)
     with records.paused(), warnings.catch_warnings():
         warnings.simplefilter("ignore", FeatureStoreWarning)  # they are the recorded result's own
-        return compared(answers, [_ask_again(store, answer) for answer in answers])
+        return compared(answers, [_run_again(store, answer) for answer in answers])

@@ -22,10 +22,11 @@ from featurestore.utils.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from featurestore.opening import open
-    from featurestore.probes import SavedProbe
+    from featurestore.probes import Probes, SavedProbe
     from featurestore.remote import RemoteStore
     from featurestore.selection import Selection
     from featurestore.store import Store
+    from featurestore.writing.relabelling import RelabelResult
 
 __all__ = [
     "ConflictError",
@@ -35,6 +36,8 @@ __all__ = [
     "InputError",
     "LimitError",
     "NotFoundError",
+    "Probes",
+    "RelabelResult",
     "RemoteStore",
     "SavedProbe",
     "Selection",
@@ -42,5 +45,12 @@ __all__ = [
     "open",
 ]
 __getattr__, __dir__ = lazy_names(
-    __name__, open="opening", RemoteStore="remote", SavedProbe="probes", Selection="selection", Store="store"
+    __name__,
+    open="opening",
+    Probes="probes",
+    RelabelResult="writing.relabelling",
+    RemoteStore="remote",
+    SavedProbe="probes",
+    Selection="selection",
+    Store="store",
 )

@@ -100,7 +100,7 @@ def takes(model: type[Options]) -> Callable[[Function], Function]:
         ]
         function.__signature__ = signature.replace(parameters=declared + added)  # type: ignore[attr-defined]
         lines = "".join(f"\n    {name}: {field.description}" for name, field in fields.items())
-        function.__doc__ = f"{inspect.getdoc(function)}\n\nOptions:{lines}"
+        function.__doc__ = f"{inspect.getdoc(function) or ''}\n\nOptions:{lines}"
         return function
 
     return decorate

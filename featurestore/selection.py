@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import html
+import math
 import operator
 import os
 from abc import ABC, abstractmethod
@@ -18,15 +19,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from featurestore.catalog import slices
+from featurestore.catalog.export import export
 from featurestore.catalog.frames import to_pandas
 from featurestore.catalog.snapshot import Snapshot
-from featurestore.errors import InputError, needs_extra
+from featurestore.errors import InputError, LimitError, needs_extra
 from featurestore.storage.datasets import Dataset
 from featurestore.storage.objects import Folder
 from featurestore.storage.states import BLOCK_ROWS, Floats, Rows, StatesArray
 from featurestore.storage.tables import CHAINS
 from featurestore.utils.column_names import Names
-from featurestore.utils.display import html_table
+from featurestore.utils.display import html_table, human_bytes
 from featurestore.utils.layer_lists import Layers, format_layers, parse_layers
 from featurestore.utils.machine import cpu_count
 
@@ -41,12 +43,10 @@ class Selection(ABC):
     width: int
 
     @abstractmethod
-    def _read(self, places: Rows, layers: list[int]) -> Floats:
-        """(len(places), len(layers), width), for places in this selection."""
+    def read_layers(self, places: Rows, layers: list[int]) -> Floats: ...  # (places, layers, width)
 
-    def _texts(self, places: Rows) -> pa.Table:
-        """The `text` and `prompt` of the chain of each of these rising places, of which there is at least one."""
-        raise NotImplementedError
+    @abstractmethod
+    def texts(self, places: Rows) -> pa.Table: ...  # the `text` and `prompt` of each place's chain
 
     def __len__(self) -> int:
         """The number of rows."""
@@ -60,20 +60,28 @@ class Selection(ABC):
         return f"<p>{html.escape(repr(self))}</p>" + html_table(self.meta.slice(0, 5).to_pylist())
 
     def array(self, layer: int | None = None, *, layers: Layers = None) -> Floats:
-        """float32 states: (n, width) for `layer`, else (n, layers, width) for `layers` or all of them."""
-        states = self._read(np.arange(len(self)), slices.choose_layers(self.layers, layer, layers))
+        """Read the states.
+
+        Args:
+            layer: One layer, by the model's own numbering.
+            layers: Several, such as `0-8,27`. Default: all that were selected.
+
+        Returns:
+            float32, of shape (n, width) for `layer`, else (n, layers, width).
+        """
+        states = self.read_layers(np.arange(len(self)), slices.choose_layers(self.layers, layer, layers))
         return states if layer is None else states[:, 0]
 
     def batches(
         self, size: int = BLOCK_ROWS, *, layer: int | None = None, layers: Layers = None
     ) -> Iterator[tuple[Floats, pa.Table]]:
-        """States and their `meta`, `size` rows at a time, in bounded memory."""
+        """Yield states and their `meta`, `size` rows at a time, in bounded memory. Shapes are as in `array`."""
         if size < 1:
             raise InputError(f"A batch needs at least one row, not {size}.")
         chosen = slices.choose_layers(self.layers, layer, layers)
         stride = size * max(1, BLOCK_ROWS // size)  # small batches share one read of their chunk
         for start in range(0, len(self), stride):
-            states = self._read(np.arange(start, min(start + stride, len(self))), chosen)
+            states = self.read_layers(np.arange(start, min(start + stride, len(self))), chosen)
             for offset in range(0, len(states), size):
                 batch = states[offset : offset + size]
                 yield batch if layer is None else batch[:, 0], self.meta.slice(start + offset, len(batch))
@@ -85,7 +93,7 @@ class Selection(ABC):
     def __getitems__(self, indexes: Sequence[int]) -> list[tuple[Floats, int]]:
         places = np.array([range(len(self))[operator.index(index)] for index in indexes], dtype=np.int64)
         labels = self.meta["label"].take(places).fill_null(-1).to_pylist()
-        return list(zip(self._read(places, self.layers), labels, strict=True))
+        return list(zip(self.read_layers(places, self.layers), labels, strict=True))
 
     def to_pandas(self) -> Any:
         """`meta` as a DataFrame, with the fields of `extra` as typed columns."""
@@ -95,22 +103,23 @@ class Selection(ABC):
         """A lazy DataArray (example, layer, width), with `meta`'s columns as coordinates."""
         with needs_extra("xarray"):
             from featurestore.catalog.lazy_xarray import data_array
-        return data_array(self.meta, self.layers, self.width, self._read)
+        return data_array(self.meta, self.layers, self.width, self.read_layers)
 
     def export(self, path: str | os.PathLike[str], *, replace: bool = False, text: bool = False) -> Path:
-        """Write states and `meta` to a `.npz`, `.safetensors` or `.parquet` file, or `meta` alone to a `.csv`.
+        """Write the states and `meta` to a file, which appears whole or not at all.
 
-        `text` adds the `text` and `prompt` of each row's chain.
+        Args:
+            path: A `.npz`, `.safetensors` or `.parquet` file, or `.csv` for `meta` alone.
+            replace: Write over an existing file.
+            text: Add the `text` and `prompt` of each row's chain.
         """
-        from featurestore.catalog.export import export
-
         return export(self._with_text() if text else self, path, replace)
 
     def _with_text(self) -> Selection:
         """These rows with two more columns, dictionary-encoded so that a chain's text is in memory once."""
         chains = _chain_keys(self.meta).combine_chunks().dictionary_encode().indices
         firsts = np.unique(chains.to_numpy(), return_index=True)[1]
-        texts = self._texts(firsts) if len(self) else CHAINS.empty_table()
+        texts = self.texts(firsts) if len(self) else CHAINS.empty_table()
         rows = copy.copy(self)
         for name in TEXT_COLUMNS:
             column = pa.DictionaryArray.from_arrays(
@@ -153,13 +162,15 @@ class LocalSelection(Selection):
             out[order] = self.read_layer(places[order], layer)
         return out
 
-    def _read(self, places: Rows, layers: list[int]) -> Floats:
-        return self.read_layers(places, layers)
-
-    def _texts(self, places: Rows) -> pa.Table:
+    def texts(self, places: Rows, most_bytes: float = math.inf) -> pa.Table:
         chains = pa.concat_tables(read() for read in self._chains)
-        found = pc.index_in(_chain_keys(self.meta.take(places)), _chain_keys(chains))
-        return chains.select(TEXT_COLUMNS).take(found)
+        indexes = pc.index_in(_chain_keys(self.meta.take(places)), _chain_keys(chains))
+        lengths = (pc.binary_length(chains[name]).take(indexes) for name in TEXT_COLUMNS)
+        if sum(pc.sum(column).as_py() or 0 for column in lengths) > most_bytes:
+            raise LimitError(
+                f"The text of these rows is more than {human_bytes(most_bytes)}. Lower the limit."
+            )
+        return chains.select(TEXT_COLUMNS).take(indexes)
 
     def read_layers(self, places: Rows, layers: list[int]) -> Floats:
         """(len(places), len(layers), width), read on several threads."""
@@ -174,7 +185,7 @@ class LocalSelection(Selection):
 
 def select(
     snapshot: Snapshot,
-    name: Names = None,
+    slice: Names = None,
     *,
     dataset: Names = None,
     model: str | None = None,
@@ -182,7 +193,7 @@ def select(
     where: str | None = None,
     layers: Layers = None,
 ) -> LocalSelection:
-    return LocalSelection(snapshot, chosen_rows(snapshot, name, dataset, model, label, where), layers)
+    return LocalSelection(snapshot, chosen_rows(snapshot, slice, dataset, model, label, where), layers)
 
 
 def chosen_rows(
@@ -193,7 +204,6 @@ def chosen_rows(
     label: int | None,
     where: str | None,
 ) -> list[tuple[Dataset, Rows]]:
-    slices.check_label(label)
     masks: dict[Dataset, Any] = {}
     for term in slices.resolve(slices.narrow(snapshot.datasets, dataset, model), name):
         examples = snapshot.examples(term.dataset)

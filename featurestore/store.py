@@ -1,115 +1,119 @@
-"""A store in a folder or on S3."""
+"""A store in a folder or on S3. Methods import their machinery on use, so that `featurestore ls` starts quickly."""
 
 from __future__ import annotations
 
 import datetime
 import os
-from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+import featurestore
 from featurestore.catalog import slices
-from featurestore.catalog.description import describe
 from featurestore.errors import InputError, emit
-from featurestore.history.options import HistoryOptions
+from featurestore.history import listing
+from featurestore.history.files import Source, answers_of
 from featurestore.options import takes
 from featurestore.storage import commits
 from featurestore.storage.records import LensRecord
+from featurestore.store_options import HistoryOptions, RelabelOptions, SelectOptions
 from featurestore.utils.column_names import Names
 from featurestore.utils.layer_lists import Layers
 from featurestore.utils.locations import local_location
-from featurestore.writing.relabel.options import RelabelOptions
+from featurestore.writing.garbage import Garbage, collect, find_garbage
 from featurestore.writing.repository import Repository
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
-    from featurestore.history.files import Source
-    from featurestore.history.listing import History
-    from featurestore.probes.collection import Probes
-    from featurestore.selection import Selection
-    from featurestore.writing.garbage import Garbage
-    from featurestore.writing.relabel.relabelling import RelabelResult
     from featurestore.writing.verifying import Damage
 
+_SHOWN_COLUMNS = ["row", "chain_id", "step", "position", "label", "token"]
 
-class Store:
+
+class Store(Repository):
     """A store in a folder or on S3, from `open`. Each call sees the newest commit, so it never needs reopening."""
 
-    def __init__(self, location: str | os.PathLike[str], *, create: bool = False) -> None:
-        self._repository = Repository(location, create=create)
-        self.location = self._repository.storage.url
-
-    @cached_property
-    def _history(self) -> History:
-        from featurestore.history.listing import History
-
-        return History(self._repository.storage)
-
     def __repr__(self) -> str:
-        names = ", ".join(sorted({item.name for item in self._repository.snapshot().datasets}))
+        names = ", ".join(sorted({item.name for item in self.snapshot().datasets}))
         return f"<Store {self.location}: {names or 'empty'}>"
 
     def datasets(self) -> list[dict[str, Any]]:
-        """Each dataset's row of the `datasets` table, with its `slices` and whether it has a logit `lens`.
+        """List the datasets.
 
-        `fields` gives the SQL type of each field of `extra`. `target` and `task` are null where labels are binary.
+        Returns:
+            Each one's row of the `datasets` table, with its `slices`, whether it has a logit `lens`, and in `fields`
+            the SQL type of each field of `extra`. `target` and `task` are None where labels are binary.
         """
-        snapshot = self._repository.snapshot()
+        snapshot = self.snapshot()
         with_lens = {lens.of for lens in snapshot.commit.records(LensRecord).values()}
         return [
-            {
-                **item.row(),
-                "slices": item.slices(),
-                "lens": item.states_id in with_lens,
-                "fields": item.metadata.extra_types,
-                "target": item.target and ",".join(item.target.fields),
-                "task": item.target and item.target.task,
-            }
+            {**item.summary(), "lens": item.states_id in with_lens, "fields": item.metadata.extra_types}
             for item in snapshot.datasets
         ]
 
     def show(self, name: str, *, model: str | None = None) -> dict[str, Any]:
-        """A dataset's row with its `origin`, `versions`, `slices`, first `examples`, `skipped` rows and `notes`."""
-        return describe(self._repository.snapshot(), name, model)
+        """Describe one dataset.
+
+        Args:
+            name: The dataset.
+            model: Its model, where the store has several.
+
+        Returns:
+            Its row of `datasets`, with `origin`, `versions`, `slices`, first `examples`, `skipped` rows and `notes`.
+        """
+        snapshot = self.snapshot()
+        dataset = slices.one_dataset(snapshot.datasets, name, model)
+        return {
+            **dataset.summary(),
+            "versions": dataset.states.versions,
+            "origin": dataset.metadata.made_by,
+            "examples": snapshot.examples(dataset).select(_SHOWN_COLUMNS).slice(0, 5).to_pylist(),
+            "skipped": dataset.metadata.skipped,
+            "notes": dataset.metadata.notes,
+        }
+
+    @cached_property
+    def _history(self) -> listing.History:
+        return listing.History(self.storage)
+
+    def history_rows(self, asked: HistoryOptions) -> list[dict[str, Any]]:
+        return self._history.rows(self.snapshot(), asked)
 
     @takes(HistoryOptions)
     def history(self, **options: Any) -> pa.Table:
-        """The questions that were asked of the store, newest first, and whether their data has changed since."""
-        from featurestore.history.listing import as_table
-
-        return as_table(self._history.rows(self._repository.snapshot(), HistoryOptions.of(options)))
+        """List past results, newest first, and whether their data has changed since."""
+        return listing.as_table(self.history_rows(HistoryOptions.of(options)))
 
     def answer(self, id: str) -> dict[str, Any]:
-        """One past question by its id in `history`, with its `result` as it was."""
-        return self._history.answer(self._repository.snapshot(), id)
+        """Return one row of `history`, with its `result` as it was.
+
+        Args:
+            id: The row's id, or at least its first four characters.
+        """
+        return self._history.answer(self.snapshot(), id)
 
     def sql(self, query: str) -> pa.Table:
-        """Run one SELECT on the tables `examples`, `chains` and `datasets`."""
-        return self._repository.snapshot().sql(query)
+        """Run one SELECT on the tables `examples`, `chains` and `datasets`.
 
-    def select(
-        self,
-        name: Names = None,
-        *,
-        dataset: Names = None,
-        model: str | None = None,
-        label: int | None = None,
-        where: str | None = None,
-        layers: Layers = None,
-    ) -> Selection:
-        """The rows of a slice such as `final` or `cot_chains:step2`, narrowed by the other arguments."""
+        Raises:
+            InputError: If the SQL is invalid, or is not one SELECT.
+        """
+        return self.snapshot().sql(query)
+
+    @takes(SelectOptions)
+    def select(self, slice: Names = None, **options: Any) -> featurestore.Selection:
+        """Select rows. No states are read until they are asked for.
+
+        Args:
+            slice: A slice such as `final` or `cot_chains:step2`, or a list of them. Default: every dataset.
+
+        Raises:
+            NotFoundError: If there is no such slice, dataset, model or layer.
+            InputError: If the slice fits several datasets or models.
+        """
         from featurestore.selection import select
 
-        return select(
-            self._repository.snapshot(),
-            name,
-            dataset=dataset,
-            model=model,
-            label=label,
-            where=where,
-            layers=layers,
-        )
+        return select(self.snapshot(), **dict(SelectOptions.of({"slice": slice, **options})))
 
     def add(
         self,
@@ -118,27 +122,41 @@ class Store:
         meta: Any,
         *,
         model: str,
-        layers: Sequence[int] | None = None,
+        layers: Layers = None,
         label_means: str = "unknown",
         task: str = "binary",
-        target: str | Sequence[str] | None = None,
-        group: str | Sequence[str] | None = None,
+        target: Names = None,
+        group: Names = None,
         weights_id: str | None = None,
         site: str = "residual",
         replace: bool = False,
     ) -> None:
-        """Store states made elsewhere.
+        """Store states made elsewhere. Adding the same data again changes nothing.
 
-        `hidden` is (examples, layers, width) or (examples, width): an array, memory map, tensor, sparse matrix,
-        or pandas or Arrow table. `meta` is a dict of columns, a list of dicts, or such a table, in the same
-        order. It needs `label`, should have `group_id`, and may have `text` and any column of `examples`; the
-        rest goes to `extra`. `layers` numbers the layers, by default from 0. With `task` "classes" or
-        "number", `label` holds those, or `target` names the column or the numeric columns that do.
+        Args:
+            name: The new dataset's name.
+            hidden: Shape (examples, layers, width) or (examples, width): an array, memory map, tensor or sparse
+                matrix, or a pandas or Arrow table whose columns are all numbers or all vectors.
+            meta: A dict of columns, a list of dicts, or a pandas or Arrow table, in the same order. Columns are
+                found by the names that `ingest` reads, and the others go to `extra`.
+            model: The model's name.
+            layers: The layers' numbers. Default: from 0.
+            label_means: What label 1 means: `error`, `true` or your own words.
+            task: `binary`, `classes` or `number`.
+            target: The column of labels, or for `number` several. Default: `label`, or another usual name.
+            group: The columns whose rows stay on one side of a split. Default: `group` or `group_id`.
+            weights_id: Which weights made the states. Default: `model`.
+            site: Where in a layer they were read. Datasets are used together only if this and `weights_id` match.
+            replace: Replace a dataset of this name and model that differs.
+
+        Raises:
+            InputError: If the states are not finite, or a column is missing, invalid or ambiguous.
+            ConflictError: If the name is taken.
         """
         from featurestore.writing.adding import add
 
         add(
-            self._repository.storage,
+            self.storage,
             name,
             hidden,
             meta,
@@ -152,47 +170,59 @@ class Store:
             site=site,
             replace=replace,
         )
-        self._repository.refresh()
+        self.refresh()
 
     @takes(RelabelOptions)
-    def relabel(self, name: str, table: Any, *, model: str | None = None, **options: Any) -> RelabelResult:
+    def relabel(
+        self, name: str, table: Any, *, model: str | None = None, **options: Any
+    ) -> featurestore.RelabelResult:
         """Give a dataset new labels by chain id, in one commit. Its states and its lens stay as they are.
 
-        `table` is a dict of columns, a list of dicts, or a pandas or Arrow table, with `chain_id` and a column
-        of labels. An empty label makes a chain unlabelled, and a chain that is left out keeps its labels.
-        """
-        from featurestore.writing.relabel.relabelling import relabel
+        Args:
+            name: The dataset.
+            table: A dict of columns, a list of dicts, or a pandas or Arrow table, with `chain_id` and a column of
+                labels. An empty label makes a chain unlabelled, and a chain that is left out keeps its labels.
+            model: The dataset's model, where the store has several.
 
-        snapshot = self._repository.snapshot()
+        Raises:
+            InputError: If the table does not fit the dataset, or it is not clear what its 1 means.
+        """
+        from featurestore.writing.relabelling import relabel
+
+        snapshot = self.snapshot()
         dataset = slices.one_dataset(snapshot.datasets, name, model)
         result = relabel(snapshot, dataset, table, RelabelOptions.of(options))
-        self._repository.refresh()
+        self.refresh()
         emit(result.warnings)
         return result
 
     def remove(self, name: str, *, model: str | None = None) -> None:
         """Remove a dataset. Its files stay for readers in mid-query, until `gc`."""
-        old = slices.one_dataset(self._repository.snapshot().datasets, name, model)
+        old = slices.one_dataset(self.snapshot().datasets, name, model)
         commits.append(
-            self._repository.storage,
+            self.storage,
             f"remove {name!r}",
             lambda commit: commit.drop_dataset(old.name, old.model),
             frees=True,
         )
-        self._repository.refresh()
+        self.refresh()
 
     def verify(self, *, repair: bool = False) -> list[Damage]:
-        """Check every file against its checksum. `repair` first restores damaged commits.
+        """Check every file against its checksum.
 
-        Returns the `owner`, `file` and `problem` of each damaged file.
+        Args:
+            repair: First restore damaged commits.
+
+        Returns:
+            The `owner`, `file` and `problem` of each damaged file.
         """
         from featurestore.history.upkeep import damaged_answers
         from featurestore.writing.verifying import verify
 
-        found = verify(self._repository.storage, repair)
-        if not found:
-            self._repository.refresh()
-        return found + damaged_answers(self._repository.storage)
+        damage = verify(self.storage, repair)
+        if not damage:
+            self.refresh()
+        return damage + damaged_answers(self.storage)
 
     def gc(
         self,
@@ -201,19 +231,22 @@ class Store:
         unfinished: bool = False,
         history_before: str | datetime.date | None = None,
     ) -> list[Garbage]:
-        """Delete files that no live dataset uses; with `unfinished`, running and resumable ingests too.
+        """Delete the files that no live dataset uses, and damaged records of the history.
 
-        Of the history it deletes damaged answers, and those from before the day `history_before`. Returns the
-        `path`, `bytes` and `reason` of each. With `dry_run`, it only lists them.
+        Args:
+            dry_run: Only list them.
+            unfinished: Also delete the blocks of running and resumable ingests.
+            history_before: Also delete the history from before this day, in UTC.
+
+        Returns:
+            The `path`, `bytes` and `reason` of each.
         """
         from featurestore.history.upkeep import unwanted_answers
-        from featurestore.writing.garbage import collect, find_garbage
 
-        garbage = find_garbage(self._repository.storage, unfinished)
-        garbage += unwanted_answers(self._repository.storage, history_before)
+        garbage = find_garbage(self.storage, unfinished) + unwanted_answers(self.storage, history_before)
         if garbage and not dry_run:
-            garbage = collect(self._repository.storage, garbage)
-            self._repository.refresh()
+            garbage = collect(self.storage, garbage)
+            self.refresh()
         return garbage
 
     def copy_to(
@@ -225,16 +258,22 @@ class Store:
         replace: bool = False,
         result: Source | None = None,
     ) -> list[str]:
-        """Copy datasets and their history to another store, made if need be; with no `dataset`, saved probes too.
+        """Copy datasets and their history to another store. Files that are damaged there are written again.
 
-        Files that are missing or damaged there are written again, so a backup mends a store. With `result`,
-        which is anything that `analyses.replay` takes, it copies only the datasets, layers and probes behind that.
+        Args:
+            destination: A folder or `s3://…`. A store is made there if need be.
+            dataset: Only these datasets. Default: all, and the saved probes.
+            model: Only this model's datasets.
+            replace: Replace datasets and probes that differ.
+            result: Only the datasets, layers and probes behind this: anything that `analyses.replay` takes.
+
+        Returns:
+            The names of what was copied or mended.
         """
         from featurestore.history import upkeep
-        from featurestore.history.files import answers_of
         from featurestore.writing.copying import Cargo, copy
 
-        snapshot, answers = self._repository.snapshot(), None
+        snapshot, answers = self.snapshot(), None
         if result is None:
             cargo = Cargo.of(snapshot, slices.narrow(snapshot.datasets, dataset, model), dataset is None)
         elif dataset or model:
@@ -249,18 +288,6 @@ class Store:
         return copied
 
     @property
-    def probes(self) -> Probes:
+    def probes(self) -> featurestore.Probes:
         """The saved probes, by name."""
-        from featurestore.probes.collection import Probes
-
-        return Probes(self._repository)
-
-
-def history_of(store: Store) -> History:
-    """For the other packages of this project. It is not part of the promised interface."""
-    return store._history  # noqa: SLF001
-
-
-def repository_of(store: Store) -> Repository:
-    """For the other packages of this project. It is not part of the promised interface."""
-    return store._repository  # noqa: SLF001
+        return featurestore.Probes(self)

@@ -15,14 +15,14 @@ from starlette.exceptions import HTTPException
 from featurestore.options import explain
 from featurestore.utils.version import __version__
 from server.limits import Limits
-from server.routes import catalog, history, page, probes, questions, rows, scoring
+from server.routes import catalog, page, queries, results, rows, scoring
+from server.routes.routing import route
 from server.routes.service import Service
 from server.web.guards import Guards
-from server.web.parameters import NoOptions, documented, parse
 from server.web.problems import respond
 from server.web.schemas import Health, Problem
 
-_DESCRIPTION = """Probe questions, SQL and hidden states from one store. Options have the same names, and give the same
+_DESCRIPTION = """Probe queries, SQL and hidden states from one store. Options have the same names, and give the same
 numbers, as in Python and the shell. An unknown parameter is refused. [The explorer](./) uses only these routes."""
 
 
@@ -78,14 +78,15 @@ def create_app(
         Guards, token=token, loopback=loopback, limits=service.limits, problems=service.problems
     )
     described = [Security(HTTPBearer(auto_error=False))] if token else []  # Guards checks it
-    for routes in (questions, catalog, rows, history, probes, *([scoring] if with_model else [])):
-        app.include_router(routes.router(service), dependencies=described)
+    scored = [scoring.router(service)] if with_model else []
+    for routes in (queries.routes, catalog.routes, rows.routes, results.routes, *scored):
+        app.include_router(routes, dependencies=described)
 
-    @app.get("/health", tags=["server"], **documented(NoOptions))
-    async def health(request: Request) -> Health:
+    @route(app.router, "/health", tags=["server"])
+    async def health() -> Health:
         """Whether the server is up, and its limits. It needs no token."""
-        parse(NoOptions, request)
         return Health(version=__version__, with_model=with_model, limits=asdict(service.limits))
 
+    app.state.service = service
     page.add_to(app, service)
     return app

@@ -11,6 +11,7 @@ import typer
 
 from featurestore.cli.common import StoreOption
 from featurestore.errors import InputError
+from featurestore.utils.locations import local_location
 from featurestore.utils.progress import say
 from server.limits import Limits
 
@@ -52,12 +53,11 @@ def serve(
         bool, typer.Option("--with-model", help="Also score pasted text with saved probes. Needs torch.")
     ] = False,
     max_rows: Annotated[
-        int, typer.Option(min=1, help="The largest slice of a probe question.")
+        int, typer.Option(min=1, help="The largest slice of a probe query.")
     ] = Limits.slice_rows,
     store: StoreOption = None,
 ) -> None:
     """Serve the store: an HTTP API, and an explorer for the browser."""
-    from featurestore.utils.locations import local_location
     from server.web.guards import is_loopback
 
     token = _token(no_token)

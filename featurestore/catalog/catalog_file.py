@@ -47,9 +47,7 @@ def build(storage: Storage, commit: Commit, path: Path, earlier: Path | None = N
     """Rows that the catalog `earlier` holds are taken from it, which spares reading every dataset's files."""
     datasets = datasets_of(commit)
     if earlier:
-        with suppress(
-            duckdb.Error, ValueError, FileNotFoundError
-        ):  # it is damaged, edited, or of release 0.1.0
+        with suppress(duckdb.Error, ValueError, FileNotFoundError):  # it is damaged or edited
             return _write(storage, datasets, commit.checksum, path, earlier)
         for left in (path, Path(f"{path}.wal")):
             left.unlink(missing_ok=True)

@@ -143,8 +143,3 @@ def choose_layers(held: list[int], layer: int | None, layers: Layers) -> list[in
             "Choose one of those, or ingest again with other --layers."
         )
     return chosen
-
-
-def check_label(label: object) -> None:
-    if label not in (None, 0, 1):
-        raise InputError(f"label is 0 or 1, not {label!r}. For unlabelled rows use where='label IS NULL'.")

@@ -60,9 +60,7 @@ def with_flags(model: type[Options]) -> Callable[[Command], Command]:
     def decorate(command: Command) -> Command:
         signature = inspect.signature(command, eval_str=True)
         declared = [
-            p.replace(kind=p.KEYWORD_ONLY)
-            for p in signature.parameters.values()
-            if p.kind is not p.VAR_KEYWORD
+            p.replace(kind=p.KEYWORD_ONLY) for p in signature.parameters.values() if p.name != "options"
         ]
         names = sorted((name for name in model.model_fields if name not in signature.parameters), key=rank)
 

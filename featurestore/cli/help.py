@@ -31,7 +31,7 @@ _COMMANDS = {
 def command_groups(names: list[str]) -> dict[str, list[str]]:
     """A program's commands, by heading."""
     groups = {title: [name for name in listed if name in names] for title, listed in _COMMANDS.items()}
-    if not groups["Common commands"]:
+    if len(groups["Common commands"]) < 2:  # those of `featurestore probe`
         return {"Commands": names}
     groups[_MORE] = [name for name in names if not any(name in listed for listed in groups.values())]
     return {title: listed for title, listed in groups.items() if listed}

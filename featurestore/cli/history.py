@@ -10,7 +10,7 @@ import featurestore
 from featurestore.cli.common import JsonOption, StoreOption, print_json
 from featurestore.cli.flags import with_flags
 from featurestore.errors import InputError
-from featurestore.history.options import HistoryOptions
+from featurestore.store_options import HistoryOptions
 from featurestore.utils.display import option_words, text_table, visible
 from featurestore.utils.progress import say
 
@@ -19,27 +19,23 @@ _SHOWN = 30
 
 @with_flags(HistoryOptions)
 def history(
-    id: Annotated[str | None, typer.Argument(help="Show this one answer.")] = None,
+    id: Annotated[str | None, typer.Argument(help="Show this one result.")] = None,
     store: StoreOption = None,
     json: JsonOption = False,
     **options: Any,
 ) -> None:
-    """List the questions that were asked of the store, newest first."""
-    from featurestore.opening import history_rows
-
+    """List past results, newest first."""
     asked, opened = HistoryOptions.of(options), featurestore.open(store)
     if id is not None:
         if options:
-            raise InputError("An id names one answer, so there is nothing to filter. Give the id alone.")
+            raise InputError("An id names one result, so there is nothing to filter. Give the id alone.")
         answer = opened.answer(id)
         return print_json(answer) if json else _show(answer)
     if json:
-        return print_json(history_rows(opened, asked))
-    rows = history_rows(opened, asked.model_copy(update={"limit": asked.limit or _SHOWN + 1}))
+        return print_json(opened.history_rows(asked))
+    rows = opened.history_rows(asked.model_copy(update={"limit": asked.limit or _SHOWN + 1}))
     if not rows:
-        return say(
-            "No past question fits." if options else "No question has been recorded in this store yet."
-        )
+        return say("No past result fits." if options else "No result has been recorded in this store yet.")
     shown = rows[: asked.limit or _SHOWN]
     print(text_table([_brief(row) for row in shown]))
     if len(shown) < len(rows):
@@ -55,19 +51,19 @@ def _brief(row: dict[str, Any]) -> dict[str, Any]:
         "time (UTC)": row["time"][:16].replace("T", " "),
         "data": "changed" if row["changed"] else "same",
         "on test": row["n_on_test"],
-        "answer": row["headline"],
-        "question": " ".join([row["operation"], *option_words(row["options"])]),
+        "result": row["headline"],
+        "query": " ".join([row["operation"], *option_words(row["options"])]),
     }
 
 
 def _times_tested(row: dict[str, Any]) -> str:
-    said = f"{row['n_on_test']} different questions have been tested on {', '.join(row['test'])}."
+    said = f"{row['n_on_test']} different queries have been tested on {', '.join(row['test'])}."
     return visible(f"{said} The best of many is optimistic.")
 
 
 def _show(row: dict[str, Any]) -> None:
     result, brief = row["result"], _brief(row)
-    facts = [(key, brief[key]) for key in ("id", "time (UTC)", "question", "answer")]
+    facts = [(key, brief[key]) for key in ("id", "time (UTC)", "query", "result")]
     facts += [("read", f"{d['dataset']} of {d['model']}, {d['fingerprint']}") for d in row["datasets"]]
     facts += [("read", f"{item['kind']} {item['name']}, {item['fingerprint']}") for item in result["inputs"]]
     facts += [("versions", ", ".join(f"{name} {number}" for name, number in result["versions"].items()))]

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import featurestore
 from featurestore.cli.common import JsonOption, ModelOption, StoreOption, print_json
-from featurestore.opening import open_repository
+from featurestore.cli.flags import with_flags
+from featurestore.store_options import SelectOptions
 from featurestore.utils.column_names import distinct_names
 from featurestore.utils.display import columns_text, text_table, visible
 from featurestore.utils.layer_lists import format_layers
@@ -62,11 +63,7 @@ def sql(query: str, store: StoreOption = None, json: JsonOption = False) -> None
     """Run one SELECT on the tables examples, chains and datasets."""
     opened = featurestore.open(store)
     if isinstance(opened, featurestore.Store):  # without pyarrow, which is slow to import
-        names, rows = (
-            open_repository(opened)
-            .snapshot()
-            .catalog.query(query, lambda found: (found.columns, found.fetchall()))
-        )
+        names, rows = opened.snapshot().catalog.query(query, lambda found: (found.columns, found.fetchall()))
     else:
         table = opened.sql(query)
         names, rows = table.column_names, list(zip(*(c.to_pylist() for c in table.columns), strict=True))
@@ -76,32 +73,22 @@ def sql(query: str, store: StoreOption = None, json: JsonOption = False) -> None
     print(columns_text(names, rows, digits=6))
 
 
+@with_flags(SelectOptions)
 def export(
     out: Annotated[
         Path, typer.Option(help="A .npz, .safetensors or .parquet file; .csv for metadata alone.")
     ],
-    name: Annotated[str | None, typer.Argument(help="The slice. Default: every dataset.")] = None,
-    layers: Annotated[list[str] | None, typer.Option(help="Layers such as 0-8,27. Default: all.")] = None,
-    dataset: Annotated[str | None, typer.Option(help="Look for the slice only in these datasets.")] = None,
-    model: ModelOption = None,
-    label: Annotated[int | None, typer.Option(help="Only rows with this label.")] = None,
-    where: Annotated[str | None, typer.Option(help="An SQL condition on the rows.")] = None,
+    slice: Annotated[str | None, typer.Argument(help="The slice. Default: every dataset.")] = None,
     text: Annotated[
         bool, typer.Option("--text", help="Add the text and prompt of each row's chain.")
     ] = False,
     replace: Annotated[bool, typer.Option("--replace", help="Write over an existing file.")] = False,
     store: StoreOption = None,
     json: JsonOption = False,
+    **options: Any,
 ) -> None:
     """Write a slice's states and metadata to a file."""
-    rows = featurestore.open(store).select(
-        name,
-        dataset=dataset,
-        model=model,
-        label=label,
-        where=where,
-        layers=",".join(layers) if layers else None,
-    )
+    rows = featurestore.open(store).select(slice, **options)
     rows.export(out, replace=replace, text=text)
     if json:
         return print_json(

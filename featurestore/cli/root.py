@@ -38,12 +38,11 @@ class _Commands(Commands):
         return self.commands[cmd_name]
 
 
-app = new_app(cls=_Commands)
+app = new_app("Fit and audit probes of stored hidden states. `ingest run` fills the store.", cls=_Commands)
 
 
 @app.callback(invoke_without_command=True)
 def _root(version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False) -> None:
-    """Fit and audit probes of stored hidden states. `ingest run` fills the store."""
     if version:
         print(__version__)
         raise typer.Exit

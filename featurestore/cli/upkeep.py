@@ -10,6 +10,7 @@ import typer
 
 from featurestore.cli.common import JsonOption, ModelOption, StoreOption, print_json
 from featurestore.errors import DamageError, listing
+from featurestore.history.records import FOLDER
 from featurestore.opening import open_local
 from featurestore.utils.display import human_bytes, text_table
 
@@ -53,8 +54,6 @@ def gc(
     json: JsonOption = False,
 ) -> None:
     """Delete the files that nothing uses any more."""
-    from featurestore.history.records import FOLDER
-
     garbage = open_local(store).gc(dry_run=dry_run, unfinished=unfinished, history_before=history_before)
     if json:
         return print_json([asdict(item) for item in garbage])
@@ -64,8 +63,12 @@ def gc(
     for item in garbage:  # a year's answers are one line
         sizes[FOLDER if item.path.startswith(f"{FOLDER}/") else item.path, item.reason].append(item.bytes)
     rows = [
-        {"path": path + f" ({len(own)})" * (path == FOLDER), "size": human_bytes(sum(own)), "reason": reason}
-        for (path, reason), own in sizes.items()
+        {
+            "path": f"{path} ({len(files)})" if path == FOLDER else path,
+            "size": human_bytes(sum(files)),
+            "reason": reason,
+        }
+        for (path, reason), files in sizes.items()
     ]
     print(text_table(rows))
     print(f"{'Would free' if dry_run else 'Freed'} {human_bytes(sum(item.bytes for item in garbage))}.")

@@ -44,22 +44,22 @@ class Input(_Open):
 
 
 class Answer(_Open):
-    """The keys of a result's JSON that say what was asked and read. Its figures are the other keys."""
+    """The keys of a result's JSON that say what was asked and read. Its values are the other keys."""
 
-    operation: str | None = None  # results of release 0.1.0 lack this and the last two
+    operation: str | None = None
     query: dict[str, Any]
     datasets: list[DatasetRead]
     inputs: list[Input] = []
     versions: dict[str, str] = {}
 
     @property
-    def figures(self) -> Row:
+    def values(self) -> Row:
         return dict(self.model_extra or {})
 
     @property
     def probe(self) -> str | None:
         """The name of the saved probe that it is about."""
-        names = [item.name for item in self.inputs if item.kind == "probe"] + [self.figures.get("probe")]
+        names = [item.name for item in self.inputs if item.kind == "probe"] + [self.values.get("probe")]
         return names[0] if isinstance(names[0], str) else None
 
     @property
@@ -74,7 +74,7 @@ class Answer(_Open):
 
     def changes(self, datasets: Iterable[DatasetRead], inputs: Iterable[Input]) -> list[str]:
         """A sentence for each thing that it read and that is not among these."""
-        # An excerpt stands for its whole dataset only in a question that names its layers.
+        # An excerpt stands for its whole dataset only in a query that names its layers.
         whole = self.layers is not None
         live: dict[tuple[str, str], set[str]] = {}
         for item in datasets:

@@ -15,9 +15,9 @@ from featurestore.catalog.snapshot import Snapshot
 from featurestore.errors import DamageError, FeatureStoreError, NotFoundError, emit
 from featurestore.history import records
 from featurestore.history.answer import Answer, Holdings, Row, listed
-from featurestore.history.options import HistoryOptions
 from featurestore.history.records import Summary
 from featurestore.storage.objects import Folder, Storage
+from featurestore.store_options import HistoryOptions
 from featurestore.utils.hashing import digest
 
 if TYPE_CHECKING:

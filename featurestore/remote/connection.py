@@ -13,6 +13,7 @@ from featurestore import errors
 from featurestore.errors import FeatureStoreError, InputError, LimitError, NotFoundError
 from featurestore.utils.progress import say
 
+TRUNCATED = "X-Truncated"
 _PATIENCE_SECONDS = 600
 _TIMEOUT = httpx.Timeout(300, connect=10)
 _RETRIES = 2  # of a connection that broke, as an idle one may at any time
@@ -72,9 +73,18 @@ class Connection:
             error = self.not_a_server(f"HTTP {response.status_code}")
         raise error
 
-    def needs_files(self, what: str) -> NoReturn:
+    def table(self, path: str, **parameters: Any) -> Any:
+        """A whole Arrow table. One that the server cut short is an error."""
+        import pyarrow as pa
+
+        response = self.request("GET", path, format="arrow", **parameters)
+        if TRUNCATED in response.headers:
+            raise LimitError(response.headers[TRUNCATED])
+        return pa.ipc.open_stream(response.content).read_all()
+
+    def needs_files(self) -> NoReturn:
         raise InputError(
-            f"{self.location} is a server, and `{what}` needs the store's files. Open its folder or s3://…."
+            f"{self.location} is a server, and this needs the store's files. Open its folder or s3://…."
         )
 
     def not_a_server(self, answer: str) -> FeatureStoreError:

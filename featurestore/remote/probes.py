@@ -20,8 +20,7 @@ class RemoteProbes(Probes):
     def __getitem__(self, name: str) -> SavedProbe:
         return from_bytes(self._connection.request("GET", "probe", name=name, format="safetensors").content)
 
-    def add(self, *_: Any, **__: Any) -> NoReturn:
-        self._connection.needs_files("probes.add")
+    def _needs_files(self, *_: Any, **__: Any) -> NoReturn:
+        self._connection.needs_files()
 
-    def remove(self, *_: Any, **__: Any) -> NoReturn:
-        self._connection.needs_files("probes.remove")
+    add = remove = _needs_files

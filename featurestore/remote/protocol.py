@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 from featurestore.errors import InputError
 
 ARROW = "application/vnd.apache.arrow.stream"
-TRUNCATED = "X-Truncated"
 BATCH_BYTES = 32 << 20  # states that a server reads at a time
 
 

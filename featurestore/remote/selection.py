@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import io
 import json
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -35,13 +34,13 @@ class RemoteSelection(Selection):
             own = pc.and_(pc.equal(self.meta["dataset"], name), pc.equal(self.meta["model"], model))
             self._part[own.to_numpy()] = part
 
-    def _read(self, places: Rows, layers: list[int]) -> Floats:
+    def read_layers(self, places: Rows, layers: list[int]) -> Floats:
         out = np.empty((len(places), len(layers), self.width), dtype=np.float32)
         if not out.size:
             return out
         distinct = list(dict.fromkeys(layers))
         if len(distinct) < len(layers):
-            return self._read(places, distinct)[:, [distinct.index(layer) for layer in layers]]
+            return self.read_layers(places, distinct)[:, [distinct.index(layer) for layer in layers]]
         # Each request is one of the server's batches, so any fault is told before its answer begins.
         vectors = max(1, BATCH_BYTES // (4 * self.width))
         n_rows = min(len(places), _MOST_ROWS, vectors)
@@ -59,28 +58,25 @@ class RemoteSelection(Selection):
                     )
         return out
 
-    def _texts(self, places: Rows) -> pa.Table:
+    def texts(self, places: Rows) -> pa.Table:
         part = self._part[places]
         if len(places) <= _MOST_ROWS and (part == part[0]).all():
             try:
-                content = self._get("examples", part[0], self._rows[places], text=True, format="arrow")
+                rows = self._naming(part[0], self._rows[places])
                 return (
-                    pa.ipc.open_stream(content).read_all().select(TEXT_COLUMNS).replace_schema_metadata(None)
+                    self._connection.table("examples", text=True, **rows)
+                    .select(TEXT_COLUMNS)
+                    .replace_schema_metadata()
                 )
             except LimitError:  # more text than the server sends at once
                 if len(places) == 1:
                     raise
-        return pa.concat_tables(map(self._texts, np.array_split(places, 2)))
+        return pa.concat_tables(map(self.texts, np.array_split(places, 2)))
 
-    def _get(self, path: str, part: int, rows: Rows, **parameters: Any) -> bytes:
+    def _naming(self, part: int, rows: Rows) -> dict[str, str]:
         dataset, model, version = self._datasets[part]
-        return self._connection.request(
-            "GET", path, dataset=dataset, model=model, version=version, rows=format_places(rows), **parameters
-        ).content
+        return {"dataset": dataset, "model": model, "version": version, "rows": format_places(rows)}
 
     def _fetch(self, part: int, rows: Rows, layers: list[int]) -> Floats:
-        content = self._get("activations", part, rows, layers=format_layers(layers))
-        file = io.BytesIO(content)
-        np.lib.format.read_magic(file)
-        np.lib.format.read_array_header_1_0(file)
-        return np.frombuffer(content, "<f4", offset=file.tell()).reshape(len(rows), len(layers), self.width)
+        asked = self._naming(part, rows) | {"layers": format_layers(layers)}
+        return np.load(io.BytesIO(self._connection.request("GET", "activations", **asked).content))

@@ -91,6 +91,16 @@ class Dataset:
             "zarr_path": f"entries/{self.states_id}/hidden.zarr",
         }
 
+    def summary(self) -> dict[str, Any]:
+        """Its row, with its slices and with what stands for a label that is not binary."""
+        target = self.target
+        return {
+            **self.row(),
+            "slices": self.slices(),
+            "target": target and ",".join(target.fields),
+            "task": target and target.task,
+        }
+
     def provenance(self) -> dict[str, Any]:
         """What a result records of the data that it was computed from."""
         row, whole = self.row(), self.metadata.excerpt_of

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import io
 import sys
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from datetime import timedelta
+from typing import Any
 
 _LOG_EVERY_SECONDS = 10
 
@@ -15,37 +15,28 @@ def say(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
 
 
+class _Lines(io.StringIO):
+    """Gives each state of a progress bar a line of its own."""
+
+    def write(self, text: str) -> int:
+        if text.strip():
+            say(text.strip())
+        return len(text)
+
+
 @contextmanager
-def progress(title: str, total: int, unit: str) -> Iterator[Callable[[int], None]]:
+def progress(title: str, total: int, unit: str) -> Iterator[Callable[[int], Any]]:
     """Yields a function to call with each amount done. A terminal gets a bar, and a log a line now and then."""
-    began, done, logged = time.monotonic(), 0, 0.0
+    from tqdm import tqdm
 
-    def status(amount: int) -> str:
-        nonlocal done
-        done += amount
-        rate = done / max(time.monotonic() - began, 1e-9)
-        left = timedelta(seconds=round(max(total - done, 0) / rate)) if rate else "?"
-        return f"{done}/{total} {unit}, {rate:.1f} {unit}/s, {left} left"
-
-    if sys.stderr.isatty():
-        from rich.console import Console
-        from rich.progress import BarColumn, Progress, TextColumn
-
-        columns = (
-            TextColumn("{task.description}", markup=False),
-            BarColumn(),
-            TextColumn("{task.fields[status]}"),
-        )
-        with Progress(*columns, console=Console(stderr=True)) as bar:
-            task = bar.add_task(title, total=total, status="starting")
-            yield lambda amount: bar.update(task, advance=amount, status=status(amount))
-        return
-
-    def log(amount: int) -> None:
-        nonlocal logged
-        line = status(amount)
-        if amount and (time.monotonic() - max(logged, began) > _LOG_EVERY_SECONDS or done >= total):
-            logged = time.monotonic()
-            say(f"{title}: {line}")
-
-    yield log
+    status = "{n}/{total}{unit}, {rate_noinv_fmt}, {remaining} left"
+    style: dict[str, Any] = {"bar_format": "{desc}: {bar:30} " + status}
+    if not sys.stderr.isatty():
+        style = {
+            "bar_format": "{desc}: " + status,
+            "file": _Lines(),
+            "mininterval": _LOG_EVERY_SECONDS,
+            "position": 0,
+        }
+    with tqdm(desc=title, total=total, unit=f" {unit}", miniters=1, smoothing=0, **style) as bar:
+        yield bar.update

@@ -1,13 +1,12 @@
-"""A store's files, as the other packages use them. Users get a `Store`, which wraps one."""
+"""A store's files, as the other packages use them. A `Store` is one, with the calls that users make."""
 
 from __future__ import annotations
 
 import os
-import warnings
 from contextlib import suppress
 
 from featurestore.catalog.snapshot import Snapshot, SqlRunner
-from featurestore.errors import DamageError, FeatureStoreWarning, NotFoundError
+from featurestore.errors import DamageError, NotFoundError, emit
 from featurestore.storage import commits
 from featurestore.storage.objects import Folder, connect
 
@@ -19,6 +18,8 @@ class Repository:
         self, location: str | os.PathLike[str], *, create: bool = False, sql_runner: SqlRunner | None = None
     ) -> None:
         self.storage = connect(location)
+        self.location = self.storage.url
+        self._repository = self
         commits.prepare(self.storage, create)
         self._sql_runner = sql_runner
         self._last: Snapshot | None = None
@@ -41,6 +42,4 @@ class Repository:
             except NotFoundError:  # `gc` has made a later commit, and its catalog
                 pass
             except (OSError, DamageError) as error:
-                warnings.warn(
-                    f"Committed, but the catalog is stale. {error}", FeatureStoreWarning, stacklevel=3
-                )
+                emit([f"Committed, but the catalog is stale. {error}"], stacklevel=4)

@@ -15,7 +15,7 @@ from featurestore.storage.states import states_array
 
 
 def admit(storage: Storage, commit: Commit, entry: str, record: Record) -> None:
-    """Put an entry in a commit. Its files are looked for, since release 0.1.0's `gc` leaves no word of its work."""
+    """Put an entry in a commit. Its files are looked for, since a worker may have written to another disk."""
     if entry not in commit.entries:
         keys = [entry_key(entry, name) for name in record.files]
         if isinstance(record, StatesRecord):

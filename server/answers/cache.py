@@ -6,8 +6,11 @@ import hashlib
 import os
 import threading
 import uuid
+from collections import deque
 from contextlib import suppress
 from pathlib import Path
+
+_UNWRITTEN = 64  # answers kept in memory because the disk could not take them
 
 
 def _seal(key: str, body: bytes) -> bytes:
@@ -21,32 +24,26 @@ class Cache:
         self._folder, self._most_bytes = folder, most_bytes
         self._lock = threading.Lock()
         self._bytes = most_bytes  # unknown until the first write counts them
+        self._unwritten: deque[tuple[str, bytes]] = deque(maxlen=_UNWRITTEN)
 
     def get(self, key: str) -> bytes | None:
-        path = self._folder / key
-        try:
-            data = path.read_bytes()
-        except OSError:
-            return None
+        path, data = self._folder / key, b""
         with suppress(OSError):
+            data = path.read_bytes()
             os.utime(path)
-        return data[32:] if data[:32] == _seal(key, data[32:]) else None
+        return data[32:] if data[:32] == _seal(key, data[32:]) else dict(self._unwritten.copy()).get(key)
 
-    def put(self, key: str, body: bytes) -> bool:
-        """False if it could not be kept."""
-        if len(body) > self._most_bytes // 2:
-            return False
+    def put(self, key: str, body: bytes) -> None:
         scratch = self._folder / f"{uuid.uuid4().hex}.tmp"
-        try:
-            self._folder.mkdir(parents=True, exist_ok=True)
-            self._make_room(len(body) + 32)
-            scratch.write_bytes(_seal(key, body) + body)
-            os.replace(scratch, self._folder / key)
-        except OSError:
-            with suppress(OSError):
-                scratch.unlink()
-            return False
-        return True
+        with suppress(OSError):
+            if len(body) <= self._most_bytes // 2:
+                self._folder.mkdir(parents=True, exist_ok=True)
+                self._make_room(len(body) + 32)
+                scratch.write_bytes(_seal(key, body) + body)
+                return os.replace(scratch, self._folder / key)
+        self._unwritten.append((key, body))
+        with suppress(OSError):
+            scratch.unlink()
 
     def _make_room(self, size: int) -> None:
         with self._lock:

@@ -1,4 +1,4 @@
-"""The identity of an answer: the question, the entries that it can read, and the code."""
+"""The identity of an answer: the query, the entries that it can read, and the code."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ import featurestore
 from featurestore.catalog import slices
 from featurestore.catalog.snapshot import Snapshot
 from featurestore.errors import FeatureStoreError
+from featurestore.history.answer import listed
 from featurestore.query import AnyTarget, CompareQuery, ProjectQuery
 from featurestore.storage.datasets import Dataset
 from featurestore.storage.records import DerivedRecord, ProbeRecord
@@ -32,48 +33,44 @@ def code_version() -> str:
     return digest(source.hexdigest(), libraries)
 
 
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [] if value is None else [value]
-
-
-def _readable(snapshot: Snapshot, question: Any) -> list[Dataset]:
+def _readable(snapshot: Snapshot, query: Any) -> list[Dataset]:
     """The datasets that the slices name. In any doubt, all of them: SQL can look at the whole catalog."""
-    if isinstance(question, CompareQuery):
-        return [item for side in question.questions() for item in _readable(snapshot, side)]
-    options = dict(question)
+    if isinstance(query, CompareQuery):
+        return [item for side in query.questions() for item in _readable(snapshot, side)]
+    options = dict(query)
     if any(options.get(name) for name in (*_SQL_OPTIONS, "flip")) or options.get("target") != "label":
         return list(snapshot.datasets)
     try:
         return [
             term.dataset
-            for model in _listed(question.model) or [None]
+            for model in listed(query.model) or [None]
             for role in ("train", "test", "control")
-            for name in _listed(options.get(role))
-            for term in slices.resolve(slices.narrow(snapshot.datasets, question.dataset, model), name)
+            for name in listed(options.get(role))
+            for term in slices.resolve(slices.narrow(snapshot.datasets, query.dataset, model), name)
         ]
     except FeatureStoreError:
         return list(snapshot.datasets)
 
 
-def _beyond_options(question: Any, snapshot: Snapshot, datasets: list[Dataset]) -> Any:
+def _beyond_options(query: Any, snapshot: Snapshot, datasets: list[Dataset]) -> Any:
     """The saved probe that a picture follows; or whether C was given, where the target may be a number."""
-    if isinstance(question, ProjectQuery):
+    if isinstance(query, ProjectQuery):
         probes = snapshot.commit.records(ProbeRecord)
-        return [entry for entry, record in probes.items() if record.name == question.probe]
-    if isinstance(question, CompareQuery):
-        return [_beyond_options(side, snapshot, datasets) for side in question.questions()]
-    if isinstance(question, AnyTarget):
-        is_plain = question.task == "auto" and question.target == "label"
-        return question.sets_C and (not is_plain or any(item.target for item in datasets))
+        return [entry for entry, record in probes.items() if record.name == query.probe]
+    if isinstance(query, CompareQuery):
+        return [_beyond_options(side, snapshot, datasets) for side in query.questions()]
+    if isinstance(query, AnyTarget):
+        is_plain = query.task == "auto" and query.target == "label"
+        return query.sets_C and (not is_plain or any(item.target for item in datasets))
     return None
 
 
-def answer_key(operation: str, question: Any, snapshot: Snapshot) -> str:
-    datasets = _readable(snapshot, question)
+def answer_key(operation: str, query: Any, snapshot: Snapshot) -> str:
+    datasets = _readable(snapshot, query)
     read = [(item.name, item.model, item.states_id, item.metadata_id) for item in datasets]
     sources = {entry for item in read for entry in item[2:]}
     derived = sorted(
         entry for entry, record in snapshot.commit.records(DerivedRecord).items() if record.of in sources
     )
-    beyond = _beyond_options(question, snapshot, datasets)
-    return digest(operation, dict(question), beyond, read, derived, code_version())
+    beyond = _beyond_options(query, snapshot, datasets)
+    return digest(operation, dict(query), beyond, read, derived, code_version())

@@ -1,23 +1,30 @@
-"""`/datasets`, `/show` and `/sql`."""
+"""What the store holds: `/datasets`, `/show`, `/sql`, and the saved probes."""
 
 from __future__ import annotations
 
 import json
-from typing import Any
+from typing import Any, Literal
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Response
 from pydantic import Field
+from starlette.concurrency import run_in_threadpool
 
 from featurestore.options import Options
-from featurestore.remote.protocol import ARROW, TRUNCATED
+from featurestore.probes.collection import probe_entries, read_probe
+from featurestore.probes.saved import to_bytes
+from featurestore.remote.connection import TRUNCATED
+from featurestore.remote.protocol import ARROW
+from featurestore.storage.records import SteeringRecord
+from server.routes.routing import route
 from server.routes.service import Service
-from server.routes.streams import attachment
+from server.routes.streams import BYTES, JSON, attachment
 from server.sandbox.runner import Format
-from server.web.parameters import NoOptions, documented, parse
 from server.web.schemas import DatasetInfo, SqlAnswer
 
+routes = APIRouter(tags=["catalog"])
 
-class SqlQuery(Options):
+
+class SqlOptions(Options):
     q: str = Field(
         description="One SELECT on the tables examples, chains and datasets.",
         examples=["SELECT position, count(*) AS n FROM examples GROUP BY 1"],
@@ -33,57 +40,73 @@ class ShowOptions(Options):
     model: str | None = Field(None, description="The model, where the store has several.")
 
 
-_CUT = {
-    TRUNCATED: {
-        "description": "Present if a limit cut the result, and says which.",
-        "schema": {"type": "string"},
-    }
-}
+class ProbeOptions(Options):
+    name: str = Field(min_length=1, description="The name of a saved probe.", examples=["errors"])
+    format: Literal["json", "safetensors"] = Field("json", description="Which of its two kinds of file.")
 
 
-_VERSIONED = {
-    "X-Store-Version": {
-        "description": "The number and checksum of the store's newest commit. Any write changes it.",
-        "schema": {"type": "string"},
-    }
-}
+def _header(name: str, description: str) -> dict[str, Any]:
+    return {"headers": {name: {"description": description, "schema": {"type": "string"}}}}
 
 
-def router(service: Service) -> APIRouter:
-    routes = APIRouter(tags=["catalog"])
-
-    @routes.get(
-        "/datasets", response_model=list[DatasetInfo], **documented(NoOptions, {200: {"headers": _VERSIONED}})
-    )
-    def datasets(request: Request) -> Response:
-        """Each dataset, with its model, layers, slices and label counts."""
-        parse(NoOptions, request)
-        while True:
-            commit, found = service.repository.snapshot().commit, service.store.datasets()
-            if service.repository.snapshot().checksum == commit.checksum:  # no write came between
-                version = {"X-Store-Version": f"{commit.number}-{commit.checksum[:8]}"}
-                return Response(json.dumps(found), headers=version, media_type="application/json")
-
-    @routes.get("/show", **documented(ShowOptions))
-    async def show(request: Request) -> dict[str, Any]:
-        """A dataset's settings, the command that made it, its slices, first examples and skipped rows."""
-        asked = parse(ShowOptions, request)
-        return await service.reads.run(lambda: service.store.show(asked.name, model=asked.model))
-
-    @routes.get(
-        "/sql",
-        response_model=SqlAnswer,
-        **documented(SqlQuery, {200: {"content": {ARROW: {}}, "headers": _CUT}}),
-    )
-    async def sql(request: Request) -> Response:
-        """Read the catalog, within the limits on time, memory, rows and bytes that /health states."""
-        asked = parse(SqlQuery, request)
-        answer = await service.sql.run(
-            lambda: service.sandbox.run(service.repository.snapshot(), asked.q, asked.format), request
+@route(
+    routes,
+    "/datasets",
+    {200: _header("X-Store-Version", "The number and checksum of the newest commit. Any write changes it.")},
+    response_model=list[DatasetInfo],
+)
+async def datasets(service: Service) -> Response:
+    """Each dataset, with its model, layers, slices and label counts."""
+    store = service.store
+    while True:  # outside the pools, since clients ask this to learn whether the server is up
+        before, listed, after = await run_in_threadpool(
+            lambda: (store.snapshot(), store.datasets(), store.snapshot())
         )
-        headers = {TRUNCATED: answer.cut} if answer.cut else {}
-        if asked.format == "arrow":
-            return Response(answer.body, headers={**headers, **attachment("query.arrow")}, media_type=ARROW)
-        return Response(answer.body, headers=headers, media_type="application/json")
+        if before.checksum == after.checksum:
+            version = f"{after.commit.number}-{after.checksum[:8]}"
+            return Response(json.dumps(listed), 200, {"X-Store-Version": version}, JSON)
 
-    return routes
+
+@route(routes, "/show")
+def show(service: Service, asked: ShowOptions) -> dict[str, Any]:
+    """A dataset's settings, the command that made it, its slices, first examples and skipped rows."""
+    return service.store.show(asked.name, model=asked.model)
+
+
+@route(
+    routes,
+    "/sql",
+    {
+        200: {
+            "content": {ARROW: {}},
+            **_header(TRUNCATED, "Present if a limit cut the result, and says which."),
+        }
+    },
+    response_model=SqlAnswer,
+)
+def sql(service: Service, asked: SqlOptions) -> Response:
+    """Read the catalog, within the limits on time, memory, rows and bytes that /health states."""
+    body, cut = service.sandbox.run(service.store.snapshot(), asked.q, asked.format)
+    headers = {TRUNCATED: cut} if cut else {}
+    if asked.format == "arrow":
+        return Response(body, 200, headers | attachment("query.arrow"), ARROW)
+    return Response(body, 200, headers, JSON)
+
+
+@route(routes, "/probes")
+def probes(service: Service) -> list[dict[str, Any]]:
+    """The saved probes, without their directions, and whether each was `steered`."""
+    snapshot = service.store.snapshot()
+    return [
+        {**read_probe(snapshot, name).summary(), "steered": bool(snapshot.derived(SteeringRecord, entry))}
+        for name, entry in probe_entries(snapshot).items()
+    ]
+
+
+@route(routes, "/probe", {200: {"content": {BYTES: {}}}}, response_model=dict[str, Any])
+def probe(service: Service, asked: ProbeOptions) -> Response:
+    """One whole probe, as `featurestore probe export` writes it."""
+    saved = service.store.probes[asked.name]
+    if asked.format == "json":
+        return Response(saved.model_dump_json(), media_type=JSON)
+    return Response(to_bytes(saved), media_type=BYTES)

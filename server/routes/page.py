@@ -24,19 +24,13 @@ _BUNDLE = "import sys, vl_convert; sys.stdout.buffer.write(vl_convert.javascript
 
 def add_to(app: FastAPI, service: Service) -> None:
     key, lock = digest("vega", versions("vl-convert-python")), threading.Lock()
-    bundles: list[bytes] = []
 
     def bundle() -> bytes:
         with lock:
-            if not bundles:
-                packed = service.cache.get(key)
-                if packed is None:
-                    made = subprocess.run(
-                        [sys.executable, "-P", "-c", _BUNDLE], capture_output=True, check=True
-                    )
-                    service.cache.put(key, packed := gzip.compress(made.stdout))
-                bundles.append(packed)
-            return bundles[0]
+            if (packed := service.cache.get(key)) is None:
+                made = subprocess.run([sys.executable, "-P", "-c", _BUNDLE], capture_output=True, check=True)
+                service.cache.put(key, packed := gzip.compress(made.stdout))
+            return packed
 
     @app.get("/", include_in_schema=False)
     async def explorer() -> Response:

@@ -4,48 +4,37 @@ from __future__ import annotations
 
 import hashlib
 import json
-import threading
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import Any, Literal
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Response
 from pydantic import Field
 
 from featurestore.catalog.slices import choose_layers
 from featurestore.catalog.snapshot import Snapshot
-from featurestore.errors import ConflictError, InputError, LimitError
-from featurestore.options import LayerList, Options
-from featurestore.query import Layer, Name, Sql
+from featurestore.errors import ConflictError
 from featurestore.remote.protocol import ARROW, parse_places
 from featurestore.selection import LocalSelection, select
 from featurestore.storage.datasets import Dataset
 from featurestore.storage.states import Rows
-from featurestore.utils.display import human_bytes
+from featurestore.store_options import SelectOptions
 from featurestore.utils.hashing import digest
 from featurestore.utils.layer_lists import format_layers
 from server.routes import streams
+from server.routes.routing import route
 from server.routes.service import Service
-from server.web.parameters import documented, parse
 from server.web.schemas import ExamplesPage, Problem
 
-_NPY = "application/octet-stream"
+routes = APIRouter(tags=["rows"])
 _PAGE_ROWS, _MOST_PAGE_ROWS, _ARROW_ROWS = 100, 10_000, 8192
 _CHANGED = {409: {"model": Problem, "description": "The rows are no longer those of `version`."}}
 
 
-class RowsQuery(Options):
-    slice: Name | None = Field(None, description="The slice. Default: every dataset.", examples=["final"])
-    dataset: Name | None = Field(None, description="Look for the slice only in these datasets.")
-    model: Name | None = Field(None, description="The model, where the store has several.")
-    label: int | None = Field(None, description="Only rows with this label, 0 or 1.")
-    where: Sql | None = Field(None, description="An SQL condition on the rows.")
-    layers: LayerList = Field(None, description="Layers such as 0-8,27. Default: all.")
+class RowsQuery(SelectOptions):
     rows: str | None = Field(None, description="Only these places in the selection, such as 0-255,300.")
-    version: Name | None = Field(None, description="From an earlier answer: refuse if the rows have changed.")
+    version: str | None = Field(None, description="From an earlier answer: refuse if the rows have changed.")
 
 
 class ExamplesQuery(RowsQuery):
@@ -58,7 +47,7 @@ class ExamplesQuery(RowsQuery):
 
 
 class ActivationsQuery(RowsQuery):
-    layer: Layer | None = Field(None, description="One layer, for the shape (n, width).", examples=[27])
+    layer: int | None = Field(None, ge=0, description="One layer, for the shape (n, width).", examples=[27])
     format: Literal["npy", "arrow"] = Field(
         "npy", description="A NumPy file, or an Arrow stream of the examples with a tensor column `hidden`."
     )
@@ -91,34 +80,23 @@ def _select(snapshot: Snapshot, asked: RowsQuery) -> tuple[LocalSelection, Rows,
     return selection, places, version
 
 
-def _with_text(snapshot: Snapshot, datasets: Sequence[Dataset], rows: pa.Table, most_bytes: int) -> pa.Table:
-    def keys(table: pa.Table) -> pa.ChunkedArray:
-        return pc.binary_join_element_wise(table["dataset"], table["model"], table["chain_id"], "\0")
-
-    chains = pa.concat_tables(snapshot.chains(item) for item in datasets)
-    found = pc.index_in(keys(rows), keys(chains))
-    size = sum(pc.sum(pc.binary_length(chains[name]).take(found)).as_py() or 0 for name in ("text", "prompt"))
-    if size > most_bytes:
-        raise LimitError(f"The text of these rows is more than {human_bytes(most_bytes)}. Lower the limit.")
-    for name in ("text", "prompt"):
-        rows = rows.append_column(name, chains[name].take(found))
-    return rows
-
-
-def _examples(service: Service, asked: ExamplesQuery, slots: threading.Semaphore) -> Response:
-    snapshot = service.repository.snapshot()
-    selection, places, version = _select(snapshot, asked)
+@route(routes, "/examples", {200: {"content": {ARROW: {}}}, **_CHANGED}, response_model=ExamplesPage)
+def examples(service: Service, asked: ExamplesQuery) -> Response:
+    """The metadata of a slice, a page at a time."""
+    selection, places, version = _select(service.store.snapshot(), asked)
     limit = asked.limit or (_PAGE_ROWS if asked.format == "json" else len(places))
-    rows = selection.meta.take(places[asked.offset : asked.offset + limit])
+    shown = places[asked.offset : asked.offset + limit]
+    rows = selection.meta.take(shown)
     if asked.text:
-        rows = _with_text(snapshot, selection.datasets, rows, service.limits.sql_arrow_bytes)
+        texts = selection.texts(shown, service.limits.sql_arrow_bytes)
+        rows = rows.append_column("text", texts["text"]).append_column("prompt", texts["prompt"])
     about = {"version": version, "layers": selection.layers, "width": selection.width}
     if asked.format == "arrow":
         wholes = [[item.name, item.model, _version([item])] for item in selection.datasets]
         schema = rows.schema.with_metadata({"selection": json.dumps({**about, "datasets": wholes})})
         parts = (rows.slice(start, _ARROW_ROWS) for start in range(0, len(rows), _ARROW_ROWS))
         return streams.Download(
-            streams.arrow(schema, parts), slots, streams.attachment("examples.arrow"), ARROW
+            streams.arrow(schema, parts), service.downloads, streams.attachment("examples.arrow"), ARROW
         )
     end = asked.offset + len(rows)
     page = {
@@ -129,14 +107,19 @@ def _examples(service: Service, asked: ExamplesQuery, slots: threading.Semaphore
         "fingerprints": {item.name: item.metadata.fingerprint for item in selection.datasets},
         "rows": rows.to_pylist(),
     }
-    return Response(json.dumps(page), media_type="application/json")
+    return Response(json.dumps(page), media_type=streams.JSON)
 
 
-def _activations(service: Service, asked: ActivationsQuery, slots: threading.Semaphore) -> Response:
-    if asked.layer is not None and asked.layers is not None:
-        raise InputError("Give layer= for one layer or layers= for several, not both.")
-    selection, places, version = _select(service.repository.snapshot(), asked)
-    layers = choose_layers(selection.layers, asked.layer, None)
+@route(
+    routes,
+    "/activations",
+    {200: {"content": {streams.BYTES: {}, ARROW: {}}}, **_CHANGED},
+    response_class=Response,
+)
+def activations(service: Service, asked: ActivationsQuery) -> Response:
+    """A slice's float32 states, streamed: (n, width) for `layer`, else (n, layers, width)."""
+    selection, places, version = _select(service.store.snapshot(), asked)
+    layers = choose_layers(selection.layers, asked.layer, asked.layers)
     shape = (len(layers), selection.width) if asked.layer is None else (selection.width,)
     headers = {
         "X-Version": version,
@@ -146,35 +129,8 @@ def _activations(service: Service, asked: ActivationsQuery, slots: threading.Sem
     if asked.format == "arrow":
         about = {"selection": json.dumps({"version": version, "layers": layers, "width": selection.width})}
         content = streams.arrow_states(selection, places, layers, shape, about)
-        return streams.Download(content, slots, headers, ARROW)
+        return streams.Download(content, service.downloads, headers, ARROW)
     size, content = streams.npy(selection, places, layers, shape)
-    return streams.Download(content, slots, {**headers, "Content-Length": str(size)}, _NPY)
-
-
-def router(service: Service) -> APIRouter:
-    routes = APIRouter(tags=["rows"])
-    slots = threading.Semaphore(service.limits.downloads)
-
-    @routes.get(
-        "/examples",
-        response_model=ExamplesPage,
-        **documented(ExamplesQuery, {200: {"content": {ARROW: {}}}, **_CHANGED}),
+    return streams.Download(
+        content, service.downloads, {**headers, "Content-Length": str(size)}, streams.BYTES
     )
-    async def examples(request: Request) -> Response:
-        """The metadata of a slice, a page at a time."""
-        asked = parse(ExamplesQuery, request)
-        pool = service.sql if asked.where else service.reads
-        return await pool.run(lambda: _examples(service, asked, slots), request)
-
-    @routes.get(
-        "/activations",
-        response_class=Response,
-        **documented(ActivationsQuery, {200: {"content": {_NPY: {}, ARROW: {}}}, **_CHANGED}),
-    )
-    async def activations(request: Request) -> Response:
-        """A slice's float32 states, streamed: (n, width) for `layer`, else (n, layers, width)."""
-        asked = parse(ActivationsQuery, request)
-        pool = service.sql if asked.where else service.reads
-        return await pool.run(lambda: _activations(service, asked, slots), request)
-
-    return routes

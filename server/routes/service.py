@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import tempfile
+import threading
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,7 +12,6 @@ from featurestore.errors import InputError
 from featurestore.store import Store
 from featurestore.utils.machine import cache_dir
 from featurestore.utils.progress import say
-from featurestore.writing.repository import Repository
 from server.answers.cache import Cache
 from server.answers.jobs import Jobs
 from server.answers.keys import code_version
@@ -24,14 +24,14 @@ from server.web.problems import Problems
 class Service:
     def __init__(self, location: str, limits: Limits) -> None:
         self.limits = limits
-        self.store = Store(location)
         self.sandbox = Sandbox(limits)
-        self.repository = Repository(location, sql_runner=self.sandbox.table)  # for all that may hold SQL
+        self.store = self.repository = Store(location, sql_runner=self.sandbox.table)
+        self.downloads = threading.Semaphore(limits.downloads)
         self._temporary: tempfile.TemporaryDirectory[str] | None = None
         folder = self._cache_folder()
         self.cache = Cache(folder, limits.cache_bytes)
         self.problems = Problems([self.store.location, str(folder.parent)])
-        self.jobs = Jobs(self.repository, self.cache, limits, self.problems)
+        self.jobs = Jobs(self.store, self.cache, limits, self.problems)
         self.sql = Pool("SQL", limits.workers, limits.waiting)
         self.reads = Pool("reads", 2 * limits.workers, 4 * limits.waiting)
         self.model = Pool("texts to score", 1, limits.waiting)  # a monitor is not thread-safe

@@ -18,9 +18,9 @@ from featurestore.selection import LocalSelection
 from featurestore.storage.states import BLOCK_ROWS, Floats, Rows
 from server.web.problems import busy
 
+JSON, BYTES = "application/json", "application/octet-stream"
 _PIECE_BYTES = 1 << 20
 _STALLED_SECONDS = 60
-Piece = bytes | memoryview
 
 
 def attachment(name: str) -> dict[str, str]:
@@ -36,19 +36,19 @@ def _batches(selection: LocalSelection, places: Rows, layers: list[int]) -> Iter
         yield places[start : start + size], selection.read_layers(places[start : start + size], layers)
 
 
-def _pieces(data: memoryview) -> Iterator[Piece]:
+def _pieces(data: memoryview) -> Iterator[bytes]:
     return (bytes(data[at : at + _PIECE_BYTES]) for at in range(0, len(data), _PIECE_BYTES))
 
 
 def npy(
     selection: LocalSelection, places: Rows, layers: list[int], shape: tuple[int, ...]
-) -> tuple[int, Iterator[Piece]]:
+) -> tuple[int, Iterator[bytes]]:
     """The file's size, and its content. Nothing is yielded until the first batch has been read."""
     head = io.BytesIO()
     fields = {"descr": "<f4", "fortran_order": False, "shape": (len(places), *shape)}
     np.lib.format.write_array_header_1_0(head, fields)
 
-    def content(pending: bytes) -> Iterator[Piece]:
+    def content(pending: bytes) -> Iterator[bytes]:
         for _, states in _batches(selection, places, layers):
             yield pending
             pending = b""
@@ -58,7 +58,7 @@ def npy(
     return head.tell() + 4 * len(places) * len(layers) * selection.width, content(head.getvalue())
 
 
-def arrow(schema: pa.Schema, tables: Iterable[pa.Table]) -> Iterator[Piece]:
+def arrow(schema: pa.Schema, tables: Iterable[pa.Table]) -> Iterator[bytes]:
     pending = schema.serialize().to_pybytes()
     for table in tables:
         yield pending
@@ -74,7 +74,7 @@ def arrow_states(
     layers: list[int],
     shape: tuple[int, ...],
     about: Mapping[str, str],
-) -> Iterator[Piece]:
+) -> Iterator[bytes]:
     """`meta`'s columns, and `hidden`, a tensor of this shape for each row."""
     kind = pa.fixed_shape_tensor(pa.float32(), shape)
     schema = selection.meta.schema.append(pa.field("hidden", kind)).with_metadata(dict(about))
@@ -93,7 +93,7 @@ class Download(StreamingResponse):
     """Holds one of a few slots until it ends. Its first batch is read here, while an error can still be told."""
 
     def __init__(
-        self, content: Iterator[Piece], slots: threading.Semaphore, headers: Mapping[str, str], kind: str
+        self, content: Iterator[bytes], slots: threading.Semaphore, headers: Mapping[str, str], kind: str
     ) -> None:
         if not slots.acquire(blocking=False):
             raise busy("downloads")

@@ -12,7 +12,6 @@ import threading
 import time
 from concurrent.futures import CancelledError
 from contextlib import suppress
-from dataclasses import dataclass
 from multiprocessing import Pipe
 from pathlib import Path
 from typing import Any, Literal
@@ -28,12 +27,6 @@ from server.web.pool import abandoned
 Format = Literal["json", "text", "arrow"]
 _LOAD_SECONDS = 300
 _INHERITED = ("LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH", "TZ")
-
-
-@dataclass(frozen=True)
-class Answer:
-    body: bytes
-    cut: str | None  # why it is not the whole result
 
 
 class _Child:
@@ -95,19 +88,20 @@ class Sandbox:
         self._limits = limits
         self._children: set[_Child] = set()
         # The child that was used last comes first, so more start only when queries overlap. There is one
-        # more than /sql can occupy, for the conditions of probe questions.
+        # more than /sql can occupy, for the conditions of probe queries.
         self._idle: queue.LifoQueue[_Child | None] = queue.LifoQueue()
         for _ in range(limits.workers + 1):
             self._idle.put(None)
 
     def table(self, snapshot: Snapshot, sql: str) -> pa.Table:
         """A whole result or an error: the store's `SqlRunner`."""
-        answer = self.run(snapshot, sql, "arrow")
-        if answer.cut:
-            raise LimitError(answer.cut)
-        return pa.ipc.open_stream(answer.body).read_all()
+        body, cut = self.run(snapshot, sql, "arrow")
+        if cut:
+            raise LimitError(cut)
+        return pa.ipc.open_stream(body).read_all()
 
-    def run(self, snapshot: Snapshot, sql: str, format: Format) -> Answer:
+    def run(self, snapshot: Snapshot, sql: str, format: Format) -> tuple[bytes, str | None]:
+        """The result, and why it is not whole if a limit cut it."""
         child = self._idle.get()
         try:
             if child is None or not child.alive():
@@ -134,7 +128,7 @@ class Sandbox:
                 return
         raise FeatureStoreError("The catalog could not be read. Ask again, or run `featurestore verify`.")
 
-    def _query(self, child: _Child, sql: str, format: Format) -> Answer:
+    def _query(self, child: _Child, sql: str, format: Format) -> tuple[bytes, str | None]:
         limits = self._limits
         rows, size = (
             (limits.sql_arrow_rows, limits.sql_arrow_bytes)
@@ -162,7 +156,7 @@ class Sandbox:
             )
         if "error" in reply:
             raise InputError(reply["error"])
-        return Answer(body, reply["cut"])
+        return body, reply["cut"]
 
     def close(self) -> None:
         for child in list(self._children):

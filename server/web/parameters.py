@@ -8,12 +8,12 @@ from __future__ import annotations
 import json
 from collections.abc import Container, Iterable
 from functools import cache
-from typing import Any, TypeVar, get_args, get_origin
+from typing import Any, TypeVar
 
 from starlette.requests import Request
 
 from featurestore.errors import InputError
-from featurestore.options import Options
+from featurestore.options import Options, takes_list
 from server.web.schemas import Problem
 
 Model = TypeVar("Model", bound=Options)
@@ -29,13 +29,9 @@ class NoOptions(Options):
     pass
 
 
-def _holds_list(annotation: Any) -> bool:
-    return get_origin(annotation) is list or any(map(_holds_list, get_args(annotation)))
-
-
 @cache
 def _single(model: type[Options]) -> frozenset[str]:
-    return frozenset(name for name, field in model.model_fields.items() if not _holds_list(field.annotation))
+    return frozenset(name for name, field in model.model_fields.items() if not takes_list(field))
 
 
 def _grouped(pairs: Iterable[tuple[str, Any]], single: Container[str] | None = None) -> dict[str, Any]:

@@ -60,15 +60,6 @@ def test_every_operation_is_recorded_captioned_and_replayed(store, name):
     assert "final" in title["subtitle"][1] and title["subtitle"][1].endswith(layers)
 
 
-@pytest.mark.parametrize("name", ["auc", "ensemble", "sweep", "matrix"])
-def test_json_that_does_not_name_its_operation_replays(store, name):
-    plain = ask(name, store, QUESTIONS[name][0]).to_dict()
-    for key in ("operation", "options", "inputs", "versions"):
-        del plain[key]
-    del plain["query"]["interval"]
-    assert analyses.replay(store, plain).matches
-
-
 def numbers(value, path=()):
     if isinstance(value, dict | list):
         for key, part in value.items() if isinstance(value, dict) else enumerate(value):

@@ -199,7 +199,7 @@ def test_commands_take_a_servers_address(remote, folder):
 
 @pytest.mark.parametrize("name", ["add", "remove", "gc", "verify", "copy_to", "probes.add", "probes.remove"])
 def test_what_needs_the_files_says_so(remote, name):
-    with pytest.raises(InputError, match=f"`{name}` needs the store's files"):
+    with pytest.raises(InputError, match="needs the store's files"):
         attrgetter(name)(remote)("x")
 
 
@@ -249,8 +249,8 @@ def test_an_interrupt_cancels_the_job(remote, monkeypatch):
     def interrupted(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("featurestore.remote.jobs._QUIET_SECONDS", 0)
-    monkeypatch.setattr("featurestore.remote.jobs.progress", interrupted)
+    monkeypatch.setattr("featurestore.remote.store._QUIET_SECONDS", 0)
+    monkeypatch.setattr("featurestore.remote.store.progress", interrupted)
     with pytest.raises(KeyboardInterrupt):
         analyses.sweep(remote, train="facts", seed=12)
     until(lambda: gate.left == 1)

@@ -12,7 +12,6 @@ PACKAGES = ("featurestore", "ingest", "analyses")
 _RETURNED = (
     "ingest.pipeline.IngestResult",
     "analyses.studies.report.Report",
-    "featurestore.writing.relabel.relabelling.RelabelResult",
 )
 _PROTOCOLS = ("__call__", "__getitem__", "__iter__", "__len__")
 

@@ -32,7 +32,9 @@ class Ones(Selection):
         self.meta, self.layers, self.width = pa.table({"row": pa.array(range(n), pa.int64())}), [0, 1], 512
         self.fails_at = fails_at
 
-    def _read(self, places, layers):
+    texts = None
+
+    def read_layers(self, places, layers):
         if self.fails_at in places.tolist():
             raise DamageError("a chunk is missing")
         return np.ones((len(places), len(layers), self.width), dtype="float32")

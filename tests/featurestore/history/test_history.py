@@ -93,7 +93,7 @@ def test_different_questions_of_a_test_slice_are_counted(store):
         analyses.auc(store, **options, **QUICK)
     assert column(store, "n_on_test")[::-1] == [2, 2, 2, 1, 2, 2]
     listed = command("featurestore", "history", "--store", store.location, "--test", "final").stdout
-    assert "2 different questions have been tested on chains:final" in listed
+    assert "2 different queries have been tested on chains:final" in listed
 
 
 def test_the_command_prints_a_question_that_can_be_asked_again(store):

@@ -239,7 +239,7 @@ def test_of_racing_writers_of_one_name_one_lands(store):
 )
 def test_a_reader_outlives_removal_until_gc(store, root, change):
     hidden = put(store)
-    rows, snapshot = store.select("d"), store._repository.snapshot()
+    rows, snapshot = store.select("d"), store.snapshot()
     change(featurestore.open(root))
     np.testing.assert_array_equal(rows.array(), hidden)
     assert snapshot.sql("SELECT count(*) FROM examples")[0][0].as_py() == 600
@@ -308,10 +308,8 @@ def test_nothing_outside_the_store_is_touched(store, root, tmp_path, name):
 
 def test_entries_of_an_unknown_type_are_kept(store, root):
     put(store)
-    store._repository.storage.put("entries/future/data", b"x")
-    commits.append(
-        store._repository.storage, "test", lambda commit: commit.entries.update(future=Record(type="sae"))
-    )
+    store.storage.put("entries/future/data", b"x")
+    commits.append(store.storage, "test", lambda commit: commit.entries.update(future=Record(type="sae")))
     store.remove("d")
     store.gc(unfinished=True)
     assert files(root / "entries") == {"future/data": b"x"}

@@ -12,7 +12,7 @@ from store_tools import command, files, put
 
 import featurestore
 from featurestore import ConflictError, FeatureStoreWarning, InputError
-from featurestore.writing.relabel import relabelling
+from featurestore.writing import relabelling
 
 pytestmark = pytest.mark.filterwarnings("ignore::featurestore.FeatureStoreWarning")
 IDS = ["007", "-7", "=A1", "é 1", "NA", "12"]

@@ -75,11 +75,11 @@ def test_an_answer_follows_the_data_that_it_read(store):
         put(store, "one", labels=1 - LABELS)
         assert asked(client) == ("miss", 1)
         write_derived(
-            store._repository.storage,
+            store.storage,
             "a lens",
             LensRecord(
                 kind="lens",
-                of=store._repository.snapshot().datasets[0].states_id,
+                of=store.snapshot().datasets[0].states_id,
                 created="",
                 top=1,
                 vocabulary=1,
@@ -113,7 +113,7 @@ def test_a_damaged_or_unusable_cache_changes_no_answer(store, cache, monkeypatch
         file.unlink()
         cache.rmdir()
         cache.write_text("not a folder")
-        assert asked(client) == asked(client) == ("miss", 1)
+        assert [asked(client), asked(client)] == [("miss", 1), ("hit", 1)]
     with served(store) as client:
         assert [asked(client), asked(client)] == [("miss", 1), ("hit", 1)]
 
@@ -121,10 +121,11 @@ def test_a_damaged_or_unusable_cache_changes_no_answer(store, cache, monkeypatch
 def test_the_cache_stays_within_its_size(tmp_path):
     cache = Cache(tmp_path / "small", 10_000)
     for number in range(50):
-        assert cache.put(f"key{number}", b"x" * 1000)
+        cache.put(f"key{number}", b"x" * 1000)
     assert sum(file.stat().st_size for file in (tmp_path / "small").iterdir()) <= 10_000
     assert (cache.get("key0"), cache.get("key49")) == (None, b"x" * 1000)
-    assert not cache.put("huge", b"x" * 20_000)
+    cache.put("huge", b"x" * 20_000)
+    assert cache.get("huge") and not (tmp_path / "small/huge").exists()
 
 
 def test_equal_requests_compute_once(store, monkeypatch):

@@ -86,7 +86,7 @@ def test_show_and_saved_probes(client, store):
     assert "not been steered" in client.refused(404, "/steering", probe="p")
     analyses.apply_probe(store, "p", test="facts")
     id = client.ok("/history", operation="apply").json()[0]["id"]
-    assert "single examples" in client.refused(409, f"/history/{id}/chart")
+    assert "does not keep" in client.refused(409, f"/history/{id}/chart")
     assert "does not run" in client.refused(422, "/replay", id=id)
 
 

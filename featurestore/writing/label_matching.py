@@ -12,10 +12,10 @@ import pyarrow as pa
 from featurestore.catalog.export import inert
 from featurestore.errors import InputError, listing
 from featurestore.storage.datasets import Dataset
+from featurestore.store_options import RelabelOptions
 from featurestore.utils.column_names import GROUP, TEXT, usual_column
 from featurestore.utils.labels import identifier
-from featurestore.writing.relabel.columns import LabelTable
-from featurestore.writing.relabel.options import RelabelOptions
+from featurestore.writing.label_table import LabelTable
 
 _WITHIN_CHAIN = ("row", "step", "position", "token_index")
 # Three zeros after the mark may be thousands.

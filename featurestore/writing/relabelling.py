@@ -13,10 +13,10 @@ from featurestore.storage.commits import Commit, now
 from featurestore.storage.datasets import Dataset, find_dataset
 from featurestore.storage.records import Origin
 from featurestore.storage.tables import summarise
+from featurestore.store_options import RelabelOptions
 from featurestore.writing.dataset_writer import NewDataset
-from featurestore.writing.relabel.columns import LabelTable
-from featurestore.writing.relabel.matching import match
-from featurestore.writing.relabel.options import RelabelOptions
+from featurestore.writing.label_matching import match
+from featurestore.writing.label_table import LabelTable
 from featurestore.writing.small_entries import publish
 
 _FEWEST_FLIPS = 5  # that can suggest labels the wrong way round
