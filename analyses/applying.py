@@ -16,9 +16,8 @@ from analyses.data.splits import HELD_OUT
 from analyses.data.targets import Classes, Number, Target
 from analyses.evaluation.diagnostics import small_sample
 from analyses.evaluation.evaluator import score_table
-from analyses.evaluation.metrics import AUC, Sample
+from analyses.evaluation.metrics import AUC, Sample, all_metrics
 from analyses.evaluation.monitoring import Scored, flag_metrics
-from analyses.operations.auc import all_metrics
 from analyses.operations.recording import answered, probe_read
 from analyses.probes.fitted import NEVER
 from analyses.results import ApplyResult

@@ -12,10 +12,9 @@ from analyses.data.kept_tokens import kept_tokens
 from analyses.data.splits import HELD_OUT, Fit, Subset
 from analyses.evaluation.engine import Probes
 from analyses.evaluation.experiment import Experiment
-from analyses.evaluation.metrics import AUC, Sample
+from analyses.evaluation.metrics import AUC, Sample, all_metrics
 from analyses.evaluation.monitoring import Scored, flag_metrics
 from analyses.evaluation.thresholds import fit_calibration, fit_threshold
-from analyses.operations.auc import all_metrics
 from analyses.operations.recording import answered
 from analyses.probes.family import family_of
 from analyses.probes.fitted import LinearProbe, score

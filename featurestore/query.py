@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PlainValidator, model_validator
 
-from featurestore.options import LayerList, Options
+from featurestore.options import OR_LIST, LayerList, Options
 from featurestore.utils.layer_lists import MAX_LAYER, parse_layers
 
 # The probe families. Each is the FAMILY of the module of that name in analyses/probes/, with _ for a hyphen.
@@ -55,11 +55,16 @@ def _probe(value: Any) -> Any:
 
 Name = Annotated[str, Field(min_length=1, max_length=2000)]
 Sql = Annotated[str, Field(min_length=1, max_length=10_000)]
+CommaNames = Annotated[Name, OR_LIST]  # such as `a,b`, or from Python a list
+CommaSql = Annotated[Sql, OR_LIST]
 Layer = Annotated[int, Field(ge=0, lt=MAX_LAYER)]
+Slices = Annotated[list[CommaNames], Field(min_length=1, max_length=_MOST_SLICES), BeforeValidator(_as_list)]
 Names = Annotated[list[Name], Field(min_length=1, max_length=_MOST_SLICES), BeforeValidator(_as_list)]
-OneOrTwo = Annotated[list[Name], Field(min_length=1, max_length=2), BeforeValidator(_as_list)]
+OneOrTwo = Annotated[list[CommaNames], Field(min_length=1, max_length=2), BeforeValidator(_as_list)]
 Seed = Annotated[int, Field(ge=0, lt=2**31)]
 Resamples = Annotated[int, Field(ge=0, le=20_000)]
+AucMethod = Literal["within_folds", "pooled"]
+_AUC_METHOD = "An AUC compares only rows that the same probe scored, or pools the scores of all folds."
 Pooling = Literal["none", "mean", "max", "last"]
 
 
@@ -79,7 +84,7 @@ def described(question: Options) -> dict[str, Any]:
 class Fitting(Options):
     """How a probe is fitted."""
 
-    dataset: Name | None = Field(None, description="Look for the slices only in these datasets.")
+    dataset: CommaNames | None = Field(None, description="Look for the slices only in these datasets.")
     train_where: Sql | None = Field(None, description="An SQL condition on the training rows.")
     probe: Annotated[Any, PlainValidator(_probe, json_schema_input_type=Literal[PROBES])] = Field(
         "logistic",
@@ -101,13 +106,15 @@ class Fitting(Options):
     bootstrap: Resamples = Field(2000, description="Resamples for the 95% interval; 0 gives none.")
     resample: Literal["groups", "rows"] = Field("groups", description="What the bootstrap draws.")
     max_train: int | None = Field(None, ge=2, le=2**31, description="A seeded cap on each fit's rows.")
-    target: Name = Field("label", description="The binary column, or SQL expression, to predict.")
+    target: CommaNames = Field("label", description="The binary column, or SQL expression, to predict.")
     group_by: Sql | None = Field(None, description="An SQL expression to use in place of group_id.")
-    flip: Name | None = Field(None, description="Datasets whose labels are inverted, with commas between.")
-    erase: Sql | None = Field(
+    flip: CommaNames | None = Field(
+        None, description="Datasets whose labels are inverted, with commas between."
+    )
+    erase: CommaSql | None = Field(
         None, description="A column or SQL expression to erase linearly from the states before each fit."
     )
-    erase_on: Name | None = Field(
+    erase_on: CommaNames | None = Field(
         None, description="The slice to fit the eraser on, outside the test groups. Default: each fit's rows."
     )
 
@@ -149,7 +156,7 @@ class Fitting(Options):
 class AnyTarget(Fitting):
     """For the questions whose target need not be binary."""
 
-    target: Name = Field(
+    target: CommaNames = Field(
         "label", description="The column or SQL expression to predict. Numbers may be several, with commas."
     )
     task: Literal["auto", "binary", "classes", "number"] = Field(
@@ -174,8 +181,10 @@ class Question(Fitting):
         "states", description="Hidden states, or next-token probabilities from the logit lens."
     )
     interval: Literal["test", "refit"] = Field(
-        "test", description="Intervals resample the test rows, or also refit on halves of the training rows."
+        "refit",
+        description="Intervals count the variance from both training and test rows, or only from test rows.",
     )
+    auc_method: AucMethod = Field("within_folds", description=_AUC_METHOD)
 
     @model_validator(mode="after")
     def _tokens_are_not_states(self) -> Self:
@@ -195,8 +204,13 @@ class _OneModel(Question):
 class PairQuestion(_OneModel):
     """A question about one train slice and one test slice."""
 
-    train: Name = Field(description="The slice to train on.", examples=["final"])
-    test: Name | None = Field(None, description="The slice to test on. Default: train.", examples=["answer"])
+    train: CommaNames = Field(description="The slice to train on.", examples=["final"])
+    test: CommaNames | None = Field(
+        None, description="The slice to test on. Default: train.", examples=["answer"]
+    )
+
+    def slice_pairs(self) -> list[tuple[str, str]]:
+        return [(self.train, self.test or self.train)]
 
 
 class AucQuery(PairQuestion):
@@ -211,7 +225,7 @@ class AucQuery(PairQuestion):
     metrics: bool = Field(
         False, description="Add accuracy, average precision, Brier, TPRs and the ROC curve."
     )
-    control: Name | None = Field(None, description="A slice whose negatives set the TPRs' thresholds.")
+    control: CommaNames | None = Field(None, description="A slice whose negatives set the TPRs' thresholds.")
     control_where: Sql | None = Field(None, description="An SQL condition on the control rows.")
     scores: bool = Field(False, description="Also print, or put in the JSON, each test row's score.")
 
@@ -234,20 +248,28 @@ class SweepQuery(AnyTarget, Question):
     """The AUC, accuracy or R² at each layer, for each train slice on each test slice."""
 
     model: Names | None = Field(None, description="The model. Repeat it to compare several by depth.")
-    train: Names = Field(description="A slice to train on. Repeat it for several.", examples=[["final"]])
-    test: Names | None = Field(None, description="A slice to test on; repeatable. Default: each train slice.")
+    train: Slices = Field(description="A slice to train on. Repeat it for several.", examples=[["final"]])
+    test: Slices | None = Field(
+        None, description="A slice to test on; repeatable. Default: each train slice."
+    )
     layers: LayerList = Field(None, description="Layers such as 0-8,27. Default: all.")
+
+    def slice_pairs(self) -> list[tuple[str, str]]:
+        return [(train, test) for train in self.train for test in self.test or [train]]
 
 
 class MatrixQuery(AnyTarget, _OneModel):
     """Train layer × test layer for one pair of slices, or train slice × test slice at one layer."""
 
     over: Literal["layers", "slices"] = Field("layers", description="What the two axes are.")
-    train: Names = Field(description="A slice to train on. Over slices, repeat it.", examples=[["final"]])
-    test: Names | None = Field(None, description="A slice to test on. Default: the train slices.")
+    train: Slices = Field(description="A slice to train on. Over slices, repeat it.", examples=[["final"]])
+    test: Slices | None = Field(None, description="A slice to test on. Default: the train slices.")
     layer: Layer | None = Field(None, description="The layer, for a matrix over slices.")
     layers: LayerList = Field(None, description="Layers such as 0-8,27, over layers. Default: all.")
     stride: int = Field(1, ge=1, le=MAX_LAYER, description="Take every this many layers.")
+
+    def slice_pairs(self) -> list[tuple[str, str]]:
+        return [(train, test) for train in self.train for test in self.test or self.train]
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -339,20 +361,23 @@ class ControlsQuery(AnyTarget, PairQuestion):
 class AuditQuery(Options):
     """Whether a probe knows anything that the text, its length and the model's confidence do not."""
 
-    train: Name = Field(description="The labelled slice.", examples=["final"])
+    train: CommaNames = Field(description="The labelled slice.", examples=["final"])
     by: Sql | None = Field(None, description="A column or SQL expression whose values are kinds of row.")
     probe: Literal[PROBES] = Field("logistic", description="The probe's family.")  # type: ignore[valid-type]
     pool: Pooling = Field("none", description="Pool each chain's states, and fit the probe on those.")
     aggregate: Pooling = Field("none", description="Fit on rows, and pool each chain's scores.")
     layers: LayerList = Field(None, description="Candidate layers. Default: all, or fewer for large data.")
     model: Name | None = Field(None, description="The model, where the store has several.")
-    dataset: Name | None = Field(None, description="Look for the slice only in these datasets.")
+    dataset: CommaNames | None = Field(None, description="Look for the slice only in these datasets.")
     train_where: Sql | None = Field(None, description="An SQL condition on the slice's rows.")
-    target: Name = Field("label", description="The binary column, or SQL expression, to predict.")
+    target: CommaNames = Field("label", description="The binary column, or SQL expression, to predict.")
     group_by: Sql | None = Field(None, description="An SQL expression to use in place of group_id.")
-    flip: Name | None = Field(None, description="Datasets whose labels are inverted, with commas between.")
+    flip: CommaNames | None = Field(
+        None, description="Datasets whose labels are inverted, with commas between."
+    )
     seed: Seed = Field(0, description="Seed for folds, halves, shuffles and resamples.")
     bootstrap: int = Field(2000, ge=100, le=20_000, description="Resamples for the 95% intervals.")
+    auc_method: AucMethod = Field("within_folds", description=_AUC_METHOD)
 
     def question(self) -> AucQuery:
         """The cross-fit that it is about."""
@@ -363,14 +388,14 @@ class AuditQuery(Options):
 class ProjectQuery(Options):
     """A slice's states in two dimensions: principal components, or a saved probe's score against what remains."""
 
-    slice: Name = Field(description="The slice to draw.", examples=["final"])
+    slice: CommaNames = Field(description="The slice to draw.", examples=["final"])
     layer: LayerList = Field(
         None, description="The layer, or several such as 4,8,16 for a panel each.", examples=["27"]
     )
     model: Name | None = Field(None, description="The model, where the store has several.")
-    dataset: Name | None = Field(None, description="Look for the slices only in these datasets.")
+    dataset: CommaNames | None = Field(None, description="Look for the slices only in these datasets.")
     where: Sql | None = Field(None, description="An SQL condition on the rows that are drawn.")
-    fit_on: Name | None = Field(
+    fit_on: CommaNames | None = Field(
         None, description="The slice to find the components on. Default: the rows drawn."
     )
     probe: Name | None = Field(
@@ -400,9 +425,14 @@ class FitQuery(AnyTarget):
     """A probe to save."""
 
     model: Name | None = Field(None, description="The model, where the store has several.")
-    train: Name = Field(description="The slice to train on.")
+    train: CommaNames = Field(description="The slice to train on.")
     layer: Layer = Field(description="The layer.")
-    fpr: float = Field(0.05, gt=0, lt=1, description="The false-positive rate that sets the threshold.")
+    fpr: float = Field(
+        0.05,
+        gt=0,
+        lt=1,
+        description="The false-positive rate that the threshold is set for, on held-out groups.",
+    )
     per: Literal["step", "chain"] = Field(
         "step", description="Whether that rate is of steps or whole chains. A pooling implies chains."
     )
@@ -411,11 +441,16 @@ class FitQuery(AnyTarget):
 class ApplyQuery(Options):
     """A saved probe on stored rows."""
 
-    test: Name = Field(description="The slice to score.")
-    dataset: Name | None = Field(None, description="Look for the slice only in these datasets.")
+    test: CommaNames = Field(description="The slice to score.")
+    dataset: CommaNames | None = Field(None, description="Look for the slice only in these datasets.")
     model: Name | None = Field(None, description="The model. Default: the probe's.")
     test_where: Sql | None = Field(None, description="An SQL condition on the rows.")
-    flip: Name | None = Field(None, description="Datasets whose labels are inverted, with commas between.")
+    group_by: Sql | None = Field(
+        None, description="An SQL expression for the groups. Default: the probe's own."
+    )
+    flip: CommaNames | None = Field(
+        None, description="Datasets whose labels are inverted, with commas between."
+    )
     seed: Seed = Field(0, description="Seed for the resamples.")
     bootstrap: Resamples = Field(2000, description="Resamples for the 95% interval; 0 gives none.")
     resample: Literal["groups", "rows"] = Field("groups", description="What the bootstrap draws.")
@@ -426,13 +461,13 @@ class StudyOptions(Options):
     """The data that a study runs on, and its few choices."""
 
     model: Name | None = Field(None, description="The model, where the store has several.")
-    dataset: Name | None = Field(
+    dataset: CommaNames | None = Field(
         None, description="cross-position: the chains, by default cot_chains. audit: where the slice lies."
     )
-    train: Name | None = Field(
+    train: CommaNames | None = Field(
         None, description="audit: the slice. cross-format: the dataset to train on, by default arithmetic."
     )
-    test: Name | None = Field(None, description="cross-format: the other dataset. Default: capitals.")
+    test: CommaNames | None = Field(None, description="cross-format: the other dataset. Default: capitals.")
     by: Sql | None = Field(
         None, description="audit: a column or SQL expression whose values are kinds of row."
     )
@@ -443,11 +478,11 @@ class StudyOptions(Options):
     pool: Pooling | None = Field(None, description="audit: pool each chain's states.")
     aggregate: Pooling | None = Field(None, description="audit: pool each chain's scores.")
     train_where: Sql | None = Field(None, description="audit: an SQL condition on the slice's rows.")
-    target: Name | None = Field(
+    target: CommaNames | None = Field(
         None, description="audit: a binary column or SQL expression in place of label."
     )
     group_by: Sql | None = Field(None, description="audit: an SQL expression to use in place of group_id.")
-    flip: Name | None = Field(None, description="audit: datasets whose labels are inverted.")
+    flip: CommaNames | None = Field(None, description="audit: datasets whose labels are inverted.")
     stride: int = Field(1, ge=1, le=MAX_LAYER, description="Take every this many layers in the layer grid.")
     seed: Seed = Field(0, description="Seed for folds, caps and resamples.")
     bootstrap: int = Field(2000, ge=100, le=20_000, description="Resamples for the 95% intervals.")

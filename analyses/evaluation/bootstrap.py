@@ -1,21 +1,82 @@
-"""Bootstrap resamples as counts of units, so that a metric sorts its scores once and only weighs them anew."""
+"""Bootstrap resamples, and the one place that turns them into 95% intervals.
 
-from __future__ import annotations
+A resample is a count of each unit, so that a metric sorts its scores once and only weighs them anew. An interval
+starts as the middle 95% of the resamples. It is then mended for what a bootstrap cannot see: its own bias, the
+noise of a variance from few groups, outcomes too rare to be in the sample, and the choice of training rows.
+"""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import lru_cache
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
+from scipy.special import stdtrit
 
 from analyses.results import Estimate
 from analyses.utils.arrays import Array
 
 # From (units, resamples) counts, a value for each resample.
-Statistic = Callable[[Array], Array]
+Compute = Callable[[Array], Array]
 
+LEAST_GROUPS = 5
+_MANY_GROUPS = 30  # from here on, Student's t is within 6% of the normal
+_Z = 1.96
 _CHUNK_VALUES = 2**19
 _KEPT_VALUES = 2**23
+_ONCE = np.broadcast_to(np.int16(1), (2**31, 1))
+
+
+@dataclass(frozen=True, eq=False)
+class Statistic:
+    """A metric of some rows, as a function of how often each of their units was drawn."""
+
+    compute: Compute
+    n_groups: float  # the effective number of units that it rests on
+    bounds: tuple[float, float] = (0.0, 1.0)
+    reach: float = 1.0  # how far from its value a kind of group that the sample missed may lie
+    lowest: Compute | None = None  # a pessimistic `compute` for the lower bound, where resamples flatter it
+    refits: Array | None = None  # for a refit interval, its value on each half of the training rows
+
+    def __call__(self, counts: Array) -> Array:
+        with np.errstate(invalid="ignore", divide="ignore"):  # the rows may lack a class
+            return self.compute(counts)
+
+    @cached_property
+    def value(self) -> float:
+        """With every row counted once."""
+        return float(self(_ONCE)[0])
+
+    def with_refits(self, halves: Sequence["Statistic"]) -> "Statistic":
+        return replace(self, refits=np.array([half.value for half in halves]))
+
+    def least_margins(self) -> Array:
+        """Below and above the value. A sample of n groups can miss a share z² / (n + z²), as in Wilson's interval."""
+        room = np.abs(np.subtract(self.bounds, self.value))
+        return np.minimum(room, self.reach) * _unseen_share(self.n_groups)
+
+
+def _unseen_share(n_groups: float) -> float:
+    return _Z**2 / (n_groups + _Z**2)
+
+
+def effective_count(units: Array, weights: Array | None = None) -> float:
+    """Kish's effective number of units, which is small where a few of them hold most of the rows' weight."""
+    masses = np.bincount(units, weights).astype(np.float64)
+    return round(float(masses.sum() ** 2 / (masses @ masses)), 9) if masses.any() else 0.0
+
+
+def mean(values: Array, units: Array, among: Array | None = None) -> Statistic:
+    """The mean of the rows' `values`, or of the rows `among` them."""
+    values, units = (values, units) if among is None else (values[among], units[among])
+
+    def compute(counts: Array) -> Array:
+        weights = counts[units].astype(np.float64)
+        return (weights * values[:, None]).sum(axis=0) / weights.sum(axis=0)
+
+    bounds = (0.0, 1.0) if ((values >= 0) & (values <= 1)).all() else (-np.inf, np.inf)
+    reach = 1.0 if values.dtype == bool else float(np.abs(values).max(initial=0))
+    return Statistic(compute, effective_count(units), bounds, reach)
 
 
 def _draws(strata: bytes, count: int, seed: int) -> Iterator[Array]:
@@ -56,7 +117,7 @@ class Resamples:
         self._recipe = (holders.astype(np.uint8).tobytes(), count, seed)
         self._is_small = self.n_units * count <= _KEPT_VALUES
 
-    def apply(self, statistic: Statistic) -> Array:
+    def apply(self, statistic: Compute) -> Array:
         """A statistic of (units, resamples) counts, for all resamples along its last axis."""
         step = max(1, _CHUNK_VALUES // max(map(len, self.units)))
         with np.errstate(invalid="ignore", divide="ignore"):  # a resample may lack a class
@@ -74,27 +135,68 @@ def percentile_interval(values: Array) -> tuple[Any, Any]:
     return tuple(np.percentile(values, [2.5, 97.5]).tolist()) if len(values) else (None, None)
 
 
+def _margins(value: float, drawn: Array, n_groups: float) -> Array:
+    """How far the middle 95% of the resamples reach below and above the value. NaN where there is no interval."""
+    drawn = drawn[np.isfinite(drawn)]
+    if n_groups < LEAST_GROUPS or not len(drawn):
+        return np.full(2, np.nan)
+    low, lower_quartile, median, upper_quartile, high = np.percentile(drawn, [2.5, 25, 50, 75, 97.5])
+    # Resamples can be biased, as when they drop rare classes. They then give the spread and not the place.
+    centre = value if lower_quartile <= value <= upper_quartile else median
+    student = stdtrit(n_groups - 1, 0.975) / _Z * np.sqrt(n_groups / (n_groups - 1))
+    return np.array([centre - low, high - centre]) * (student if n_groups < _MANY_GROUPS else 1)
+
+
+def _training_margin(refits: Array | None) -> float:
+    """Half the mean squared difference between the two halves of a split is the variance that training adds."""
+    if refits is None:
+        return 0.0
+    gaps = refits[::2] - refits[1::2]
+    gaps = gaps[np.isfinite(gaps)]
+    return float(stdtrit(len(gaps), 0.975) * np.sqrt(np.mean(gaps**2) / 2)) if len(gaps) else np.nan
+
+
+def _estimate(value: float, margins: Array, bounds: tuple[float, float]) -> Estimate:
+    if np.isnan(margins).any():
+        return Estimate(value=value)
+    low, high = np.clip([value - margins[0], value + margins[1]], *bounds)
+    return Estimate(value=value, ci_low=min(low, value), ci_high=max(high, value))
+
+
 def estimates(statistics: Mapping[str, Statistic], resamples: Resamples) -> dict[str, Estimate]:
-    """Each statistic with its interval. Those that the data leaves undefined are left out."""
-    with np.errstate(invalid="ignore", divide="ignore"):
-        once = np.ones((resamples.n_units, 1), dtype=np.int16)
-        values = {name: statistic(once) for name, statistic in statistics.items()}
-    drawn = resamples.apply(lambda counts: np.stack([each(counts) for each in statistics.values()]))
-    drawn = drawn.reshape(len(values), -1)
-    found = {}
-    for (name, value), own in zip(values.items(), drawn, strict=True):
-        low, high = percentile_interval(own)
-        if np.isfinite(value[0]):
-            found[name] = Estimate(value=float(value[0]), ci_low=low, ci_high=high)
-    return found
+    """Each statistic with its interval, which is null with too few groups. Undefined statistics are left out."""
+    defined = {name: statistic for name, statistic in statistics.items() if np.isfinite(statistic.value)}
+    if not defined:
+        return {}
+    draws = resamples.apply(lambda counts: np.stack([statistic(counts) for statistic in defined.values()]))
+    results = {}
+    for (name, statistic), drawn in zip(defined.items(), draws.reshape(len(defined), -1), strict=True):
+        margins = np.maximum(_margins(statistic.value, drawn, statistic.n_groups), statistic.least_margins())
+        if (
+            statistic.lowest
+            and (lowest := percentile_interval(resamples.apply(statistic.lowest))[0]) is not None
+        ):
+            margins[0] = np.maximum(margins[0], statistic.value - lowest)
+        margins = np.hypot(margins, _training_margin(statistic.refits))
+        results[name] = _estimate(statistic.value, margins, statistic.bounds)
+    return results
 
 
-def mean(values: Array, units: Array, among: Array | None = None) -> Statistic:
-    """The mean of the rows' `values`, or of the rows `among` them."""
-    values, units = (values, units) if among is None else (values[among], units[among])
-
-    def statistic(counts: Array) -> Array:
-        weights = counts[units].astype(np.float64)
-        return (weights * values[:, None]).sum(axis=0) / weights.sum(axis=0)
-
-    return statistic
+def difference(first: Statistic, second: Statistic, resamples: Resamples) -> Estimate:
+    """The first minus the second, paired in each resample and each refit."""
+    value, n_groups = first.value - second.value, min(first.n_groups, second.n_groups)
+    draws = resamples.apply(lambda counts: np.stack([first(counts), second(counts)])).reshape(2, -1)
+    # What the resamples do not show of either side cannot cancel between them.
+    unseen_first, unseen_second = (
+        np.maximum(side.least_margins() - _margins(side.value, drawn, side.n_groups), 0)
+        for side, drawn in zip((first, second), draws, strict=True)
+    )
+    margins = np.hypot(
+        _margins(value, draws[0] - draws[1], n_groups), np.hypot(unseen_first, unseen_second[::-1])
+    )
+    if first.refits is not None and second.refits is not None:
+        paired = first.refits - second.refits if len(first.refits) == len(second.refits) else np.empty(0)
+        margins = np.hypot(margins, _training_margin(paired))
+    margins[margins < 1e-12] = first.reach * _unseen_share(n_groups)  # the two agreed on every row
+    span = first.bounds[1] - first.bounds[0]
+    return _estimate(value, margins, (-span, span))

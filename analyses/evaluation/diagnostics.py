@@ -1,137 +1,113 @@
-"""Warnings about figures that may mislead: from too little data, or from how the folds fall."""
+"""Why a result has no interval, and warnings about results that are right but surprising."""
 
-from __future__ import annotations
-
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from analyses.data.targets import Target
-from analyses.evaluation.metrics import AUC
-from analyses.results import Cell
+from analyses.data.targets import Target, score_shape
+from analyses.evaluation.bootstrap import LEAST_GROUPS
+from analyses.evaluation.metrics import HEADLINE, Sample
+from analyses.results import Cell, Estimate
 from analyses.utils.arrays import Array
-from featurestore.errors import Caution, WarningCode
+from featurestore.errors import Caution, WarningCode, listing
 from featurestore.utils.layer_lists import format_layers
 
-_FEW = 10
-_POOLING_GAP = 0.02
+POOLING_GAP = 0.02
+_FEW_ROWS = 10
 _EVEN_SHARES = 40  # of the squared error. A normal error is that large once in billions of rows.
 _SLIGHT = 0.1  # a correlation
+_REMEDY = (
+    f"An interval takes {LEAST_GROUPS} groups of like size, and more where a few hold most of the rows. "
+    "Add groups, or choose finer ones."
+)
 REVERSAL = (
     "That happens when something, such as a city, recurs in another fold with the opposite label. It pulls AUCs "
     "down; group_by can keep it in one fold."
 )
 
 
-def few_groups(name: str, labels: Array, groups: Array, what: str = "") -> list[Caution]:
-    """A class is known only as well as the number of its own groups allows, however many rows it has."""
-    for label in np.unique(labels):
-        sizes = np.unique(groups[labels == label], return_counts=True)[1]
-        # Kish's effective number, which is small where a few groups hold most of the rows.
-        effective = sizes.sum() ** 2 / (sizes**2).sum()
-        if len(sizes) < _FEW or effective < _FEW / 2:
-            where = (
-                f"in only {len(sizes)}"
-                if len(sizes) < _FEW
-                else f"mostly in {effective:.0f} of its {len(sizes)}"
-            )
-            what = what or f"Label {label}"
-            message = f"{what} of {name} lies {where} groups, so its interval is too narrow to trust."
-            return [Caution(WarningCode.FEW_GROUPS, message)]
-    return []
-
-
-def small_sample(name: str, target: Target, groups: Array, has_interval: bool) -> list[Caution]:
-    labels = target.strata
-    if target.kind != "binary":
-        sizes = np.unique(labels, return_counts=True)[1]
+def small_sample(
+    name: str, target: Target, units: Array, has_interval: bool, folds: Array | None = None
+) -> list[Caution]:
+    """About the test rows of the slice `name`. A class is known only as well as the number of its groups allows."""
+    sample = Sample(np.zeros((len(units), *score_shape(target))), target.values, units, folds=folds)
+    n_groups, cautions = HEADLINE[target.kind].weighted(sample).n_groups, []
+    if has_interval and n_groups < LEAST_GROUPS:
+        what = f"The rarer label of {name}" if target.kind == "binary" else f"The target of {name}"
+        message = f"{what} counts as only {n_groups:.2g} groups, so there is no interval. {_REMEDY}"
+        cautions.append(Caution(WarningCode.FEW_GROUPS, message))
+    sizes = np.unique(target.strata, return_counts=True)[1]
+    if target.kind != "number" and sizes.min() < _FEW_ROWS:
         message = (
-            f"{(sizes < _FEW).sum()} of the {len(sizes)} classes of {name} have fewer than {_FEW} test rows, so "
-            "their own figures are rough, and the intervals of the averages over classes may be too narrow."
+            f"{(sizes < _FEW_ROWS).sum()} of the {len(sizes)} classes of {name} have fewer than {_FEW_ROWS} test "
+            "rows, so little is known of them."
         )
-        found = [Caution(WarningCode.FEW_OF_A_CLASS, message)] * bool(
-            target.kind == "classes" and sizes.min() < _FEW
-        )
-        return found + (few_groups(name, np.zeros_like(labels), groups, "The target") if has_interval else [])
-    if 0 < (fewest := min(labels.sum(), (1 - labels).sum())) < _FEW:
-        message = f"{name} has only {fewest} of its rarer class, so its AUC and interval are rough."
-        return [Caution(WarningCode.FEW_OF_A_CLASS, message)]
-    return few_groups(name, labels, groups) if has_interval else []
+        cautions.append(Caution(WarningCode.FEW_OF_A_CLASS, message))
+    return cautions
+
+
+def without_interval(metrics: Mapping[str, Estimate]) -> list[Caution]:
+    """For metrics that rest on fewer groups than the headline does, such as those of clean chains."""
+    names = [name for name, estimate in metrics.items() if estimate.ci_low is None]
+    message = f"There are too few groups for an interval of {listing(names)}. {_REMEDY}"
+    return [Caution(WarningCode.FEW_GROUPS, message)] if names else []
 
 
 def is_reversed(auc: float, ci_high: float | None) -> bool:
-    return auc < 0.4 and ci_high is not None and ci_high < AUC.chance
+    return auc < 0.4 and ci_high is not None and ci_high < 0.5
+
+
+def _dominant_miss(cell: Cell) -> float:
+    share = cell.largest_miss or 0
+    return share if share > max(0.1, min(0.5, _EVEN_SHARES / cell.n_test)) else 0
+
+
+def _reversal(cell: Cell) -> float:
+    is_itself = cell.task == "binary" and cell.train == cell.test and cell.layer == cell.test_layer
+    return 0.5 - cell.value if is_itself and is_reversed(cell.value, cell.ci_high) else 0
+
+
+# A code, how badly a cell shows it and the most that is harmless, and the message about the worst cell.
+_CHECKS: list[tuple[WarningCode, Callable[[Cell], float], float, str]] = [
+    (
+        WarningCode.ERASURE_INCOMPLETE,
+        lambda cell: cell.concept_left or 0,
+        _SLIGHT,
+        "After the erasure, the scores of {cell.test} still follow the concept among rows of the same target "
+        "(correlation up to {cell.concept_left:.2f}{layers}), so part of the result may come from it. An eraser "
+        "needs more rows than the states are wide: add rows, or set erase_on to a larger slice.",
+    ),
+    (
+        WarningCode.ONE_ROW_DOMINATES,
+        _dominant_miss,
+        0,
+        "One of the {cell.n_test} test rows of {cell.test} makes up to {cell.largest_miss:.0%} of the squared "
+        "error{layers}, so R² says much of that row. Find it in the scores of evaluate, and see Spearman's "
+        "correlation there.",
+    ),
+    (
+        WarningCode.FOLDS_DISAGREE,
+        lambda cell: abs(cell.value - (cell.auc_within_folds or cell.value)),
+        POOLING_GAP,
+        "For {cell.train} → {cell.test}, the pooled AUC is {cell.value:.3f} but the mean within folds is "
+        "{cell.auc_within_folds:.3f}{layers}: each fold's probe has its own offset and scale on these rows. "
+        "auc_method=within_folds is not affected.",
+    ),
+    (
+        WarningCode.REVERSED,
+        _reversal,
+        0,
+        "{cell.train} scores far below 0.5 on its own held-out rows{layers}. " + REVERSAL,
+    ),
+]
 
 
 def cell_cautions(cells: Sequence[Cell]) -> list[Caution]:
-    found = _concept_left(cells) + _one_row_dominates(cells)
-    cells = [cell for cell in cells if cell.task == "binary"]
-    reversed_at: dict[str, list[int | None]] = {}
-    for cell in cells:
-        if (
-            cell.train == cell.test
-            and cell.layer == cell.test_layer
-            and is_reversed(cell.value, cell.ci_high)
-        ):
-            reversed_at.setdefault(cell.train, []).append(cell.layer)
-    found += _folds_disagree(cells)
-    for name, layers in reversed_at.items():
-        where = "" if None in layers else f" at layers {format_layers(layer or 0 for layer in layers)}"
-        message = f"{name} scores far below 0.5 on its own held-out rows{where}. {REVERSAL}"
-        found.append(Caution(WarningCode.REVERSED, message))
-    return found
-
-
-def _at_layers(cells: Sequence[Cell]) -> str:
-    layers = format_layers(sorted({cell.layer for cell in cells if cell.layer is not None}))
-    return f", at layers {layers}" if layers and len(cells) > 1 else ""
-
-
-def _one_row_dominates(cells: Sequence[Cell]) -> list[Caution]:
-    ruled = [
-        cell for cell in cells if (cell.largest_miss or 0) > max(0.1, min(0.5, _EVEN_SHARES / cell.n_test))
-    ]
-    if not ruled:
-        return []
-    worst = max(ruled, key=lambda cell: cell.largest_miss or 0)
-    message = (
-        f"One of the {worst.n_test} test rows of {worst.test} makes {'up to ' * (len(ruled) > 1)}"
-        f"{worst.largest_miss:.0%} of the squared error{_at_layers(ruled)}, so R² says much of that row. Find it in "
-        "the scores of evaluate, and see Spearman's correlation there."
-    )
-    return [Caution(WarningCode.ONE_ROW_DOMINATES, message)]
-
-
-def _concept_left(cells: Sequence[Cell]) -> list[Caution]:
-    if not (leaking := [cell for cell in cells if (cell.concept_left or 0) > _SLIGHT]):
-        return []
-    worst, where = max(leaking, key=lambda cell: cell.concept_left or 0), _at_layers(leaking)
-    message = (
-        f"After the erasure, the scores of {worst.test} still follow the concept among rows of the same target "
-        f"(correlation {'up to ' * (len(leaking) > 1)}{worst.concept_left:.2f}{where}), "
-        "so part of the figure may come from it. An eraser needs more rows than the states are wide: add rows, "
-        "or set erase_on to a larger slice."
-    )
-    return [Caution(WarningCode.ERASURE_INCOMPLETE, message)]
-
-
-def _folds_disagree(cells: Sequence[Cell]) -> list[Caution]:
-    """Where the pooled AUC and the mean over folds disagree."""
-    apart: dict[str, list[Cell]] = {}
-    for cell in cells:
-        if cell.auc_within_folds is not None and abs(cell.value - cell.auc_within_folds) > _POOLING_GAP:
-            apart.setdefault(f"{cell.train} → {cell.test}", []).append(cell)
-    found = []
-    for name, own in apart.items():
-        worst = max(own, key=lambda cell: abs(cell.value - (cell.auc_within_folds or 0)))
-        where = "" if worst.layer is None else f" at layer {worst.layer}"
-        where += f" → {worst.test_layer}" if worst.test_layer != worst.layer else ""
-        layers = format_layers(sorted({cell.layer or 0 for cell in own}))
-        message = (
-            f"For {name}{where}, the pooled AUC is {worst.auc:.3f} but the mean within folds is "
-            f"{worst.auc_within_folds:.3f}: each fold's probe has its own offset and scale on these rows."
-        )
-        if len(own) > 1:
-            message += f" They differ by over {_POOLING_GAP} in {len(own)} cells, at layers {layers}."
-        found.append(Caution(WarningCode.FOLDS_DISAGREE, message))
-    return found
+    """About the cells of one pair of slices."""
+    cautions = []
+    for code, severity, harmless, message in _CHECKS:
+        if affected := [cell for cell in cells if severity(cell) > harmless]:
+            layers = format_layers(sorted({cell.layer for cell in affected if cell.layer is not None}))
+            where = f", at layers {layers}" if layers and len(cells) > 1 else ""
+            cautions.append(Caution(code, message.format(cell=max(affected, key=severity), layers=where)))
+    return cautions

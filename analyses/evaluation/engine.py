@@ -46,8 +46,8 @@ def fits_of(pairs: Iterable[Pair]) -> list[Fit]:
 def validation_score(inner: Pair, scores: Array, target: Target) -> float:
     """What a choice inside the folds maximises."""
     metric, labels = HEADLINE[target.kind], target.values[inner.rows]
-    within = metric.within_folds(scores, labels, inner.folds) if target.kind == "binary" else None
-    return round(metric.of(scores, labels) if within is None else within, 12)
+    within = metric.of(scores, labels, inner.folds)
+    return round(metric.of(scores, labels) if np.isnan(within) else within, 12)
 
 
 class Engine:

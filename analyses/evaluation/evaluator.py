@@ -1,4 +1,4 @@
-"""From a pair's scores to its figures."""
+"""From a pair's scores to its metrics and intervals."""
 
 from __future__ import annotations
 
@@ -15,10 +15,9 @@ from analyses.data.examples import Examples
 from analyses.data.splits import HELD_OUT, Pair, Splitter, Subset
 from analyses.data.targets import Target, with_values
 from analyses.evaluation import refit
-from analyses.evaluation.bootstrap import Resamples, percentile_interval
+from analyses.evaluation.bootstrap import Resamples, Statistic, difference, estimates
 from analyses.evaluation.diagnostics import small_sample
-from analyses.evaluation.measures.numbers import largest_miss
-from analyses.evaluation.metrics import HEADLINE, Sample
+from analyses.evaluation.metrics import HEADLINE, Sample, numbers
 from analyses.evaluation.pooling import ChainPooling
 from analyses.results import SCORES, Cell, Estimate
 from analyses.utils.arrays import Array
@@ -59,7 +58,7 @@ def score_table(examples: Examples, rows: Array, target: Target, scores: Array, 
 class Evaluator:
     """`rows`, `labels` and `folds` are of what a metric counts: test rows, or with `aggregate` each chain's last.
 
-    Its figures take a list of scores, with one array for each of `pairs`.
+    Its estimates take a list of scores, with one array for each of `pairs`.
     """
 
     def __init__(self, splitter: Splitter, pair: Pair, must_vary: bool = True) -> None:
@@ -71,15 +70,24 @@ class Evaluator:
         self.rows, self.folds = pair.rows[counted], pair.folds[counted]
         self.labels = self.pooled_labels(self.examples.target.values)
         self.target = with_values(self.examples.target, self.labels)
-        if must_vary and self._chains:
-            self.target.require_variation(
-                f"Pooled by chain, {pair.test.name!r}",
-                "A chain is positive if any of its rows is. Leave aggregate out, or test on other chains.",
-            )
+        # Scores of different probes have different offsets, so an AUC compares only rows of one fold.
+        self.compared_folds = self.folds if self.options.auc_method == "within_folds" else None
+        self.refits = self.options.interval == "refit" and self.options.bootstrap > 0
+        if must_vary:
+            self._require_variation()
 
-    @property
-    def _refits(self) -> bool:
-        return self.options.interval == "refit" and self.options.bootstrap > 0
+    def _require_variation(self) -> None:
+        name = self.pair.test.name
+        if self._chains:
+            remedy = (
+                "A chain is positive if any of its rows is. Leave aggregate out, or test on other chains."
+            )
+            self.target.require_variation(f"Pooled by chain, {name!r}", remedy)
+        if self.target.kind == "binary" and np.isnan(self.values([np.zeros(len(self.pair.rows))])[0]):
+            raise InputError(
+                f"No fold of {name!r} has both labels, so no probe scores both a positive and a negative. "
+                "Lower folds, or choose finer groups."
+            )
 
     @cached_property
     def halves(self) -> list[Subset]:
@@ -88,7 +96,7 @@ class Evaluator:
         choices = self._splitter.folds_choose_C + (
             options.get("layer") == "cv" or options.get("method") == "top"
         )
-        return refit.halves(self._splitter, self.pair, choices) if self._refits else []
+        return refit.halves(self._splitter, self.pair, choices) if self.refits else []
 
     @cached_property
     def pairs(self) -> list[Pair]:
@@ -114,30 +122,32 @@ class Evaluator:
     def resamples(self) -> Resamples:
         return Resamples([self.units], self.options.bootstrap, self.options.seed)
 
-    def _resampled(self, scores: Array) -> Array:
-        return self.resamples.apply(
-            self.metric.weighted(Sample(self.pooled(scores), self.labels, self.resamples.units[0]))
-        )
+    def sample(self, scores: Array, units: Array | None = None) -> Sample:
+        """From a score for each of the pair's rows. By default its units are those of `resamples`."""
+        units = self.resamples.units[0] if units is None else units
+        return Sample(self.pooled(scores), self.labels, units, folds=self.compared_folds)
 
     def values(self, scores: Sequence[Array]) -> Array:
         """The metric of each array."""
-        return np.array([self.metric.of(self.pooled(own), self.labels) for own in scores])
+        return np.array([self.metric.weighted(self.sample(one)).value for one in scores])
 
-    def _with_interval(self, values: Array, drawn: Array, bounds: tuple[float, float]) -> Estimate:
-        low, high = percentile_interval(drawn)
-        found = Estimate(value=values[0], ci_low=low, ci_high=high)
-        return refit.widened(found, values[1:], *bounds) if self._refits else found
+    def shuffled_value(self, scores: Array, target: Target) -> float:
+        """The metric against another target of all examples."""
+        return self.metric.of(self.pooled(scores), self.pooled_labels(target.values), self.compared_folds)
+
+    def over_pairs(self, statistics: Sequence[Statistic]) -> Statistic:
+        """One for each of `pairs`, as one with the interval that the query asks for."""
+        return statistics[0].with_refits(statistics[1:]) if self.refits else statistics[0]
+
+    def statistic(self, scores: Sequence[Array], units: Array | None = None) -> Statistic:
+        return self.over_pairs([self.metric.weighted(self.sample(one, units)) for one in scores])
 
     def estimate(self, scores: Sequence[Array]) -> Estimate:
-        drawn = self._resampled(scores[0]) if self.options.bootstrap else np.empty(0)
-        return self._with_interval(self.values(scores), drawn, self.metric.bounds)
+        return estimates({self.metric.name: self.statistic(scores)}, self.resamples)[self.metric.name]
 
     def difference(self, first: Sequence[Array], second: Sequence[Array]) -> Estimate:
-        """Of two detectors' metrics, paired in each resample and each refit."""
-        drawn = self._resampled(first[0]) - self._resampled(second[0])
-        return self._with_interval(
-            self.values(first) - self.values(second), drawn, self.metric.bounds_of_difference
-        )
+        """Of two detectors' metrics."""
+        return difference(self.statistic(first), self.statistic(second), self.resamples)
 
     @cached_property
     def _facts(self) -> dict[str, Any]:
@@ -158,6 +168,7 @@ class Evaluator:
             "test": pair.test.name,
             "protocol": pair.protocol,
             "interval": self.options.interval,
+            "auc_method": self.options.auc_method,
             "level": "chain" if self.options.scores_chains else "row",
             "model": self.examples.model,
             "n_train": len(pair.train_rows),
@@ -187,6 +198,7 @@ class Evaluator:
     def cell(self, scores: Sequence[Array], layer: int | None, test_layer: int | None = None) -> Cell:
         found, pooled = self.estimate(scores), self.pooled(scores[0])
         last, is_binary = self.examples.last_layer, self.target.kind == "binary"
+        within = self.metric.of(pooled, self.labels, self.folds) if is_binary else np.nan
         return Cell(
             layer=layer,
             test_layer=layer if test_layer is None else test_layer,
@@ -195,8 +207,9 @@ class Evaluator:
             auc=found.value if is_binary else None,
             ci_low=found.ci_low,
             ci_high=found.ci_high,
-            auc_within_folds=self.metric.within_folds(pooled, self.labels, self.folds) if is_binary else None,
-            largest_miss=largest_miss(pooled, self.labels) if self.target.kind == "number" else None,
+            auc_within_folds=None if np.isnan(within) else within,
+            auc_pooled=self.metric.of(pooled, self.labels) if is_binary else None,
+            largest_miss=numbers.largest_miss(pooled, self.labels) if self.target.kind == "number" else None,
             concept_left=self._concept_left(scores[0]),
             **self._facts,
         )
@@ -206,7 +219,7 @@ class Evaluator:
 
     def cautions(self) -> list[Caution]:
         name, examples = self.pair.test.name, self.examples
-        found = small_sample(name, self.target, examples.groups[self.rows], self.options.bootstrap > 0)
+        found = small_sample(name, self.target, self.units, self.options.bootstrap > 0, self.compared_folds)
         if (
             self._chains
             and self.target.kind == "binary"
@@ -217,4 +230,4 @@ class Evaluator:
                 "first error, that tells the pooling where the error is."
             )
             found.append(Caution(WarningCode.UNLABELLED_ROWS_NOT_POOLED, message))
-        return found + ([refit.too_few(self.pair)] if self._refits and not self.halves else [])
+        return found + ([refit.too_few(self.pair)] if self.refits and not self.halves else [])

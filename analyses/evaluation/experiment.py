@@ -1,6 +1,4 @@
-"""One train slice and one test slice, ready to be fitted and evaluated."""
-
-from __future__ import annotations
+"""A query's slices, ready to be fitted and evaluated."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,37 +8,52 @@ from analyses.data.splits import Fit, Pair, Splitter
 from analyses.evaluation.diagnostics import cell_cautions
 from analyses.evaluation.engine import Engine, Probes, fits_of
 from analyses.evaluation.evaluator import Evaluator
-from analyses.results import AucResult, EvaluateResult
+from analyses.results import AucResult, Cell, EvaluateResult
 from analyses.utils.arrays import Array
 from analyses.utils.execution import Execution
 from featurestore.catalog.snapshot import Snapshot
 from featurestore.errors import Caution, warning_fields
-from featurestore.query import EvaluateQuery, PairQuestion, described
+from featurestore.query import EvaluateQuery, described
 
 
 class Experiment:
-    """`more` are further slices that the question reads."""
+    """It has an evaluator for each of the query's `slice_pairs`. Most have one, which is `evaluator`, of `pair`.
+
+    `more` are further slices that the query reads.
+    """
 
     def __init__(
-        self, snapshot: Snapshot, question: PairQuestion, execution: Execution, more: Sequence[SliceKey] = ()
+        self, snapshot: Snapshot, query: Any, execution: Execution, more: Sequence[SliceKey] = ()
     ) -> None:
-        wanted = [
-            (question.train, question.train_where),
-            (question.test or question.train, question.test_where),
-        ]
-        self.examples = Examples.of(snapshot, question, [*wanted, *more], question.model, execution)
-        self.question = question.settled(self.examples.target.kind)
-        self.splitter = Splitter(self.examples, question)
+        keys = [((train, query.train_where), (test, query.test_where)) for train, test in query.slice_pairs()]
+        wanted = [key for two in keys for key in two]
+        self.examples = Examples.of(snapshot, query, [*wanted, *more], query.model, execution)
+        self.question, self.execution = query.settled(self.examples.target.kind), execution
+        self.splitter = Splitter(self.examples, query)
         self.engine = Engine(self.splitter, execution)
-        self.pair = self.splitter.pair(*(self.examples.slices[key] for key in wanted))
-        self.evaluator = Evaluator(self.splitter, self.pair)
+        self.evaluators = [
+            Evaluator(
+                self.splitter, self.splitter.pair(self.examples.slices[train], self.examples.slices[test])
+            )
+            for train, test in dict.fromkeys(keys)
+        ]
+        self.evaluator, self.pair = self.evaluators[0], self.evaluators[0].pair
 
     def at(self, layers: Sequence[int], pairs: Sequence[Pair] = ()) -> dict[Fit, Sequence[int]]:
         """The same layers for every fit, as `Engine.run` takes them."""
         return dict.fromkeys(fits_of([*self.evaluator.pairs, *pairs]), self.examples.layers(layers))
 
-    def cautions(self) -> list[Caution]:
-        return self.engine.cautions([self.pair]) + self.evaluator.cautions()
+    def cautions(self, cells: Sequence[Cell] = ()) -> list[Caution]:
+        cautions = self.engine.cautions(evaluator.pair for evaluator in self.evaluators)
+        for evaluator in self.evaluators:
+            names = evaluator.pair.train.name, evaluator.pair.test.name
+            cautions += evaluator.cautions() + cell_cautions([c for c in cells if (c.train, c.test) == names])
+        return cautions
+
+    def result_fields(self, cells: Sequence[Cell], cautions: Sequence[Caution] = ()) -> dict[str, Any]:
+        """Those that every result has."""
+        warnings = warning_fields([*self.cautions(cells), *cautions])
+        return {"query": described(self.question), "datasets": self.examples.provenance(), **warnings}
 
     def result(
         self,
@@ -54,9 +67,7 @@ class Experiment:
         cell = self.evaluator.cell(scores, layer, test_layer)
         return (EvaluateResult if isinstance(self.question, EvaluateQuery) else AucResult)(
             **dict(cell),
-            query=described(self.question),
-            datasets=self.examples.provenance(),
-            **warning_fields([*self.cautions(), *cell_cautions([cell]), *cautions]),
+            **self.result_fields([cell], cautions),
             scores=self.evaluator.table(self.evaluator.pooled(scores[0])),
             folds=self.splitter.fold_map(self.pair),
             **more,

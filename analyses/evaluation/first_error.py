@@ -1,18 +1,17 @@
 """The metric of ProcessBench and BIG-Bench Mistake: is the first flagged step the first wrong one?"""
 
-from __future__ import annotations
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from analyses.data.examples import Examples
-from analyses.data.splits import Pair
-from analyses.evaluation.bootstrap import Resamples, estimates, mean
-from analyses.evaluation.diagnostics import few_groups
-from analyses.evaluation.evaluator import Evaluator
-from analyses.evaluation.pooling import ChainPooling
+from analyses.data.splits import Fit, Pair
+from analyses.evaluation.bootstrap import Resamples, Statistic, estimates, mean
+from analyses.evaluation.engine import fits_of
+from analyses.evaluation.experiment import Experiment
 from analyses.results import Estimate
 from analyses.utils.arrays import Array
-from featurestore.errors import Caution
+from featurestore.errors import InputError
 
 
 def applies(examples: Examples, pair: Pair, asked: bool) -> bool:
@@ -41,12 +40,12 @@ def _bounds(examples: Examples, rows: Array, scores: Array) -> tuple[Array, Arra
     return first, low, high
 
 
-def best_threshold(examples: Examples, rows: Array, scores: Array) -> float | None:
-    """The threshold with the best harmonic mean on these rows; None unless they hold wrong and clean chains."""
+def _best_threshold(examples: Examples, rows: Array, scores: Array) -> float:
+    """The threshold with the best harmonic mean on these rows."""
     _, low, high = _bounds(examples, rows, scores)
     is_clean = np.isinf(high)
     if is_clean.all() or not is_clean.any():
-        return None
+        raise InputError("The training rows do not hold both wrong and clean chains.")
     distinct = np.unique(scores)
     cuts = np.append((distinct[1:] + distinct[:-1]) / 2, distinct[-1])
 
@@ -64,30 +63,42 @@ def _harmonic(first: Array, second: Array) -> Array:
     return 2 * first * second / np.maximum(first + second, 1e-300)
 
 
-def first_error_metrics(
-    evaluator: Evaluator, scores: Array, thresholds: dict[int, float], bootstrap: int
-) -> dict[str, Estimate]:
-    """`scores` are of the pair's rows, and `thresholds` of its folds."""
-    examples, pair, options = evaluator.examples, evaluator.pair, evaluator.options
-    margins = scores - np.array([thresholds[fold] for fold in pair.folds.tolist()])
-    first, low, high = _bounds(examples, pair.rows, margins)
+def _statistics(examples: Examples, rows: Array, margins: Array, units: Array) -> dict[str, Statistic]:
+    """`margins` are the rows' scores less their thresholds."""
+    first, low, high = _bounds(examples, rows, margins)
     is_right, is_clean = (low <= 0) & (high > 0), np.isinf(high)
-    units = examples.groups[pair.rows[first]] if options.resample == "groups" else first
-    resamples = Resamples([units], bootstrap, options.seed)
-    wrong, clean = (mean(is_right, resamples.units[0], among) for among in (~is_clean, is_clean))
-    statistics = {
+    wrong, clean = (mean(is_right, units[first], among) for among in (~is_clean, is_clean))
+    harmonic = Statistic(
+        lambda counts: _harmonic(wrong(counts), clean(counts)), min(wrong.n_groups, clean.n_groups)
+    )
+    return {
         "first_error_accuracy_wrong": wrong,
         "first_error_accuracy_clean": clean,
-        "first_error_harmonic_mean": lambda counts: _harmonic(wrong(counts), clean(counts)),
+        "first_error_harmonic_mean": harmonic,
     }
-    return estimates(statistics, resamples)
 
 
-def cautions(evaluator: Evaluator) -> list[Caution]:
-    """Nearly every chain has clean steps, so the count of their groups says nothing of the clean chains."""
-    examples, pair = evaluator.examples, evaluator.pair
-    chains = ChainPooling(examples, pair.rows)
-    is_clean = chains.pool(evaluator.labels) == 0
-    groups = examples.groups[pair.rows[chains.last][is_clean]]
-    name = f"{pair.test.name}, counted by chain for first-error accuracy,"
-    return few_groups(name, np.zeros_like(groups), groups) if evaluator.options.bootstrap else []
+def metrics(
+    experiment: Experiment, scores: Sequence[Array], layers: Mapping[Fit, Sequence[int]]
+) -> dict[str, Estimate]:
+    """From the scores of the evaluator's pairs. Each probe's threshold is set out of fold on its own training rows."""
+    examples, evaluator, query = experiment.examples, experiment.evaluator, experiment.question
+    thresholds = {}
+    for chosen in dict.fromkeys(tuple(layers[fit]) for fit in fits_of(evaluator.pairs)):
+        outer = [fit for fit in fits_of(evaluator.pairs) if tuple(layers[fit]) == chosen]
+        inner = [experiment.splitter.inner_pair(fit) for fit in outer]
+        inner_scores, _ = experiment.engine.run(
+            inner, dict.fromkeys(fits_of(inner), chosen), query.test_layer
+        )
+        for fit, pair, out_of_fold in zip(outer, inner, inner_scores, strict=True):
+            thresholds[fit] = _best_threshold(examples, pair.rows, out_of_fold)
+    rows = evaluator.rows
+    units = examples.groups[rows] if query.resample == "groups" else examples.chains[rows]
+    resamples = Resamples([units], query.bootstrap, query.seed)
+    cuts = [
+        pair.gathered(lambda fit, scored: np.full(len(scored), thresholds[fit])) for pair in evaluator.pairs
+    ]
+    each = [_statistics(examples, rows, margins, resamples.units[0]) for margins in np.subtract(scores, cuts)]
+    return estimates(
+        {name: evaluator.over_pairs([of_pair[name] for of_pair in each]) for name in each[0]}, resamples
+    )

@@ -1,24 +1,18 @@
-"""`interval=refit`: how far a figure moves with the luck of the training rows.
+"""The halves of the training rows, on which `interval=refit` fits each probe again.
 
 The training groups are split into two halves, ten times over. Each half is fitted as the whole was, and scores all
-of the test rows. Half the mean squared difference between the two halves of a split is the variance that training
-adds. That is the variance at half the size, and it is not scaled down: in a transfer it hardly falls with more rows.
-A bootstrap of the training rows would not do, since it puts copies of a row on both sides of an inner fold.
+of the test rows. That gives the variance at half the size, and it is not scaled down: in a transfer it hardly falls
+with more rows. A bootstrap of the training rows would not do, since it puts copies of a row on both sides of an
+inner fold.
 """
-
-from __future__ import annotations
-
-from collections.abc import Sequence
 
 import numpy as np
 
 from analyses.data.splits import Pair, Splitter, Subset
-from analyses.results import Estimate
 from analyses.utils.arrays import Array
 from featurestore.errors import Caution, InputError, WarningCode
 
 SPLITS = 10
-_STUDENT_T = 2.228  # the 97.5th percentile with SPLITS degrees of freedom
 _LEAST_GROUPS = 6  # that hold each class
 _ATTEMPTS = 5  # at each split, since one may leave a fit without a class
 
@@ -82,23 +76,6 @@ def too_few(pair: Pair) -> Caution:
         f"There is no refit interval, because the training rows of {pair.train.name} are too few to be fitted in "
         f"halves: that takes at least {_LEAST_GROUPS} groups with each label, and both labels in every fold's fit "
         f"(for classes or numbers, {2 * _LEAST_GROUPS} groups in all). "
-        "Add rows, choose finer groups, or raise any max_train."
+        "Add rows, choose finer groups, or raise any max_train. interval=test counts only the test rows."
     )
     return Caution(WarningCode.TOO_FEW_TO_REFIT, message)
-
-
-def widened(
-    test: Estimate, refits: Sequence[float] | Array, least: float = 0.0, most: float = 1.0
-) -> Estimate:
-    """A figure's interval over test rows, widened by its values on the `halves`. It lies between `least` and `most`.
-
-    Each side grows on its own, which keeps the bootstrap's skew near an AUC of 1.
-    """
-    values = np.asarray(refits, dtype=np.float64)
-    if test.ci_low is None or test.ci_high is None or not len(values) or not np.isfinite(values).all():
-        return Estimate(value=test.value)
-    training = _STUDENT_T * np.sqrt(np.mean((values[::2] - values[1::2]) ** 2) / 2)
-    below, above = (np.hypot(test.value - bound, training) for bound in (test.ci_low, test.ci_high))
-    return Estimate(
-        value=test.value, ci_low=max(least, test.value - below), ci_high=min(most, test.value + above)
-    )

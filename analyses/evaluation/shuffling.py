@@ -6,7 +6,7 @@ import numpy as np
 
 from analyses.data.examples import Examples
 from analyses.data.splits import Pair
-from analyses.data.targets import Target, with_values
+from analyses.data.targets import Target, score_shape, with_values
 from analyses.evaluation.bootstrap import percentile_interval
 from analyses.evaluation.engine import fits_of
 from analyses.evaluation.experiment import Experiment
@@ -131,6 +131,7 @@ def shuffles(experiment: Experiment, count: int) -> tuple[list[Target], list[Cau
     if experiment.splitter.folds_choose_C or dict(question)["layer"] == "cv":
         fits += fits_of(map(experiment.splitter.inner_pair, fits))
     target = experiment.examples.target
+    blank = np.zeros((len(experiment.pair.rows), *score_shape(target)))
     draws = (
         shuffler.draw(rng).astype(np.int8 if target.kind == "binary" else target.values.dtype)
         for _ in range(count)
@@ -138,11 +139,11 @@ def shuffles(experiment: Experiment, count: int) -> tuple[list[Target], list[Cau
     usable = [
         with_values(target, labels)
         for labels in draws
-        if np.ptp(experiment.evaluator.pooled_labels(labels), axis=0).all()
+        if np.isfinite(experiment.evaluator.shuffled_value(blank, with_values(target, labels)))
         and all(np.ptp(labels[fit.rows], axis=0).all() for fit in fits)
     ]
     message = f"{count - len(usable)} shuffles left a fit with one class, and were left out."
-    return usable, [Caution(WarningCode.SHUFFLES_LEFT_OUT, message)] * (len(usable) < count)
+    return usable, [Caution(WarningCode.SHUFFLES_LEFT_OUT, message)] if len(usable) < count else []
 
 
 def against_chance(name: str, values: list[float], observed: float, metric: str = "auc") -> Control:

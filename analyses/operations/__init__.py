@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from importlib import import_module
+from pkgutil import resolve_name
 
 from analyses import results
 from analyses.operations.recording import answered
@@ -15,14 +15,15 @@ from featurestore.options import Options
 
 @dataclass(frozen=True)
 class Operation:
-    """It is the function `name` of the module `name` in this folder, which is imported when it first runs."""
+    """`function` is `module:name` in this folder, and is imported when it first runs."""
 
     name: str
+    function: str
     query: type[Options]
     result: type[results.Result]
 
     def run(self, snapshot: Snapshot, question: Options, execution: Execution) -> results.Result:
-        function = getattr(import_module(f"{__name__}.{self.name}"), self.name)
+        function = resolve_name(f"{__name__}.{self.function}")
         with execution:
             return answered(self.name, self.query, snapshot, function(snapshot, question, execution))
 
@@ -30,14 +31,14 @@ class Operation:
 OPERATIONS = {
     operation.name: operation
     for operation in (
-        Operation("auc", query.AucQuery, results.AucResult),
-        Operation("evaluate", query.EvaluateQuery, results.EvaluateResult),
-        Operation("sweep", query.SweepQuery, results.SweepResult),
-        Operation("matrix", query.MatrixQuery, results.MatrixResult),
-        Operation("ensemble", query.EnsembleQuery, results.AucResult),
-        Operation("compare", query.CompareQuery, results.CompareResult),
-        Operation("controls", query.ControlsQuery, results.ControlsResult),
-        Operation("project", query.ProjectQuery, results.ProjectResult),
-        Operation("audit", query.AuditQuery, results.AuditResult),
+        Operation("auc", "evaluate:evaluate", query.AucQuery, results.AucResult),
+        Operation("evaluate", "evaluate:evaluate", query.EvaluateQuery, results.EvaluateResult),
+        Operation("sweep", "grid:sweep", query.SweepQuery, results.SweepResult),
+        Operation("matrix", "grid:matrix", query.MatrixQuery, results.MatrixResult),
+        Operation("ensemble", "evaluate:ensemble", query.EnsembleQuery, results.AucResult),
+        Operation("compare", "compare:compare", query.CompareQuery, results.CompareResult),
+        Operation("controls", "controls:controls", query.ControlsQuery, results.ControlsResult),
+        Operation("project", "project:project", query.ProjectQuery, results.ProjectResult),
+        Operation("audit", "audit:audit", query.AuditQuery, results.AuditResult),
     )
 }

@@ -1,8 +1,8 @@
 """`audit`: does a probe know anything that the text, its length and the model's confidence do not?"""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
+from functools import partial
+from statistics import mode
 from typing import Any
 
 import numpy as np
@@ -10,24 +10,21 @@ from scipy.special import expit
 
 from analyses.data.splits import Fit, Pair, Subset
 from analyses.data.targets import Target
-from analyses.evaluation import refit
-from analyses.evaluation.auditing import mistakes, unlabelled
-from analyses.evaluation.auditing.kinds import Kinds
-from analyses.evaluation.auditing.nested import NestedProbes
-from analyses.evaluation.baselines.confidence import Confidence
-from analyses.evaluation.baselines.length import lengths
-from analyses.evaluation.baselines.stacking import Column, cross_fitted, measured, stacked
-from analyses.evaluation.baselines.text import NO_TEXT, TextBaseline
+from analyses.evaluation import baselines, refit
+from analyses.evaluation.audit import mistakes, unlabelled
+from analyses.evaluation.audit.kinds import Kinds
+from analyses.evaluation.audit.nested import NestedProbes
+from analyses.evaluation.baselines.base import Scorer
+from analyses.evaluation.baselines.stacking import stacked
 from analyses.evaluation.engine import fits_of
 from analyses.evaluation.experiment import Experiment
-from analyses.evaluation.metrics import AUC
 from analyses.evaluation.shuffling import against_chance, shuffles
-from analyses.results import AuditResult, Detector, Estimate, verdict_of
-from analyses.results.audit import BASELINES, COMBINED, WITH_PROBE
+from analyses.results import AuditResult, Detector
+from analyses.results.audit import COMBINED, WITH_PROBE, verdict_of
 from analyses.utils.arrays import Array
 from analyses.utils.execution import Execution
 from featurestore.catalog.snapshot import Snapshot
-from featurestore.errors import Caution, InputError, WarningCode, warning_fields
+from featurestore.errors import Caution, InputError, WarningCode
 from featurestore.query import AuditQuery, described
 
 _SHUFFLES = 20  # the fewest that can give a p-value below 0.05
@@ -58,28 +55,6 @@ def _shares(experiment: Experiment) -> dict[float, list[Pair]]:
     }
 
 
-def _detector(found: Estimate | None) -> Detector | None:
-    return Detector(auc=found.value, ci_low=found.ci_low, ci_high=found.ci_high) if found else None
-
-
-def _baselines(
-    experiment: Experiment, text: TextBaseline | None, confidence: Confidence
-) -> tuple[dict[str, list[Array]], list[Column]]:
-    """Each baseline's scores on the evaluator's pairs, and the columns that combine them."""
-    engine, pairs, rows = experiment.engine, experiment.evaluator.pairs, experiment.pair.train.rows
-    scores, columns = {}, [measured(engine, own, rows) for own in lengths(experiment.examples, rows)]
-    if columns:
-        scores["length"] = [stacked(engine, pair, columns) for pair in pairs]
-    if text:
-        scores["text"] = [pair.gathered(text.scores) for pair in pairs]
-        columns.append(cross_fitted(engine, text.scores))
-    for field in confidence.fields:
-        name = "confidence" if field == confidence.field else f"confidence: {field}"
-        scores[name] = [confidence.scores(pair, field) for pair in pairs]
-        columns.append(measured(engine, confidence.doubt(field), rows))
-    return scores, columns
-
-
 def _shuffled_labels(experiment: Experiment) -> tuple[list[Target], list[Caution]]:
     try:
         return shuffles(experiment, _SHUFFLES)
@@ -87,66 +62,83 @@ def _shuffled_labels(experiment: Experiment) -> tuple[list[Target], list[Caution
         return [], [Caution(WarningCode.SHUFFLES_LEFT_OUT, str(error))]
 
 
-def audit(snapshot: Snapshot, question: AuditQuery, execution: Execution) -> AuditResult:
-    experiment = Experiment(snapshot, question.question(), execution)
+def audit(snapshot: Snapshot, query: AuditQuery, execution: Execution) -> AuditResult:
+    experiment = Experiment(snapshot, query.question(), execution)
     examples, engine, evaluator = experiment.examples, experiment.engine, experiment.evaluator
     pair, pairs, labels, truth = experiment.pair, evaluator.pairs, evaluator.labels, examples.target
-    kinds = Kinds(experiment, question.by) if question.by else None
+    kinds = Kinds(experiment, query.by) if query.by else None
     shares, (shuffled, cautions) = _shares(experiment), _shuffled_labels(experiment)
-    layers, is_thinned = _candidates(experiment, question.layers)
+    layers, is_thinned = _candidates(experiment, query.layers)
     Cs = () if not engine.family.takes_C else _THINNED_CS if is_thinned else _CS
     every = [*pairs, *shares[0.25], *shares[0.75], *(kinds.pairs if kinds else ())]
     chosen = NestedProbes(engine, layers, Cs).run(
-        [(own, truth) for own in every] + [(pair, y) for y in shuffled]
+        [(one, truth) for one in every] + [(pair, y) for y in shuffled]
     )
 
-    def probe_scores(own: Pair, target: Target = truth) -> Array:
-        return own.gathered(lambda fit, _: chosen[fit, target].scores)
+    def probe(fit: Fit, _: Array, target: Target = truth) -> Array:
+        return chosen[fit, target].scores
 
-    def probe(fit: Fit, _: Array) -> tuple[Array, Array]:
-        return chosen[fit, truth].inner, chosen[fit, truth].scores
+    def combination(columns: Sequence[Scorer], with_probe: bool, balanced: bool = True) -> Scorer:
+        """Each fit learns it on out-of-fold values of its own rows."""
 
-    text, confidence = TextBaseline.of(engine, pair), Confidence(examples, pair)
-    baselines, columns = _baselines(experiment, text, confidence)
-    scores = {"probe": list(map(probe_scores, pairs)), **baselines}
-    scores[COMBINED] = [stacked(engine, own, columns) for own in pairs]
-    scores[WITH_PROBE] = [stacked(engine, own, [*columns, probe]) for own in pairs]
-    found: dict[str, Any] = {name: _detector(evaluator.estimate(own)) for name, own in scores.items()}
+        def scores(fit: Fit, rows: Array) -> Array:
+            inner = experiment.splitter.inner_pair(fit)
+            values = [(inner.gathered(column), column(fit, rows)) for column in columns]
+            if with_probe:
+                values.append((chosen[fit, truth].inner, probe(fit, rows)))
+            return stacked(engine, inner.rows, rows, values, balanced)
+
+        return scores
+
+    available, about_baselines = baselines.available(experiment)
+    columns = [column for baseline in available.values() for column in baseline.columns()]
+    scorers: dict[str, Scorer] = {"probe": probe}
+    for name, baseline in available.items():
+        scorers[name] = baseline.scores
+        scorers |= {f"{name}: {variant}": scorer for variant, scorer in baseline.variants().items()}
+    scorers |= {COMBINED: combination(columns, False), WITH_PROBE: combination(columns, True)}
+    scores = {name: [one.gathered(scorer) for one in pairs] for name, scorer in scorers.items()}
+    others = {name: Detector.of(evaluator.estimate(of_pairs)) for name, of_pairs in scores.items()}
+    detectors = {"probe": others.pop("probe"), "text": Detector()}
+    detectors |= {name: others.pop(name) for name in available if name != "length"}
     gain = evaluator.difference(scores[WITH_PROBE], scores[COMBINED])
-    detectors = {"probe": found.pop("probe"), "text": found.pop("text", Detector())}
-    detectors |= {"confidence": found.pop("confidence")} if confidence.field else {}
+
+    def mean_auc(name: str, of_share: Sequence[Pair]) -> float | None:
+        return (
+            evaluator.values([one.gathered(scorers[name]) for one in of_share]).mean().item()
+            if name in scorers
+            else None
+        )
 
     curve = [
         {
             "share": share,
-            "n_train": round(np.mean([len(fit.rows) for fit in fits_of(own)])),
-            "probe": float(np.mean(evaluator.values([probe_scores(one) for one in own]))),
-            "text": text and float(np.mean(evaluator.values([one.gathered(text.scores) for one in own]))),
+            "n_train": round(np.mean([len(fit.rows) for fit in fits_of(of_share)])),
+            **{name: mean_auc(name, of_share) for name in ("probe", "text")},
         }
-        for share, own in sorted({**shares, 0.5: pairs[1:], 1.0: [pair]}.items())
-        if own
+        for share, of_share in sorted({**shares, 0.5: pairs[1:], 1.0: [pair]}.items())
+        if of_share
     ]
-    chance = [
-        AUC.of(evaluator.pooled(probe_scores(pair, target)), evaluator.pooled_labels(target.values))
-        for target in shuffled
-    ]
-    probabilities = expit(evaluator.pooled(stacked(engine, pair, [probe], balanced=False)))
-    held_out = list(map(probe_scores, kinds.pairs)) if kinds else []
-    cautions += experiment.cautions() + confidence.cautions() + (kinds.cautions() if kinds else [])
-    cautions += [] if text else [NO_TEXT]
-    reasons = unlabelled.count_by_reason(examples, pair.train, question.train_where)
+    chance = [evaluator.shuffled_value(pair.gathered(partial(probe, target=y)), y) for y in shuffled]
+    probabilities = expit(evaluator.pooled(pair.gathered(combination([], True, balanced=False))))
+    by_kind: dict[str, Any] = {"kinds": [], "within_kinds": None, "kinds_held_out": None}
+    if kinds:
+        by_kind = kinds.result_fields(scores, [one.gathered(probe) for one in kinds.pairs])
+        cautions += kinds.cautions()
+    reasons = unlabelled.count_by_reason(examples, pair.train, query.train_where)
     n_unlabelled = sum(reasons.values())
     return AuditResult(
-        query=described(question),
-        datasets=examples.provenance(),
-        **warning_fields(cautions),
+        **experiment.result_fields([], cautions + about_baselines) | {"query": described(query)},
         verdict=verdict_of(detectors["probe"], gain),
-        missing_baselines=[name for name in BASELINES if name not in scores],
+        missing_baselines=[kind.name for kind in baselines.BASELINES if kind.name not in available],
         detectors=detectors,
-        others=found,
+        others=others,
         gain=gain,
-        shuffled=against_chance("shuffled labels", chance, detectors["probe"].auc) if chance else None,
-        confidence_field=confidence.field,
+        cost={"probe": 0} | {name: baseline.cost for name, baseline in available.items()},
+        shuffled=against_chance("shuffled labels", chance, evaluator.values(scores["probe"][:1])[0])
+        if chance
+        else None,
+        confidence_field=mode(getattr(available.get("confidence"), "chosen", [None])),
         label_means=examples.meaning(pair.train.datasets[0]),
         level="chain" if experiment.question.scores_chains else "row",
         n_rows=len(labels),
@@ -168,7 +160,5 @@ def audit(snapshot: Snapshot, question: AuditQuery, execution: Execution) -> Aud
         worst=mistakes.worst(
             examples, evaluator.rows, labels, evaluator.pooled(scores["probe"][0]), probabilities
         ),
-        kinds=kinds.table(scores, held_out) if kinds else [],
-        within_kinds=_detector(kinds.within(scores["probe"])) if kinds else None,
-        kinds_held_out=_detector(kinds.overall(held_out)) if kinds else None,
+        **by_kind,
     )

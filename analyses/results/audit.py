@@ -17,7 +17,6 @@ Rows = list[dict[str, Any]]
 
 SMALL_GAIN = 0.02
 WEAK_AUC = 0.6
-BASELINES = ("text", "length", "confidence")
 COMBINED, WITH_PROBE = "baselines combined", "baselines with the probe"
 NO_REASON = "unknown"
 REASONS = {
@@ -47,6 +46,10 @@ class Detector(Record):
     ci_low: float | None = None
     ci_high: float | None = None
 
+    @classmethod
+    def of(cls, estimate: Estimate) -> Detector:
+        return cls(auc=estimate.value, ci_low=estimate.ci_low, ci_high=estimate.ci_high)
+
     def __str__(self) -> str:
         return f"{self.auc:.3f} ({interval(self.ci_low, self.ci_high) or 'no interval'})"
 
@@ -71,12 +74,15 @@ class AuditResult(Result):
         description="Those of text, length and confidence that the data lacks."
     )
     detectors: dict[str, Detector] = Field(description="probe, text and, where there is any, confidence.")
-    others: dict[str, Detector] = Field(description="Length, further fields of confidence, and combinations.")
+    others: dict[str, Detector] = Field(description="Length, each field of confidence, and combinations.")
     gain: Estimate = Field(
         description="The AUC of the baselines with the probe's score, less theirs without."
     )
+    cost: dict[str, float] = Field({}, description="Each detector's extra model tokens for one example.")
     shuffled: Control | None = Field(description="The same probe and choices on shuffled labels.")
-    confidence_field: str | None = Field(description="The field that the confidence detector reads.")
+    confidence_field: str | None = Field(
+        description="The field that the most folds chose for the confidence."
+    )
     label_means: str = Field(description="What label 1 means.")
     level: Literal["row", "chain"] = Field("row", description="What gets a score, and is counted.")
     n_rows: int = Field(description="Scored rows or chains.")
@@ -115,7 +121,7 @@ class AuditResult(Result):
         is_many = self.unlabelled_share > _MANY_UNLABELLED
         sentences = [f"{verdict}, but {unlabelled}" if is_many else f"{verdict}.", _VERDICTS[self.verdict]]
         sentences.append(f"Its AUC is {probe}.")
-        if probe.ci_low is not None and probe.ci_low > 0.5 and len(missing) < len(BASELINES):
+        if probe.ci_low is not None and probe.ci_low > 0.5 and len(self.cost) > 1:
             sentences.append(
                 f"The baselines together reach {self.others[COMBINED].auc:.3f}, and it adds {gain.value:+.3f} "
                 f"({interval(gain.ci_low, gain.ci_high) or 'no interval'})."

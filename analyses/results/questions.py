@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
-from pydantic import Field, model_validator
+from pydantic import Field
 
 from analyses import charts
 from analyses.results.base import Estimate, Record, Result, Table, interval, interval_note
@@ -17,16 +17,7 @@ from featurestore.utils.layer_lists import format_layers
 _ROC_POINTS = 1000
 
 
-class _Valued(Record):
-    """A figure of any metric. Given only an `auc`, as earlier releases and servers give it, that is its `value`."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _value_from_auc(cls, fields: Any) -> Any:
-        return {"value": fields.get("auc"), **fields} if isinstance(fields, dict) else fields
-
-
-class Cell(_Valued):
+class Cell(Record):
     """One figure: an AUC, an accuracy or an R²."""
 
     layer: int | None = Field(description="Null where several layers were used.")
@@ -37,6 +28,8 @@ class Cell(_Valued):
     ci_low: float | None
     ci_high: float | None
     auc_within_folds: float | None = Field(description="The mean of the folds' own AUCs; auc when held out.")
+    auc_pooled: float | None = Field(None, description="The AUC of all folds' scores together.")
+    auc_method: Literal["within_folds", "pooled"] = Field("pooled", description="Which of those two auc is.")
     protocol: Literal["cross-fit", "held-out"]
     model: str
     depth: float | None = Field(description="The layer as a share of the model's decoder layers.")
@@ -51,12 +44,14 @@ class Cell(_Valued):
     n_test_negative: int | None
     n_train_unlabelled: int
     n_test_unlabelled: int
-    n_dropped: int = Field(description="Test rows left out because their text was trained on.")
+    n_dropped: int = Field(
+        description="Test rows left out because their text, states or question were trained on."
+    )
     interval: Literal["test", "refit"] = Field("test", description="Which interval ci_low and ci_high are.")
     level: Literal["row", "chain"] = Field("row", description="What gets a score.")
     task: Literal["binary", "classes", "number"] = "binary"
     metric: str = Field("auc", description="auc, accuracy or r2, by the task.")
-    value: float = Field(0.0, description="The metric, over the pooled scores of all folds.")
+    value: float = Field(description="The metric.")
     chance: float = Field(0.5, description="Its value for the best guess that ignores the states.")
     largest_miss: float | None = Field(
         None, description="For numbers, the worst row's share of a column's squared error."
@@ -80,13 +75,15 @@ def note_on(cells: Sequence[Cell]) -> list[str]:
 
 
 def _brief(cell: Cell) -> dict[str, Any]:
+    other_auc = {"within folds": cell.auc_within_folds} if cell.auc_method == "pooled" else {}
+    beside = other_auc if cell.task == "binary" else {"chance": cell.chance}
     return {
         "layer": cell.layer if cell.layer == cell.test_layer else f"{cell.layer} → {cell.test_layer}",
         "train": cell.train,
         "test": cell.test,
         cell.metric: cell.value,
         "95% interval": interval(cell.ci_low, cell.ci_high),
-        **({"within folds": cell.auc_within_folds} if cell.task == "binary" else {"chance": cell.chance}),
+        **beside,
         "protocol": cell.protocol,
         "n_train": cell.n_train,
         "n_test": cell.n_test,
@@ -291,7 +288,7 @@ class CompareResult(Result):
         return charts.difference(sides, gap, charts.TITLES[self.first.metric], self.first.chance)
 
 
-class Control(_Valued):
+class Control(Record):
     """One thing that a probe is set beside."""
 
     control: str
@@ -303,7 +300,7 @@ class Control(_Valued):
     lead_low: float | None = None
     lead_high: float | None = None
     metric: str = "auc"
-    value: float = Field(0.0, description="For shuffles and directions, their mean.")
+    value: float = Field(description="For shuffles and directions, their mean.")
 
     @classmethod
     def of(

@@ -6,7 +6,7 @@ import altair as alt
 
 from analyses import charts
 from analyses.data.examples import but_last
-from analyses.evaluation.baselines.confidence import FIELDS
+from analyses.evaluation.baselines.confidence import Confidence
 from analyses.results import Cell, chart_rows, interval, interval_note
 from analyses.studies.report import PUBLISHED
 from analyses.studies.runner import (
@@ -128,7 +128,7 @@ def beside_confidence(run: Runner, layer: int, positions: list[str], dataset: st
         "Beside the model's confidence",
         "At each position, the probe and the model's own log-probability of what it read, which needs no probe.",
     )
-    known = " OR ".join(f"(extra ->> '{field}') IS NOT NULL" for field in FIELDS)
+    known = " OR ".join(f"(extra ->> '{field}') IS NOT NULL" for field in Confidence.fields)
     where = f"dataset = {literal(dataset)} AND model = {literal(run.report.model)} AND ({known})"
     if not len(run.store.sql(f"SELECT row FROM examples WHERE {where} LIMIT 1")):
         command = run.command("run", dataset, run.report.model)

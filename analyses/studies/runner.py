@@ -75,6 +75,7 @@ class Runner:
         self.report.quotes_paper = names in (("cot_chains",), ("arithmetic", "capitals"))
         self.report.datasets = [{k: v for k, v in found[name].items() if k != "slices"} for name in names]
         shared = {"bootstrap": self.options.bootstrap, "seed": self.options.seed, "resample": "rows"}
+        shared |= {"interval": "test", "auc_method": "pooled"}
         self.probe = {"model": model, "dataset": ",".join(names), **shared}
         return [found[name] for name in names]
 

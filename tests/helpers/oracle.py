@@ -58,13 +58,25 @@ def cross_fit(train, test, fold_map, fit=fitted):
     return scores
 
 
+def within_folds(labels, scores, folds):
+    """The mean AUC of the folds that have both labels. Held-out rows have the fold None."""
+    labels, scores, folds = (
+        np.asarray(labels),
+        np.asarray(scores),
+        np.nan_to_num(np.asarray(folds, dtype=float)),
+    )
+    each = [folds == fold for fold in set(folds)]
+    return np.mean([roc_auc_score(labels[rows], scores[rows]) for rows in each if np.ptp(labels[rows])])
+
+
 def auc(train, test, fold_map, **settings):
-    return roc_auc_score(test.labels, cross_fit(train, test, fold_map, lambda x, y: fitted(x, y, **settings)))
+    scores = cross_fit(train, test, fold_map, lambda x, y: fitted(x, y, **settings))
+    return within_folds(test.labels, scores, test.folds(fold_map) if fold_map else np.zeros(len(scores)))
 
 
 def assert_scores(result, expected, tolerance=1e-3):
     """The AUC within 0.002, and each score within a share of the scores' spread."""
-    assert result.auc == pytest.approx(roc_auc_score(result.scores["label"], expected), abs=0.002)
+    assert result.auc_pooled == pytest.approx(roc_auc_score(result.scores["label"], expected), abs=0.002)
     assert np.abs(result.scores["score"].to_numpy() - expected).max() <= tolerance * expected.std()
 
 

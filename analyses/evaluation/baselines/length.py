@@ -1,31 +1,47 @@
 """How long each example is."""
 
-from __future__ import annotations
-
 import json
+from collections.abc import Sequence
 
 import numpy as np
 
-from analyses.data.examples import Examples
+from analyses.data.splits import Fit
+from analyses.evaluation.baselines.base import Baseline, Scorer, UnavailableError
+from analyses.evaluation.baselines.stacking import measured, stacked
+from analyses.evaluation.experiment import Experiment
+from analyses.evaluation.texts import texts_read
 from analyses.utils.arrays import Array
 
 
-def lengths(examples: Examples, rows: Array) -> list[Array]:
-    """Those that all the rows have: characters and tokens so far, a response's characters, a sequence's rows."""
-    chains = {
-        (dataset.name, chain["chain_id"]): chain["prompt"]
-        for dataset in examples.datasets
-        for chain in examples.snapshot.chains(dataset).select(["chain_id", "prompt"]).to_pylist()
-    }
-    table = np.full((len(examples), 3), np.nan)
-    meta = examples.meta.select(["dataset", "chain_id", "char_end", "token_index", "extra"]).take(rows)
-    for row, facts in zip(rows, meta.to_pylist(), strict=True):
-        prompt = chains[facts["dataset"], facts["chain_id"]]
-        texts = (
-            prompt and prompt[: facts["char_end"]],
-            json.loads(facts["extra"] or "{}").get("response_text"),
+class Length(Baseline):
+    """Those that all rows have: the characters and tokens so far, a response's characters, and a chain's rows."""
+
+    name = "length"
+
+    def __init__(self, experiment: Experiment) -> None:
+        examples, self._engine = experiment.examples, experiment.engine
+        rows = np.union1d(experiment.pair.train.rows, experiment.pair.rows)
+        meta = examples.meta.select(["token_index", "extra"]).take(rows).to_pydict()
+        responses = [json.loads(extra or "{}").get("response_text") for extra in meta["extra"]]
+        table = np.full((4, len(examples)), np.nan)
+        for lengths, texts in zip(table, (texts_read(examples, rows), responses), strict=False):
+            lengths[rows] = [len(text) if isinstance(text, str) else None for text in texts]
+        table[2, rows] = meta["token_index"]
+        if experiment.question.scores_chains:  # the highest of many scores tends to be high
+            sizes = np.bincount(examples.chains[rows], minlength=len(examples))[examples.chains]
+            sizes = examples.sequences.sizes if examples.sequences else sizes
+            table[3] = sizes if np.ptp(sizes[rows]) else np.nan
+        self._columns = [measured(lengths, rows) for lengths in table if not np.isnan(lengths[rows]).any()]
+        if not self._columns:
+            raise UnavailableError("the store has neither the text nor the token of some of these rows")
+
+    def scores(self, fit: Fit, rows: Array) -> Array:
+        return stacked(
+            self._engine,
+            fit.rows,
+            rows,
+            [(column(fit, fit.rows), column(fit, rows)) for column in self._columns],
         )
-        table[row] = [*(len(text) if isinstance(text, str) else None for text in texts), facts["token_index"]]
-    columns = [np.nan_to_num(column) for column in table.T if not np.isnan(column[rows]).any()]
-    sequences = examples.sequences
-    return columns + ([sequences.sizes] if sequences and np.ptp(sequences.sizes[rows]) else [])
+
+    def columns(self) -> Sequence[Scorer]:
+        return self._columns

@@ -9,19 +9,15 @@ from scipy import optimize, sparse
 from scipy.special import expit, log_softmax
 
 from analyses.data.ngrams import Contexts, character_changes, word_changes
-from analyses.data.splits import Fit, Pair
+from analyses.data.splits import Fit
 from analyses.data.targets import Target
-from analyses.evaluation.engine import Engine
+from analyses.evaluation.baselines.base import Baseline, UnavailableError
+from analyses.evaluation.experiment import Experiment
 from analyses.probes.fitted import NEVER
 from analyses.solvers import quasi_newton
 from analyses.utils.arrays import Array
-from featurestore.errors import Caution, WarningCode
 
 _TOLERANCE = 1e-6
-NO_TEXT = Caution(
-    WarningCode.BASELINE_LEFT_OUT,
-    "There is no text-only baseline, because the store has no text for some of these rows.",
-)
 
 
 def _on_grid(values: Array, bits: int) -> Array:
@@ -140,14 +136,20 @@ def _logistic_scores(parts: Sequence[_TfIdf], numbers: Array, labels: Array, cos
     return dot(best.x, exactly=True)
 
 
-class TextBaseline:
+class Text(Baseline):
     """Logistic regression, or ridge for classes and numbers, on a probe's own training rows.
 
     Its features are word n-grams of the text, character n-grams of the text's last line, the length and digit
     count of both, and the step.
     """
 
-    def __init__(self, engine: Engine, contexts: Contexts) -> None:
+    name = "text"
+    tasks = ("binary", "classes", "number")
+
+    def __init__(self, experiment: Experiment) -> None:
+        engine, pair = experiment.engine, experiment.pair
+        if (contexts := Contexts.of(engine.examples, np.union1d(pair.train_rows, pair.rows))) is None:
+            raise UnavailableError("the store has no text for some of these rows")
         self._engine, self._rows = engine, contexts.rows
         self._changes = [word_changes(contexts), character_changes(contexts)]
         steps = engine.examples.integers("step")[self._rows]
@@ -155,12 +157,6 @@ class TextBaseline:
         self._places = np.empty(len(engine.examples), dtype=np.int64)
         self._places[self._rows] = np.arange(len(self._rows))
         self._scores: dict[Fit, Array] = {}
-
-    @classmethod
-    def of(cls, engine: Engine, pair: Pair) -> TextBaseline | None:
-        """For fits on any of the pair's training rows. None if the store lacks a text."""
-        contexts = Contexts.of(engine.examples, np.union1d(pair.train_rows, pair.rows))
-        return cls(engine, contexts) if contexts else None
 
     def _fitted(self, fit: Fit) -> Array:
         target, numbers, weights = (

@@ -1,4 +1,4 @@
-"""Intervals that rest on few groups say so."""
+"""Where a class has too few groups there is no interval, and the result says so."""
 
 import numpy as np
 import pytest
@@ -14,14 +14,9 @@ ROWS = np.arange(120)
 
 @pytest.mark.parametrize("label", [0, 1])
 @pytest.mark.parametrize(
-    ("groups", "words"),
-    [
-        (ROWS % 3, "in only 3 groups"),
-        (np.where(ROWS < 12, ROWS, ROWS % 2), "mostly in 2 of its 12"),
-        (ROWS % 12, None),
-    ],
+    ("groups", "is_few"), [(ROWS % 3, True), (np.where(ROWS < 12, ROWS, ROWS % 2), True), (ROWS % 12, False)]
 )
-def test_each_class_needs_groups_of_its_own(tmp_path, label, groups, words):
+def test_each_class_needs_groups_of_its_own(tmp_path, label, groups, is_few):
     rng, store, labels = (
         np.random.default_rng(0),
         featurestore.open(tmp_path, create=True),
@@ -30,28 +25,25 @@ def test_each_class_needs_groups_of_its_own(tmp_path, label, groups, words):
     add(store, "seen", rng.normal(size=(240, 4)) + labels[:, None], label=labels, group_id=range(1000, 1240))
     ids = np.concatenate([ROWS + 100, groups] if label else [groups, ROWS + 100])
     add(store, "new", rng.normal(size=(240, 4)) + labels[:, None], label=labels, group_id=ids)
-    analyses.fit_probe(store, "p", train="seen", layer=0)
+    analyses.fit_probe(store, "p", train="seen", layer=0, bootstrap=0)
+    asked = {"train": "seen", "test": "new", "bootstrap": 100, "probe": "ridge"}
+    swept, applied = analyses.sweep(store, **asked), analyses.apply_probe(store, "p", test="new")
     results = [
-        analyses.auc(store, layer=0, train="seen", test="new"),
-        analyses.sweep(store, train="seen", test="new"),
-        analyses.compare(store, layer=0, train="seen", test="new", versus="C=0.1"),
-        analyses.apply_probe(store, "p", test="new"),
+        analyses.auc(store, layer=0, **asked),
+        analyses.compare(store, layer=0, versus="C=0.1", **asked),
     ]
+    pairs = [*zip(results, results, strict=True), (swept, swept.cells[0]), (applied, applied.metrics["auc"])]
     if label == 0:
-        results.append(
-            analyses.auc(store, layer=0, train="seen", test="new", test_where="row >= 100", control="new")
-        )
-    for result in results:
-        found = [message for code, message in result.cautions if code == "few_groups"]
-        assert (
-            any(f"Label {label} of new lies {words}" in message for message in found) if words else not found
-        )
+        controlled = analyses.auc(store, layer=0, test_where="row >= 100", control="new", **asked)
+        pairs.append((controlled, controlled.metrics["tpr_at_5pct_fpr"]))
+    for result, estimate in pairs:
+        assert (estimate.ci_low is None) == ("few_groups" in result.warning_codes) == is_few
     assert analyses.auc(store, layer=0, train="seen", test="new", bootstrap=0).warnings == []
 
 
 def test_first_error_accuracy_needs_clean_chains(tmp_path):
     rng, store, chains = np.random.default_rng(0), featurestore.open(tmp_path, create=True), ROWS // 3
-    labels = (chains % 3 == ROWS % 3) & (chains >= 8)
+    labels = (chains % 3 == ROWS % 3) & (chains >= 4)
     add(
         store,
         "d",
@@ -60,7 +52,7 @@ def test_first_error_accuracy_needs_clean_chains(tmp_path):
         chain_id=chains,
         step=ROWS % 3 + 1,
     )
-    assert (
-        "first-error accuracy, lies in only 8"
-        in analyses.auc(store, layer=0, train="d", metrics=True).warnings[-1]
-    )
+    result = analyses.auc(store, layer=0, train="d", metrics=True, interval="test")
+    assert result.metrics["first_error_accuracy_clean"].ci_low is None
+    assert result.metrics["first_error_accuracy_wrong"].ci_low is not None
+    assert "first_error_accuracy_clean" in dict(result.cautions)["few_groups"]

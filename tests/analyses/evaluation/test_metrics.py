@@ -46,10 +46,49 @@ def test_each_resample_equals_a_weighted_scikit_learn_metric(seed):
     )
     assert set(figures) == set(plain)
     for name, figure in figures.items():
-        expected = [plain[name](None), *np.percentile([plain[name](w) for w in weights], [2.5, 97.5])]
-        assert [figure.value, figure.ci_low, figure.ci_high] == pytest.approx(expected), name
+        assert figure.value == pytest.approx(plain[name](None)), name
+    for metric in metrics.EXTRA["binary"][:4]:
+        drawn = resamples.apply(metric.weighted(metrics.Sample(scores, labels, resamples.units[0])))
+        assert drawn == pytest.approx([plain[metric.name](w) for w in weights]), metric.name
     curve = Roc.of(scores, labels)
     assert reference.auc(curve.fpr, curve.tpr) == pytest.approx(reference.roc_auc_score(labels, scores))
+
+
+@pytest.mark.parametrize("digits", [0, 12], ids=["ties", "no ties"])
+def test_within_folds_only_rows_of_one_fold_are_compared(digits):
+    """Each fold has an offset of its own, and the last has only negatives."""
+    rng = np.random.default_rng(0)
+    folds, units = rng.choice(4, 200, p=[0.5, 0.3, 0.1, 0.1]), np.arange(200)
+    labels = rng.integers(0, 2, 200) * (folds < 3)
+    scores = (rng.normal(size=200) + labels + 3 * folds).round(digits)
+    sample, counts = metrics.Sample(scores, labels, units, folds=folds), rng.integers(1, 4, (200, 1))
+    each = [(labels[folds == fold], scores[folds == fold], counts[folds == fold, 0]) for fold in range(3)]
+    aucs = [reference.roc_auc_score(y, x, sample_weight=w) for y, x, w in each]
+    pairs = [w[y == 1].sum() * w[y == 0].sum() for y, _, w in each]
+    assert metrics.AUC.weighted(sample)(counts)[0] == pytest.approx(np.mean(aucs))
+    assert metrics.binary.auc(sample, by_pairs=True)(counts)[0] == pytest.approx(
+        np.average(aucs, weights=pairs)
+    )
+
+
+def test_the_folds_offsets_spoil_neither_the_auc_nor_the_ranking_metrics(tmp_path):
+    """The test rows are far off along columns of noise, on which each fold's probe has other weights."""
+    rng, store, labels = (
+        np.random.default_rng(0),
+        featurestore.open(tmp_path, create=True),
+        np.arange(300) % 2,
+    )
+    for name, shift in (("near", 0), ("far", 200)):
+        states = rng.normal(size=(300, 20)) + shift * (np.arange(20) > 0)
+        states[:, 0] += 3 * labels
+        add(store, name, states, label=labels, group_id=range(300))
+    asked = {"layer": 0, "train": "near", "test": "far", "metrics": True, "interval": "test"}
+    result, pooled = analyses.auc(store, **asked), analyses.auc(store, auc_method="pooled", **asked)
+    assert result.auc == pytest.approx(
+        oracle.within_folds(*(result.scores[k] for k in ("label", "score", "fold")))
+    )
+    assert result.auc > 0.95 > 0.7 > pooled.auc == result.auc_pooled
+    assert result.metrics["average_precision"].value > 0.95 > 0.8 > pooled.metrics["average_precision"].value
 
 
 def test_intervals_match_an_independent_bootstrap_of_groups_and_of_rows(tmp_path):
@@ -64,7 +103,9 @@ def test_intervals_match_an_independent_bootstrap_of_groups_and_of_rows(tmp_path
         group_id=np.arange(400) // 4,
     )
     for resample, size in (("groups", 100), ("rows", 400)):
-        result = analyses.auc(store, layer=0, train="copies", resample=resample)
+        result = analyses.auc(
+            store, layer=0, train="copies", resample=resample, interval="test", auc_method="pooled"
+        )
         y, scores = (result.scores[name].to_numpy()[:: 400 // size] for name in ("label", "score"))
         aucs = [reference.roc_auc_score(y[i], scores[i]) for i in rng.integers(0, size, (600, size))]
         assert [result.ci_low, result.ci_high] == pytest.approx(
@@ -131,6 +172,7 @@ def test_first_error_accuracy_with_a_threshold_from_training_rows(tmp_path):
     assert names[0] not in analyses.auc(store, layer=0, train="seen", test="new:step2", metrics=True).metrics
 
 
+@pytest.mark.slow
 def test_step_files_get_the_first_error_metric_and_chats_weigh_equally(tmp_path):
     from tiny_models import save_model
 

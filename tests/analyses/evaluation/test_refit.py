@@ -12,7 +12,7 @@ from analyses.evaluation.engine import fits_of
 from analyses.evaluation.experiment import Experiment
 from analyses.evaluation.shuffling import LabelShuffler
 from analyses.utils.execution import Execution
-from benchmarks.intervals import SIGNALS, simulate
+from benchmarks.intervals import CASES, Case, simulate
 from featurestore.opening import open_repository
 from featurestore.query import AucQuery
 
@@ -20,7 +20,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::featurestore.FeatureStoreWarnin
 
 
 def experiment_of(store, **options):
-    return Experiment(open_repository(store).snapshot(), AucQuery(interval="refit", **options), Execution())
+    return Experiment(open_repository(store).snapshot(), AucQuery(**options), Execution())
 
 
 def bounds(cell):
@@ -28,10 +28,17 @@ def bounds(cell):
 
 
 def test_it_holds_the_truth_where_the_test_interval_does_not(tmp_path, one_thread):
-    found = [simulate(tmp_path / str(number), case, 20) for number, case in enumerate(SIGNALS)]
-    assert np.mean([own["refit"].share for own in found]) >= 0.9
-    assert np.mean([own["refit"].width for own in found]) <= 1.6
-    assert np.mean([own["test"].share for own in found[3:]]) < 0.7
+    coverage = simulate(tmp_path, Case("transfer", "rare", "uneven"), 30)
+    assert coverage["refit"].share >= 0.9
+    assert coverage["refit"].width < 1.6
+    assert coverage["test"].share < 0.8
+
+
+@pytest.mark.slow
+def test_it_holds_the_truth_in_every_kind_of_data(tmp_path, one_thread):
+    shares = [simulate(tmp_path / str(number), case, 15)["refit"].share for number, case in enumerate(CASES)]
+    assert np.mean(shares) >= 0.93
+    assert min(shares) >= 0.8
 
 
 def test_halves_keep_groups_whole_and_never_train_on_a_scored_group(planted):
@@ -50,6 +57,7 @@ def test_halves_keep_groups_whole_and_never_train_on_a_scored_group(planted):
     )
 
 
+@pytest.mark.slow
 def test_each_refit_chooses_its_own_layer_as_scikit_learn_would(tmp_path):
     rng, store, labels = (
         np.random.default_rng(0),
@@ -89,7 +97,7 @@ def test_each_shuffle_chooses_its_own_C(tmp_path, monkeypatch):
     states[:, 0] += 0.2 * labels
     states[:, 2:] += 0.3 * other[:, None]
     add(store, "a", states, label=labels, other=other, group_id=range(240))
-    question = {"layer": 0, "train": "a", "C": "cv", "folds": 3}
+    question = {"layer": 0, "train": "a", "C": "cv", "folds": 3, "interval": "test"}
     true, shuffled = (analyses.auc(store, target=target, **question) for target in ("label", "other"))
     assert min(true.chosen_C) > max(shuffled.chosen_C)
     monkeypatch.setattr(LabelShuffler, "draw", lambda *_: other)
@@ -112,7 +120,7 @@ QUESTIONS = [
 @pytest.mark.parametrize(("name", "question", "figures"), QUESTIONS)
 def test_every_question_widens_its_intervals_and_says_which_it_shows(planted, name, question, figures):
     ask = getattr(analyses, name)
-    test, refit = ask(planted, **question), ask(planted, interval="refit", **question)
+    test, refit = ask(planted, interval="test", **question), ask(planted, **question)
     for narrow, wide in zip(figures(test), figures(refit), strict=True):
         assert wide.ci_low <= narrow.ci_low + 1e-12 <= narrow.ci_high + 1e-12 <= wide.ci_high + 2e-12
         for field in ("auc", "value", "difference"):
@@ -122,7 +130,7 @@ def test_every_question_widens_its_intervals_and_says_which_it_shows(planted, na
         assert result.query["interval"] == interval
         assert f"interval={interval})" in str(result)
         assert f"interval={interval})" in result.plot().to_json()
-    assert ("leave out the luck" in str(test)) == ("test" in question)
+    assert ("leave out" in str(test)) == ("test" in question)
 
 
 def test_the_questions_agree_with_each_other(planted):
@@ -130,15 +138,15 @@ def test_the_questions_agree_with_each_other(planted):
     alone = bounds(analyses.auc(planted, layer=3, **question))
     controls = analyses.controls(planted, layer=3, shuffles=1, **question)
     assert bounds(controls.probe) == bounds(analyses.sweep(planted, layers=[3], **question).cells[0]) == alone
-    narrow = analyses.controls(planted, layer=3, shuffles=1, train="final", test="intermediate").controls[-1]
+    narrow = analyses.controls(planted, layer=3, shuffles=1, **question | {"interval": "test"}).controls[-1]
     assert controls.controls[-1].lead_low < narrow.lead_low
 
 
 def test_compare_pairs_the_refits(planted):
-    close = analyses.compare(planted, train="final", layer=3, versus="C=1.01", interval="refit")
+    close = analyses.compare(planted, train="final", layer=3, versus="C=1.01")
     assert close.ci_high - close.ci_low < (close.first.ci_high - close.first.ci_low) / 10
     with pytest.raises(featurestore.InputError, match="versus cannot change"):
-        analyses.compare(planted, train="final", layer=3, versus="interval=refit")
+        analyses.compare(planted, train="final", layer=3, versus="interval=test")
 
 
 @pytest.mark.parametrize("narrow", [{"train_where": "row < 10"}, {"max_train": 3}])

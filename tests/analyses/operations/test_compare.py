@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from scipy.stats import t
 from support import add
 
 import analyses
@@ -27,7 +28,7 @@ def store(tmp_path_factory):
 def variance(store, groupings, units):
     """Of the difference, by a plain bootstrap of these units."""
     one, other = (
-        analyses.auc(store, train="d", layer=layer, group_by=group_by).scores["score"].to_numpy()
+        analyses.auc(store, train="d", layer=layer, group_by=group_by, bootstrap=0).scores["score"].to_numpy()
         for layer, group_by in enumerate(groupings)
     )
     wins = [
@@ -42,8 +43,16 @@ def variance(store, groupings, units):
     return np.var(first - second)
 
 
+def student(n_groups):
+    """The half width of an interval from so few groups, in the bootstrap's standard deviations."""
+    return t.isf(0.025, n_groups - 1) * (n_groups / (n_groups - 1)) ** 0.5
+
+
 def width(store, groupings, **options):
-    versus, options = f"group_by={groupings[1]}", {"bootstrap": 20_000, **options}
+    versus, options = (
+        f"group_by={groupings[1]}",
+        {"bootstrap": 20_000, "interval": "test", "auc_method": "pooled", **options},
+    )
     result = analyses.compare(store, train="d", layer=[0, 1], group_by=groupings[0], versus=versus, **options)
     assert result.paired == options.get("resample", "groups")
     return result.ci_high - result.ci_low
@@ -52,14 +61,17 @@ def width(store, groupings, **options):
 # The stored groups' names overlap with the topics' numbers, and not with the prefixed ones.
 @pytest.mark.parametrize("groupings", [(None, "topic"), (None, "'t' || topic"), ("topic", "group_id")])
 def test_the_coarser_of_two_nested_groupings_is_resampled(store, groupings):
-    assert width(store, groupings) == pytest.approx(3.92 * variance(store, groupings, TOPIC) ** 0.5, rel=0.08)
+    assert width(store, groupings) == pytest.approx(
+        2 * student(20) * variance(store, groupings, TOPIC) ** 0.5, rel=0.08
+    )
     assert width(store, groupings, resample="rows") < width(store, groupings) / 2
 
 
 def test_crossed_groupings_both_count(store):
     groupings = ("topic", "style")
     topics, styles, cells = (variance(store, groupings, units) for units in (TOPIC, STYLE, ROWS // 2))
-    assert width(store, groupings) == pytest.approx(3.92 * (topics + styles - cells) ** 0.5, rel=0.08)
+    squares = student(20) ** 2 * topics + student(15) ** 2 * styles - 1.96**2 * cells
+    assert width(store, groupings) == pytest.approx(2 * squares**0.5, rel=0.08)
 
 
 def test_without_resamples_there_is_no_interval(store):

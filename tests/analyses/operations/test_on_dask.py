@@ -9,7 +9,7 @@ import pytest
 from store_tools import command, local_s3
 
 import analyses
-from analyses.evaluation.grid import Grid
+from analyses.operations.grid import Grid
 from featurestore import FeatureStoreError
 from featurestore.utils.clusters import dask_client
 
@@ -36,7 +36,7 @@ def test_on_a_folder_and_on_s3(client, planted, operation):
     for place in (planted, "s3://bucket/planted"):
         assert operation(place, **QUESTION, scheduler=client.scheduler.address).cells == alone
     assert any(
-        client.run(lambda: len(importlib.import_module("analyses.evaluation.grid")._on_this_worker)).values()
+        client.run(lambda: len(importlib.import_module("analyses.operations.grid")._on_this_worker)).values()
     )
 
 
@@ -62,7 +62,7 @@ def test_a_matrix_sends_its_probes_once(client, planted, monkeypatch):
 def test_a_killed_worker_changes_nothing(client, planted, tmp_path):
     def arm(marker):
         """The first worker to start on a column dies instead, and takes the probes with it."""
-        grid = importlib.import_module("analyses.evaluation.grid").Grid
+        grid = importlib.import_module("analyses.operations.grid").Grid
         column = grid.column
 
         def deadly(*arguments):
@@ -81,7 +81,7 @@ def test_a_killed_worker_changes_nothing(client, planted, tmp_path):
 
 def test_workers_that_keep_dying_are_explained(client, planted):
     def arm():
-        grid = importlib.import_module("analyses.evaluation.grid").Grid
+        grid = importlib.import_module("analyses.operations.grid").Grid
         grid.cells = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
 
     client.wait_for_workers(2)

@@ -24,12 +24,12 @@ pytestmark = pytest.mark.filterwarnings("ignore::featurestore.FeatureStoreWarnin
 
 @pytest.fixture(scope="module")
 def folds(planted):
-    return analyses.auc(planted, layer=2, train="final").folds
+    return analyses.auc(planted, layer=2, train="final", bootstrap=0).folds
 
 
 def test_sweep(planted, folds):
     table = analyses.sweep(
-        planted, train=["final", "facts"], test=["intermediate", "answer"], layers="1-4"
+        planted, train=["final", "facts"], test=["intermediate", "answer"], layers="1-4", interval="test"
     ).table
     assert len(table) == 16
     for cell in table.to_pylist():
@@ -37,7 +37,9 @@ def test_sweep(planted, folds):
         assert cell["auc"] == pytest.approx(
             oracle.auc(*sides, folds if cell["train"] == "final" else {}), abs=0.002
         )
-    alone = analyses.auc(planted, layer=1, train="final", test="intermediate").table.to_pylist()[0]
+    alone = analyses.auc(
+        planted, layer=1, train="final", test="intermediate", interval="test"
+    ).table.to_pylist()[0]
     assert table.to_pylist()[0] == alone
     assert analyses.sweep(planted, train=["final", "facts"], layers=2).table["test"].to_pylist() == [
         "final",
@@ -62,19 +64,23 @@ def test_sweep_over_models_by_relative_depth(tmp_path):
 
 
 def test_matrix_over_layers(planted, folds):
-    result = analyses.matrix(planted, train="final", test="intermediate", layers="1-4")
+    result = analyses.matrix(planted, bootstrap=0, train="final", test="intermediate", layers="1-4")
     assert len(result.cells) == 16
     for cell in result.cells:
         sides = Side(planted, "final", cell.layer), Side(planted, "intermediate", cell.test_layer)
         assert cell.auc == pytest.approx(oracle.auc(*sides, folds), abs=0.002)
     assert (result.best_diagonal.layer, result.best_diagonal.test_layer) == (2, 2)
     assert {result.best_off_diagonal.layer, result.best_off_diagonal.test_layer} == {2, 3}
-    assert {cell.layer for cell in analyses.matrix(planted, train="final", stride=2).cells} == {0, 2, 4}
+    assert {cell.layer for cell in analyses.matrix(planted, bootstrap=0, train="final", stride=2).cells} == {
+        0,
+        2,
+        4,
+    }
 
 
 def test_matrix_over_slices(planted, folds):
     result = analyses.matrix(
-        planted, over="slices", layer=3, train=["final", "answer"], test=["final", "facts"]
+        planted, bootstrap=0, over="slices", layer=3, train=["final", "answer"], test=["final", "facts"]
     )
     assert [cell.protocol for cell in result.cells] == ["cross-fit", "held-out"] * 2
     for cell in result.cells:
@@ -94,12 +100,16 @@ def test_ensembles(planted, pca):
         "mean": ({"layers": "1-4"}, np.mean([scores(layer) for layer in (1, 2, 3, 4)], axis=0)),
     }
     for method, (options, own) in expected.items():
-        result = analyses.ensemble(planted, train="facts", test="final", method=method, pca=pca, **options)
+        result = analyses.ensemble(
+            planted, bootstrap=0, train="facts", test="final", method=method, pca=pca, **options
+        )
         assert result.scores["score"].to_numpy() == pytest.approx(own, abs=2e-3), method
 
 
 def test_compare_is_paired(planted):
-    result = analyses.compare(planted, train="facts", test="final", layer=3, versus="C=0.5", resample="rows")
+    result = analyses.compare(
+        planted, train="facts", test="final", layer=3, versus="C=0.5", resample="rows", interval="test"
+    )
     first, second = (
         analyses.auc(planted, train="facts", test="final", layer=3, C=C).scores for C in (1, 0.5)
     )
@@ -120,7 +130,7 @@ def test_compare_by_groups_and_unpaired(planted):
     )
     assert grouped.paired == "groups"
     assert grouped.ci_low > 0.25
-    apart = analyses.compare(planted, train="intermediate", test=["final", "facts"], layer=3)
+    apart = analyses.compare(planted, train="intermediate", test=["final", "facts"], layer=3, interval="test")
     widths = [cell.ci_high - cell.ci_low for cell in (apart.first, apart.second)]
     assert apart.paired == "no"
     assert apart.ci_high - apart.ci_low == pytest.approx(np.hypot(*widths), rel=0.1)
@@ -129,13 +139,18 @@ def test_compare_by_groups_and_unpaired(planted):
 
 
 def test_controls_on_signal_and_on_noise(planted):
-    found = analyses.controls(planted, train="final", test="intermediate", layer=2, shuffles=39)
+    found = analyses.controls(
+        planted, train="final", test="intermediate", layer=2, shuffles=39, interval="test"
+    )
     by_name = {control.control: control for control in found.controls}
     assert by_name["shuffled labels"].p_value == 1 / 40
     assert by_name["random direction"].p_value < 0.02
-    assert [control.auc for control in found.controls] == pytest.approx([0.5] * 3, abs=0.08)
+    assert [control.auc for control in found.controls] == pytest.approx([0.5] * 4, abs=0.08)
     assert by_name["text only"].lead_low > 0.3
-    assert analyses.controls(planted, train="final", layer=1, shuffles=39).controls[0].p_value > 0.05
+    assert (
+        analyses.controls(planted, train="final", layer=1, shuffles=39, interval="test").controls[0].p_value
+        > 0.05
+    )
 
 
 def test_the_baselines_see_text_and_confidence(tmp_path):
@@ -152,13 +167,14 @@ def test_the_baselines_see_text_and_confidence(tmp_path):
     add(store, "told", hidden, logprob=logprobs, **shared)
     add(store, "later", hidden, char_end=[8] * 100, **shared)  # the telling word comes after the read point
     told, later = (
-        analyses.controls(store, train=name, layer=0, shuffles=1).controls for name in ("told", "later")
+        analyses.controls(store, train=name, layer=0, shuffles=1, bootstrap=0, auc_method="pooled").controls
+        for name in ("told", "later")
     )
-    assert [(c.control, c.auc) for c in told[2:]] == [
+    assert [(c.control, c.auc) for c in told[2::2]] == [
         ("text only", 1.0),
         ("model confidence", pytest.approx(roc_auc_score(labels, -logprobs))),
     ]
-    assert [(c.control, c.auc) for c in later[2:]] == [("text only", 0.5)]
+    assert [(c.control, c.auc) for c in later[2:]] == [("text only", 0.5), ("length", 0.5)]
 
 
 def test_shuffles_keep_the_structure_of_groups(planted):
@@ -196,8 +212,9 @@ QUESTIONS = {
 
 @pytest.mark.parametrize("name", QUESTIONS)
 def test_the_shell_json_and_figures_agree_with_python(planted, name, tmp_path):
-    result, flags = getattr(analyses, name)(planted, **QUESTIONS[name]), []
-    for option, value in QUESTIONS[name].items():
+    asked = QUESTIONS[name] | {"interval": "test"}
+    result, flags = getattr(analyses, name)(planted, **asked), []
+    for option, value in asked.items():
         for item in value if isinstance(value, list) else [value]:
             flags += [f"--{option}"] if item is True else [f"--{option}", item]
     done = command(
@@ -244,3 +261,18 @@ def test_a_figure_as_a_page_holds_its_own_scripts(planted, tmp_path):
 def test_versus_refuses_two_values_for_one_option(planted):
     with pytest.raises(featurestore.InputError, match="C twice"):
         analyses.compare(planted, train="facts", layer=2, versus=["C=0.1", "C=10"])
+
+
+@pytest.mark.parametrize("sequence", [list, tuple])
+def test_a_list_means_what_commas_do(planted, sequence):
+    texts = {
+        "train": "final,facts",
+        "test": "answer,intermediate",
+        "dataset": "chains,facts",
+        "flip": "chains,facts",
+    }
+    lists = {option: sequence(text.split(",")) for option, text in texts.items()}
+    from_text, from_list = (analyses.auc(planted, layer=2, bootstrap=0, **asked) for asked in (texts, lists))
+    assert from_list.to_dict() == from_text.to_dict()
+    swept = analyses.sweep(planted, train=[lists["train"], "facts"], layers=[2], bootstrap=0)
+    assert [cell.train for cell in swept.cells] == ["final,facts", "facts"]

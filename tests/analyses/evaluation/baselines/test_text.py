@@ -10,7 +10,7 @@ from support import add
 
 import featurestore
 from analyses.data.ngrams import Contexts, character_changes, word_changes
-from analyses.evaluation.baselines.text import TextBaseline
+from analyses.evaluation.baselines.text import Text
 from analyses.evaluation.experiment import Experiment
 from analyses.utils.execution import Execution
 from featurestore.query import AucQuery
@@ -26,7 +26,7 @@ def experiment_on(path, texts, ends, labels, chains):
 
 
 def text_scores(experiment):
-    return experiment.pair.gathered(TextBaseline.of(experiment.engine, experiment.pair).scores)
+    return experiment.pair.gathered(Text(experiment).scores)
 
 
 def last_line(text):

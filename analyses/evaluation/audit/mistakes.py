@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from analyses.data.examples import Examples
+from analyses.evaluation.texts import ending, texts_read
 from analyses.utils.arrays import Array
 
 _MOST_BINS = 10
@@ -36,24 +37,20 @@ def worst(
     """The positives with the lowest scores and the negatives with the highest, with the end of the text read."""
     order = np.argsort(scores, kind="stable")
     places = np.append(order[labels[order] == 1][:_WORST], order[labels[order] == 0][::-1][:_WORST])
-    found = []
-    for place, facts in zip(places, examples.meta.take(rows[places]).to_pylist(), strict=True):
-        chains = examples.snapshot.chains(examples.datasets[examples.dataset_index[rows[place]]])
-        prompt = chains["prompt"][chains["chain_id"].index(facts["chain_id"]).as_py()].as_py()
-        text, extra = prompt and prompt[: facts["char_end"]], json.loads(facts["extra"] or "{}")
-        if text and len(text) > _SHOWN_CHARACTERS:
-            text = "…" + text[-_SHOWN_CHARACTERS:]
-        found.append(
-            {
-                "dataset": facts["dataset"],
-                "row": facts["row"],
-                "label": int(labels[place]),
-                "probability": float(probabilities[place]),
-                "text": text,
-                **{
-                    key: None if extra.get(key) is None else str(extra[key])
-                    for key in ("response_text", "reference")
-                },
-            }
-        )
-    return found
+    metas, texts = examples.meta.take(rows[places]).to_pylist(), texts_read(examples, rows[places])
+    return [
+        {
+            "dataset": meta["dataset"],
+            "row": meta["row"],
+            "label": int(labels[place]),
+            "probability": float(probabilities[place]),
+            "text": ending(text, _SHOWN_CHARACTERS),
+            **{key: _field(meta, key) for key in ("response_text", "reference")},
+        }
+        for place, meta, text in zip(places, metas, texts, strict=True)
+    ]
+
+
+def _field(meta: dict[str, Any], key: str) -> str | None:
+    value = json.loads(meta["extra"] or "{}").get(key)
+    return None if value is None else str(value)
