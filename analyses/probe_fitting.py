@@ -12,7 +12,7 @@ from analyses.data.kept_tokens import kept_tokens
 from analyses.data.splits import HELD_OUT, Fit, Subset
 from analyses.evaluation.engine import Probes
 from analyses.evaluation.experiment import Experiment
-from analyses.evaluation.metrics import AUC, Sample, all_metrics
+from analyses.evaluation.metrics import AUC, all_metrics
 from analyses.evaluation.monitoring import Scored, flag_metrics
 from analyses.evaluation.thresholds import fit_calibration, fit_threshold
 from analyses.operations.recording import answered
@@ -135,7 +135,7 @@ def _cross_fitted(
     """The fields that `auc` or `evaluate` gives for the slice. It is one more look at that, so it is recorded."""
     evaluator, pair, is_binary = experiment.evaluator, experiment.pair, asked.task == "binary"
     scores = [experiment.engine.scores(features, each, probes)[0] for each in evaluator.pairs]
-    samples = [Sample(evaluator.pooled(each), evaluator.labels, evaluator.units) for each in scores]
+    samples = [evaluator.sample(each, evaluator.units) for each in scores]
     more = all_metrics(evaluator.target, samples, asked.bootstrap, asked.seed, experiment.question.interval)
     metrics = {name: value.model_dump() for name, value in more["metrics"].items()}
     if is_binary:
@@ -143,7 +143,8 @@ def _cross_fitted(
     else:
         metrics = {name: value | {"chance": more["chance_levels"][name]} for name, value in metrics.items()}
     if asked.per == "chain" and not asked.scores_chains:
-        metrics["step_auc"] = {"value": AUC.of(scores[0], experiment.examples.target.values[pair.rows])}
+        labels = experiment.examples.target.values[pair.rows]
+        metrics["step_auc"] = {"value": AUC.of(scores[0], labels, pair.folds)}
     result = experiment.result(
         scores, asked.layer, chosen_C=experiment.chosen_C(probes), **({} if is_binary else more)
     )

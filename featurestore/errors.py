@@ -71,7 +71,6 @@ class WarningCode(StrEnum):
     BASELINE_REVERSED = auto()
     FOLDS_DISAGREE = auto()
     UNLABELLED_ROWS_NOT_POOLED = auto()
-    LENGTH_PREDICTS_LABEL = auto()
     NOT_ABOVE_CHANCE = auto()
     MODEL_HARDLY_ANSWERS = auto()
     NOT_CONVERGED = auto()

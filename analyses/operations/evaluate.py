@@ -18,6 +18,7 @@ from featurestore.catalog.snapshot import Snapshot
 from featurestore.errors import Caution, InputError, WarningCode
 from featurestore.query import AucQuery, EnsembleQuery
 
+_FEW_ABOVE = 10
 _OF_RAW_SCORES = ("accuracy", "brier")  # the other binary metrics only rank the rows
 
 
@@ -66,10 +67,15 @@ def _binary_metrics(
         cautions.append(Caution(WarningCode.FOLDS_DISAGREE, message))
         ranked = list(map(_standardised, samples))
     reference = ranked[0].control or ranked[0]
-    if not len(negatives := reference.scores[reference.labels == 0]):
+    if not (n_negatives := (reference.labels == 0).sum()):
         raise InputError(f"The control slice {query.control!r} has no negatives. Choose one with label 0.")
-    for fpr in metrics.FALSE_POSITIVE_RATES:
-        cautions += metrics.few_above(negatives, fpr, query.control or experiment.pair.test.name)
+    if rough := [fpr for fpr in metrics.FALSE_POSITIVE_RATES if fpr * n_negatives < _FEW_ABOVE]:
+        message = (
+            f"Fewer than {_FEW_ABOVE} of the {n_negatives} negatives of {query.control or experiment.pair.test.name} "
+            f"lie above the threshold for a false-positive rate of {max(rough):.0%}, so the TPR there is rough. "
+            f"It takes about {_FEW_ABOVE / max(rough):.0f} negatives."
+        )
+        cautions.append(Caution(WarningCode.FEW_NEGATIVES, message))
     estimates = {}
     for metric in metrics.EXTRA["binary"]:
         whole, *halves = samples if metric.name in _OF_RAW_SCORES else ranked

@@ -16,7 +16,6 @@ from analyses.utils.arrays import Array
 from featurestore.errors import Caution, WarningCode
 
 FALSE_POSITIVE_RATES = (0.01, 0.05)
-_FEW_ABOVE = 10
 
 
 @dataclass(frozen=True)
@@ -121,21 +120,3 @@ def all_metrics(
         "chance_levels": {metric.name: metric.chance_for(sample.labels) for metric in all_of(target)},
         "confusion": classes.confusion(sample).tolist() if target.kind == "classes" else None,
     }
-
-
-def allowed_above(n_negatives: int, fpr: float) -> int:
-    return min(int(fpr * n_negatives + 1e-9), n_negatives - 1)
-
-
-def threshold(negatives: Array, fpr: float) -> float:
-    """The lowest score above which lie at most `fpr` of the negatives."""
-    return float(np.sort(negatives)[::-1][allowed_above(len(negatives), fpr)])
-
-
-def few_above(negatives: Array, fpr: float, name: str) -> list[Caution]:
-    above = int((negatives > threshold(negatives, fpr)).sum())
-    message = (
-        f"Just {above} of the {len(negatives)} negatives of {name} lie above the threshold for a false-positive "
-        f"rate of {100 * fpr:g}%, so it is rough. It takes about {_FEW_ABOVE / fpr:.0f} negatives."
-    )
-    return [Caution(WarningCode.FEW_NEGATIVES, message)] if above < _FEW_ABOVE else []
