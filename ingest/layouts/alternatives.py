@@ -6,7 +6,7 @@ import re
 import string
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from functools import partial
 from itertools import takewhile
 from typing import Any
 
@@ -15,8 +15,8 @@ from ingest.layouts.columns import columns_named
 from ingest.layouts.messages import holds_messages
 from ingest.readers import names
 from ingest.readers.ambiguity import Ambiguity
-from ingest.readers.cells import RowError, as_list, brief, is_empty, parse_nested
-from ingest.readers.table import Column, Row, Table
+from ingest.readers.cells import RowError, as_list, brief, is_empty, nested_or_text, parse_nested
+from ingest.readers.table import Column, Row, Table, survey
 
 Choices = dict[str, Any]  # a row's choices, in order, by their keys
 
@@ -33,7 +33,8 @@ def find_choices(table: Table, named: str | Sequence[str] | None = None) -> list
     if named:
         return [] if named == "none" else columns_named(table, named, "--choices")
     for column in filter(None, (table.usual([[name]]) for name in names.flat(names.CHOICES))):
-        if any(_is_list_of_choices(row, column) for row in table.some_rows()):
+        rows = survey(partial(choices_of, columns=[column]), table.some_rows())
+        if any(all(isinstance(choice, str | int) for choice in choices.values()) for choices in rows):
             return [column]
     free = [key for key in table.columns if key not in table.ignored]
     for stem in (match[1] for key in free if (match := _CHOICE_COLUMN.fullmatch(key))):
@@ -44,22 +45,12 @@ def find_choices(table: Table, named: str | Sequence[str] | None = None) -> list
     return []
 
 
-def _is_list_of_choices(row: Row, column: Column) -> bool:
-    try:
-        return all(isinstance(choice, str | int) for choice in choices_of(row, [column]).values())
-    except RowError:
-        return False
-
-
 def marks_among(table: Table, columns: list[Column]) -> Column | None:
     """Return where an object of choices itself marks the right ones with 1, as TruthfulQA's does."""
-    with suppress(RowError):
-        cell = parse_nested(table.first(columns[0])) if len(columns) == 1 else None
-        if isinstance(cell, dict) and "choices" in cell and "labels" in cell:
-            return Column(columns[0].key, (*columns[0].path, "labels"))
-        if _is_marked(cell):
-            return columns[0]
-    return None
+    cell = nested_or_text(table.first(columns[0]))
+    if isinstance(cell, dict) and "choices" in cell and "labels" in cell:
+        return Column(columns[0].key, (*columns[0].path, "labels"))
+    return columns[0] if _is_marked(cell) else None
 
 
 def _is_marked(cell: Any) -> bool:
@@ -134,7 +125,7 @@ def _among(value: Any, spellings: Iterable[Any]) -> list[int]:
 
 def _marked(value: Any, choices: Choices) -> list[int]:
     """From a list or an object with 1 for each right choice and 0 for the others."""
-    marks = parse_nested(value)
+    marks = nested_or_text(value)
     if isinstance(marks, dict):
         marks = [mark for mark in marks.values() if mark is not None]
     if not isinstance(marks, list) or len(marks) != len(choices):
@@ -168,27 +159,22 @@ def way_of_naming(table: Table, columns: list[Column], label: Column, choice_by:
     n_fitting: Counter[str] = Counter()
     named: dict[str, int] = {}  # for each way, a hash of the choices that it names
     has_keys = is_like_choices = False
-    for row in table.rows:
-        with suppress(RowError):
-            if is_empty(value := label.of(row)):
-                continue
-            choices = choices_of(row, columns)
-            has_keys |= next(iter(choices)) != "0"
-            is_like_choices |= type(value) in map(type, choices.values())
-            for way, find in WAYS.items():
-                places = find(value, choices)
-                n_fitting[way] += bool(places)
-                named[way] = hash((named.get(way, 0), *places))
+    labelled = (row for row in table.rows if not is_empty(label.of(row)))
+    for value, choices in survey(lambda row: (label.of(row), choices_of(row, columns)), labelled):
+        has_keys |= next(iter(choices)) != "0"
+        is_like_choices |= type(value) in map(type, choices.values())
+        for way, find in WAYS.items():
+            places = find(value, choices)
+            n_fitting[way] += bool(places)
+            named[way] = hash((named.get(way, 0), *places))
     best = [way for way in WAYS if n_fitting[way] == max(n_fitting.values(), default=0)]
-    if not (has_keys and "key" in best):  # a list's keys are its indices
-        rivals = [way for way in best if way != "key"]
-    else:
-        rivals = [way for way in best if way in ("key", "text")]
+    # Keys that the file gives outweigh any index or letter. A list's keys are only its indices.
+    is_keyed = has_keys and "key" in best
+    rivals = [way for way in best if (way in ("key", "text") if is_keyed else way != "key")]
     if not is_like_choices:  # a number among texts is an index, even where a text spells it
         rivals = [way for way in rivals if way != "text"] or rivals
     if len({named.get(way) for way in rivals}) > 1:
-        if "index from 1" in rivals:  # which is likelier, as no index is 0
-            rivals.sort(key=lambda way: way != "index from 1")
+        rivals.sort(key=lambda way: way != "index from 1")  # which is likelier, if no index is 0
         raise Ambiguity(
             f"{label} may give the {' or the '.join(rivals)} of the right choice, and they differ.",
             *({"choice_by": _CHOICE_BY[way]} for way in rivals),

@@ -18,7 +18,7 @@ from ingest.layouts.sampling import ChatQuestions, group_of
 from ingest.options import ReadOptions
 from ingest.readers import limits, names
 from ingest.readers.cells import RowError, as_name, as_text, is_empty
-from ingest.readers.table import Column, Row, Table
+from ingest.readers.table import Column, Row, Table, survey
 
 # A row's chain, or its alternatives, each with an id that tells it from the others. All share a group, which is
 # theirs to set. It may be called twice on a row.
@@ -89,7 +89,7 @@ class Assembly:
 
     def _chains(self, make: Maker) -> Iterator[Chain]:
         rows, surveyed = self.table.rows, self.table.some_rows()
-        questions = ChatQuestions(chain.messages for chain in _made(make, surveyed))
+        questions = ChatQuestions(survey(lambda row: _listed(make(row))[0].messages, surveyed))
         rows.reverse()
         while rows:
             row = rows.pop()
@@ -202,15 +202,6 @@ def bad_rows(table: Table) -> list[BadRow]:
 
 def _listed(made: Chain | list[Chain]) -> list[Chain]:
     return made if isinstance(made, list) else [made]
-
-
-def _made(make: Maker, rows: Sequence[Row]) -> Iterator[Chain]:
-    """The first chain of each row that is not bad."""
-    for row in rows:
-        try:
-            yield _listed(make(row))[0]
-        except RowError:
-            continue
 
 
 def _chat_column(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -24,7 +23,7 @@ from ingest.layouts.sampling import group_of
 from ingest.options import ReadOptions
 from ingest.readers import names
 from ingest.readers.ambiguity import Ambiguity
-from ingest.readers.cells import RowError, as_integer, as_list, as_text, is_empty, parse_nested
+from ingest.readers.cells import RowError, as_integer, as_list, as_text, is_empty, nested_or_text
 from ingest.readers.table import Column, Row, Table
 from ingest.readers.templates import fill
 
@@ -36,16 +35,10 @@ class Content(NamedTuple):
     chain: Callable[[Row], Chain]
 
 
-def text_lost() -> InputError:
-    return InputError("--template has no {text} field, so the text would be lost. Add {text} to it.")
-
-
 def find_content(table: Table, options: ReadOptions) -> Content:
     """Return a text, messages or token ids. A row uses the first of those columns that it fills."""
     if template_is_text(options):
         fields, template = template_columns(table, options), options.template or ""
-        if options.text or not fields:
-            raise text_lost()
         table.notes.append("The text is the filled template.")
         return Content([], lambda row: _text(fill(template, "", template_values(fields, row))[0]))
     messages, input_ids = list_column(table, names.MESSAGES), list_column(table, names.INPUT_IDS)
@@ -105,9 +98,7 @@ def _token_ids(value: Any) -> Chain:
 
 def _maker_for(column: Column, written: Any) -> Callable[[Any], Chain]:
     """What one column holds, going by its first value."""
-    first = written
-    with suppress(RowError):
-        first = parse_nested(written)
+    first = nested_or_text(written)
     item = first[0] if isinstance(first, list) and first else None
     is_ids = isinstance(item, int) and (
         written is first or column.key == "input_ids"
@@ -124,8 +115,6 @@ class Prompts:
 
     @classmethod
     def of(cls, table: Table, options: ReadOptions) -> Prompts:
-        if template_is_text(options):
-            raise text_lost()
         column = None if is_none(options.text) else table.find(options.text, names.PROMPT, "--text")
         return cls(column, column in template_columns(table, options).values())
 

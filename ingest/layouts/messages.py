@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import json
 import re
-from contextlib import suppress
 from typing import Any
 
 from ingest.readers import names
-from ingest.readers.cells import RowError, as_list, brief, is_empty, keyword, parse_nested
+from ingest.readers.cells import RowError, as_list, brief, is_empty, keyword, nested_or_text, parse_nested
 
 Message = dict[str, Any]
 
@@ -38,8 +37,7 @@ def usual_role(role: str) -> str:
 
 
 def holds_messages(value: Any) -> bool:
-    with suppress(RowError):
-        value = parse_nested(value)
+    value = nested_or_text(value)
     item = value[0] if isinstance(value, list) and value else value
     return isinstance(item, dict) and ("role" in item or "from" in item)
 

@@ -13,6 +13,7 @@ from featurestore.errors import InputError
 from ingest.layouts import unread
 from ingest.layouts.assembly import Assembly, Reading
 from ingest.layouts.chains import Source, refuse
+from ingest.layouts.columns import template_columns, template_is_text
 from ingest.layouts.kinds import contrasts, spans, statements, steps
 from ingest.options import FileOptions, ReadOptions
 from ingest.readers import names
@@ -55,6 +56,10 @@ def read_rows(table: Table, options: ReadOptions, labels_required: bool) -> Sour
     def source_of(options: ReadOptions) -> Source:
         is_optional = not (labels_required or options.label or options.positive)
         reading = _labelled_if_usable(table, options) if is_optional else _reading(table, options)
+        if template_is_text(options) and (
+            reading.columns or options.text or not template_columns(table, options)
+        ):
+            raise InputError("--template has no {text} field, so the text would be lost. Add {text} to it.")
         unread.check(table, options, reading, takes_template=labels_required)
         assembly = Assembly(table, options, [*reading.columns, reading.label], chain_file=reading.has_spans)
         source = assembly.source(reading.kind, assembly.chains(reading.make), reading.label_means)

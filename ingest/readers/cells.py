@@ -132,6 +132,14 @@ def parse_nested(value: Any) -> Any:
         return _printed(value)
 
 
+def nested_or_text(value: Any) -> Any:
+    """The same, to see what a column holds. A list that is damaged stays text, until its row is read."""
+    try:
+        return parse_nested(value)
+    except RowError:
+        return value
+
+
 def _printed(text: str) -> Any:
     """What pandas and `datasets` write to CSV for a list."""
     try:

@@ -17,10 +17,9 @@ from typing import IO, Any
 from featurestore.errors import InputError, NotFoundError, suggestion
 from ingest.options import FileOptions
 from ingest.readers import limits
-from ingest.readers.arrow import read_parquet
 from ingest.readers.delimited import read_delimited
+from ingest.readers.frames import read_memory, read_parquet
 from ingest.readers.json_records import read_json
-from ingest.readers.memory import read_memory
 from ingest.readers.names import several
 from ingest.readers.table import Sampler, Table
 from ingest.readers.text import head, lines, too_long

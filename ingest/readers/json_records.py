@@ -15,7 +15,7 @@ import ijson
 from featurestore.errors import FeatureStoreError, InputError, LimitError
 from ingest.readers import limits, names
 from ingest.readers.cells import RowError, too_deep
-from ingest.readers.memory import column_records
+from ingest.readers.frames import column_records
 from ingest.readers.table import Table
 from ingest.readers.text import head, lines, too_long
 

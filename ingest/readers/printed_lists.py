@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 import ast
-import io
-import tokenize
+import re
 from typing import Any
 
-_LAYOUT = {tokenize.NL, tokenize.NEWLINE, tokenize.INDENT, tokenize.DEDENT, tokenize.ENDMARKER}
-_ATOMS = {tokenize.STRING, tokenize.NUMBER, tokenize.NAME}
-_WORDS = {"nan": None, "np.nan": None, "np.True_": True, "np.False_": False}
-_SCALARS = ("np.int", "np.uint", "np.float", "np.str_")
+_STRING = re.compile(r"""'(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+\"""")
+# NumPy's spellings and their literals, in a text whose strings are each replaced by $.
+_AS_LITERAL = {
+    r",\s*(dtype=\w+|shape=\([\d, ]*\))": "",
+    r",\s*dtype=\$": "#$\n",  # a comment, so that the strings keep their order
+    r"\b(array|list|np\.(u?int|float)\d*|np\.str_)\(": "(",
+    r"\b(np\.)?nan\b": "None",
+    r"\bnp\.(True|False)_": r"\1",
+    r"(?<=[\w$.\])}])\s+(?=[\w$.\[({-])": ";",  # between items that have no comma
+}
+_INNERMOST = re.compile(r"[\[({][^\[\](){}]*[\])}]")
 
 
 class ElidedError(ValueError):
@@ -18,66 +24,23 @@ class ElidedError(ValueError):
 
 
 def parse(text: str) -> tuple[Any, bool]:
-    """The value, and whether NumPy printed any of it. Nothing is run. Other text is a ValueError."""
+    """Return the value, and whether NumPy printed any of it. Nothing is run. Other text is a ValueError."""
+    outline = printed = _STRING.sub("$", text.strip())
+    if re.search("[$;#]", _STRING.sub("", text)):
+        raise ValueError("it has a sign that no list has")
+    for pattern, literal in _AS_LITERAL.items():
+        outline = re.sub(pattern, literal, outline)
+    strings = iter(_STRING.findall(text))
     try:
-        source, lacked_commas = _with_commas(text.strip())
-        unwrapper = _Unwrapper()
-        value = ast.literal_eval(unwrapper.visit(ast.parse(source, mode="eval")))
-    except (TypeError, SyntaxError, RecursionError, MemoryError, tokenize.TokenError) as error:
+        value = ast.literal_eval(re.sub(r"\$", lambda _: next(strings), outline.replace(";", ",")))
+    except (TypeError, SyntaxError, RecursionError, MemoryError) as error:
         raise ValueError(str(error)) from None
-    if unwrapper.is_elided:
+    if "..." in outline:
         raise ElidedError
-    return value, lacked_commas or unwrapper.has_array
-
-
-def _with_commas(text: str) -> tuple[str, bool]:
-    """The text with a comma between a list's items, and whether any was missing.
-
-    Python would join neighbouring strings into one, and subtract in `[1 -1]`. A list that has only some of its
-    commas may mean either, and is refused.
-    """
-    words: list[str] = []
-    brackets: list[set[str]] = []  # for each that is open: itself, and what has parted its items
-    lacked_commas = after_item = False
-    for token in tokenize.generate_tokens(io.StringIO(text).readline):
-        if token.type in _LAYOUT:
-            continue
-        word, is_atom = token.string, token.type in _ATOMS or token.string == "..."
-        if after_item and (is_atom or word in ("[", "{", "-") or (word == "(" and words[-1] == ")")):
-            if not brackets or "[" not in brackets[-1]:
-                raise ValueError("two values outside a list have no comma between them")
-            brackets[-1].add(" ")
-            words.append(",")
-            lacked_commas = True
-        if word in ("[", "{", "("):
-            brackets.append({word})
-        elif word == "," and brackets:
-            brackets[-1].add(",")
-        elif word in ("]", "}", ")") and brackets and brackets.pop() >= {",", " "}:
-            raise ValueError("a list has only some of its commas")
-        words.append(word)
-        after_item = is_atom or word in ("]", "}", ")")
-    return " ".join(words), lacked_commas
-
-
-class _Unwrapper(ast.NodeTransformer):
-    """Leaves only the literal of `array([1], dtype=int32)`, `list([1])` or `np.int64(1)`."""
-
-    has_array = is_elided = False
-
-    def visit_Call(self, node: ast.Call) -> Any:
-        name = ast.unparse(node.func)
-        if len(node.args) != 1 or not (name in ("array", "list") or name.startswith(_SCALARS)):
-            return node
-        self.has_array |= name == "array"
-        return self.visit(node.args[0])
-
-    def visit_Name(self, node: ast.Name | ast.Attribute) -> Any:
-        return ast.Constant(_WORDS[word]) if (word := ast.unparse(node)) in _WORDS else node
-
-    def visit_Attribute(self, node: ast.Attribute) -> Any:
-        return self.visit_Name(node)
-
-    def visit_Constant(self, node: ast.Constant) -> Any:
-        self.is_elided |= node.value is ...
-        return node
+    # Python would join neighbouring strings, so where only some commas are missing it may mean either.
+    rest = outline
+    while ";" in rest and (brackets := _INNERMOST.findall(rest)):
+        if any(";" in inner and ("," in inner or inner[0] != "[") for inner in brackets):
+            raise ValueError("it has only some of its commas")
+        rest = _INNERMOST.sub("$", rest)
+    return value, ";" in outline or "array(" in printed

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from sys import getsizeof, intern
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from featurestore.errors import InputError, listing, suggestion
 from ingest.readers import limits
 from ingest.readers.ambiguity import Ambiguity
-from ingest.readers.cells import RowError, brief, clean, is_empty, parse_nested
+from ingest.readers.cells import RowError, brief, clean, is_empty, nested_or_text
 from ingest.readers.names import Tiers, normal, several
 from ingest.readers.spill import Spill, Spilled
 
@@ -20,12 +21,20 @@ _UNNAMED = re.compile(r"|unnamed:_\d+|__index_level_\d+__")
 _ROW_BYTES = 180  # a Row and its numbers, apart from its cells
 
 Sampler = Callable[[Iterable[Any]], list[Any]]  # of what the rows become
+Value = TypeVar("Value")
 
 
 class Row(NamedTuple):
     number: int  # among the data rows, from 1; bad rows count, so correcting one renumbers nothing
     line: int
     cells: Mapping[str, Any]
+
+
+def survey(read: Callable[[Row], Value], rows: Iterable[Row]) -> Iterator[Value]:
+    """Yield what `read` gives for each row that is not bad. Those are reported later, when they become chains."""
+    for row in rows:
+        with suppress(RowError):
+            yield read(row)
 
 
 @dataclass(frozen=True)
@@ -59,10 +68,7 @@ class Column:
 
 def _child(value: Any, part: str) -> Any:
     """A field of an object, an item of a list, or that field of each of a list's items."""
-    try:
-        value = parse_nested(value)
-    except RowError:
-        return None
+    value = nested_or_text(value)
     if isinstance(value, dict):
         if part in value:
             return value[part]
@@ -108,25 +114,22 @@ class Table:
 
     def load(self, records: Iterable[tuple[int, Any]]) -> None:
         """Take `(line, record)` pairs. A record is a mapping, or the RowError met in parsing it."""
-        seen: dict[str, None] = {}
-        number = 0
+        shapes: dict[tuple[str, ...], None] = {}
         for line, record in records:
+            number = len(self.rows) + len(self.bad) + 1
+            limits.check_rows(number, self.title)
             try:
                 if isinstance(record, RowError):
                     raise record
                 if not isinstance(record, dict | Mapping):
                     raise RowError(f"it is {brief(clean(record))}, not an object with named fields")
                 cells = {intern(clean(str(key))): clean(value, 1) for key, value in record.items()}
+                if not all(map(is_empty, cells.values())):
+                    shapes[tuple(cells)] = None
+                    self.rows.append(Row(number, line, self._held(cells)))
             except RowError as error:
                 self.bad.append((line, str(error)))
-            else:
-                if all(map(is_empty, cells.values())):
-                    continue
-                seen.update(dict.fromkeys(cells))
-                self.rows.append(Row(number + 1, line, self._held(cells)))
-            number += 1
-            limits.check_rows(number, self.title)
-        self._name_columns(list(seen))
+        self._name_columns(shapes)
 
     def _held(self, cells: dict[str, Any]) -> dict[str, Any]:
         """Count a row against the limits. Past some size, a sampled table keeps its long values on disk."""
@@ -138,30 +141,23 @@ class Table:
         limits.check_memory(self._memory, self.title, limits.SPLIT if self.sampler else limits.SAMPLE)
         return cells
 
-    def _name_columns(self, written: list[str]) -> None:
-        """Give columns their normal names, unless two of one row would then share one."""
-        uses = Counter(map(normal, written))
-        rivals = {key: normal(key) for key in written if uses[normal(key)] > 1}
-        clashes: set[str] = set()
-        for row in self.rows if rivals else ():
-            here = Counter(rivals[key] for key in row.cells if key in rivals)
-            clashes.update(name for name, count in here.items() if count > 1)
+    def _name_columns(self, shapes: Collection[tuple[str, ...]]) -> None:
+        """Give columns their normal names, unless two of one row would then share one. `shapes` are rows' keys."""
+        clashes = {name for keys in shapes for name, count in Counter(map(normal, keys)).items() if count > 1}
+        written = list(dict.fromkeys(key for keys in shapes for key in keys))
         names: dict[str, str] = {}
         for place, key in enumerate(written, 1):
             if not _UNNAMED.fullmatch(normal(key)):
                 names[key] = key if normal(key) in clashes else normal(key)
-            elif not all(_is_row_index(row.cells.get(key)) for row in self.rows):
-                names[key] = f"unnamed_{place}"
-            else:
-                self.notes.append(f"Left out column {place}, which has no name and only row numbers.")
+            elif not all(re.fullmatch(r"\s*\d*\s*", str(row.cells.get(key) or "")) for row in self.rows):
+                names[key] = f"unnamed_{place}"  # and one with only row numbers is left out
         self.columns = list(dict.fromkeys(names.values()))
-        if self.columns == written:
-            return
-        for index, row in enumerate(self.rows):
-            cells = {names[key]: value for key, value in row.cells.items() if key in names}
-            self.rows[index] = Row(row.number, row.line, cells)
-        if changed := [f"{key!r} as {name}" for key, name in names.items() if key.strip() != name]:
-            self.notes.append(f"Column names: {listing(changed, 8)}.")
+        if self.columns != written:
+            self.notes.append(f"The columns are read as {listing(self.columns)}.")
+            for index, (number, line, cells) in enumerate(self.rows):
+                self.rows[index] = Row(
+                    number, line, {names[key]: cells[key] for key in cells if key in names}
+                )
 
     def _key(self, name: str) -> str | None:
         if normal(name) in self.repeated:
@@ -184,6 +180,10 @@ class Table:
 
     def ignore(self, given: str | Sequence[str] | None) -> None:
         self.ignored = {self.named(name, "--ignore").dotted for name in several(given)}
+
+    def ignoring(self, *columns: Column) -> dict[str, Any]:
+        """The option that ignores these columns too."""
+        return {"ignore": [*sorted(self.ignored), *(column.dotted for column in columns)]}
 
     def fields(self) -> list[Column]:
         """The columns that are not ignored, and the fields of those that hold objects."""
@@ -222,7 +222,3 @@ class Table:
         return Ambiguity(
             f"{self.title} has no {what} column by a usual name. It has: {columns}. {remedy}", *readings
         )
-
-
-def _is_row_index(value: Any) -> bool:
-    return is_empty(value) or str(value).strip().isdigit()

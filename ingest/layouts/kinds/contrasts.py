@@ -51,13 +51,12 @@ def _read_pairs(table: Table, options: ReadOptions) -> Reading | None:
         raise InputError("--pair labels its two columns 0 and 1. Leave out --label.")
     label = None if options.label else table.usual(names.LABEL)
     if label and label not in columns:
-        both, ignored = [column.dotted for column in columns], sorted(table.ignored)
         raise Ambiguity(
             f"{columns[0]} may be right in every row, or {label} may say which of the two is (then leave out any "
             "--pair), or judge the prompt.",
-            {"ignore": [*ignored, label.key]},
-            {"choices": both, "choice_by": "index0"},
-            {"ignore": [*ignored, *both]},
+            table.ignoring(label),
+            {"choices": [column.dotted for column in columns], "choice_by": "index0"},
+            table.ignoring(*columns),
         )
     prompts = Prompts.of(table, options)
     if prompts.column in columns:
@@ -99,11 +98,10 @@ def _are_read(table: Table, options: ReadOptions, columns: list[Column]) -> bool
         return True
     if any(column not in (label, *columns) for column in answer_columns(table)):
         return False
-    keys = [column.key for column in columns]
     raise Ambiguity(
         f"{label} may be the index of the right choice in {listing(columns)}, or judge the question.",
-        {"choices": keys},
-        {"ignore": [*sorted(table.ignored), *keys]},
+        {"choices": [column.key for column in columns]},
+        table.ignoring(*columns),
     )
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any
 
 from featurestore.utils.labels import identifier
@@ -59,12 +58,11 @@ def as_object(item: Any) -> Item:
     return item if isinstance(item, dict) else {"text": item} if isinstance(item, str) else {}
 
 
-def holds_spans(value: Any) -> bool:
-    """Whether a cell plainly has spans: objects with offsets."""
-    with suppress(RowError):
-        items = [item for item in span_items(value, "") if isinstance(item, dict)]
-        return any(all(type(item.get(key)) is int for key in keys) for item in items for keys in _OFFSETS)
-    return False
+def has_offsets(item: Any) -> bool:
+    """Whether an item is plainly a span: an object with both offsets."""
+    return isinstance(item, dict) and any(
+        all(type(item.get(key)) is int for key in keys) for keys in _OFFSETS
+    )
 
 
 def _offset_keys(item: Item) -> tuple[str, str] | None:

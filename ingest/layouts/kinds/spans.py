@@ -3,47 +3,48 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from ingest.layouts import labels
 from ingest.layouts.assembly import Layout, Reading
 from ingest.layouts.chains import Chain, Kind
-from ingest.layouts.columns import is_none, list_column, template_is_text
-from ingest.layouts.content import completion_column, find_completions, find_content, text_lost
-from ingest.layouts.kinds.span_cells import as_object, holds_spans, place_spans, span_items
+from ingest.layouts.columns import is_none, list_column
+from ingest.layouts.content import completion_column, find_completions, find_content
+from ingest.layouts.kinds.span_cells import as_object, has_offsets, place_spans, span_items
 from ingest.options import ReadOptions
 from ingest.readers import names
 from ingest.readers.ambiguity import Ambiguity
-from ingest.readers.cells import RowError
-from ingest.readers.table import Column, Row, Table
+from ingest.readers.table import Column, Row, Table, survey
 
 
 def _find(table: Table, options: ReadOptions) -> Column | None:
     if spans := table.named(options.spans, "--spans") if options.spans else list_column(table, names.SPANS):
         return spans
     for column in table.fields():
-        if not column.path and any(holds_spans(column.of(row)) for row in table.some_rows()):
+        if not column.path and any(survey(partial(_holds_spans, column), table.some_rows())):
             raise Ambiguity(
                 f"{column} holds spans, which may be what is to be read.",
                 {"spans": column.key},
-                {"ignore": [*sorted(table.ignored), column.key]},
+                table.ignoring(column),
             )
     return None
 
 
+def _holds_spans(column: Column, row: Row) -> bool:
+    return any(map(has_offsets, span_items(column.of(row), "")))
+
+
 def _items(table: Table, column: Column) -> Iterator[Any]:
-    """Every span of the file. What is wrong with a cell is reported when its row is read."""
-    for row in table.rows:
-        with suppress(RowError):
-            yield from span_items(column.of(row), "")
+    """Every span of the file."""
+    return (
+        item for items in survey(lambda row: span_items(column.of(row), ""), table.rows) for item in items
+    )
 
 
 def _read(table: Table, options: ReadOptions) -> Reading | None:
     if (spans := _find(table, options)) is None:
         return None
-    if template_is_text(options):
-        raise text_lost()
     # A column `spans` of objects with a start is the project's own chain file, in which nothing is inferred.
     is_chain_file = not options.spans and all(
         isinstance(x, dict) and "start" in x for x in _items(table, spans)
@@ -53,7 +54,7 @@ def _read(table: Table, options: ReadOptions) -> Reading | None:
         raise Ambiguity(
             f"The spans may count characters of {completion}, or of the prompt.",
             {"completion": completion.key},
-            {"ignore": [*sorted(table.ignored), completion.key]},
+            table.ignoring(completion),
         )
     content = find_completions(table, options, completion) if completion else find_content(table, options)
     table.notes.append(

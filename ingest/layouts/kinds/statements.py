@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
-
 from ingest.layouts import labels
 from ingest.layouts.assembly import Layout, Reading
 from ingest.layouts.chains import Chain, Kind
@@ -13,8 +11,8 @@ from ingest.layouts.messages import as_messages, holds_messages
 from ingest.options import ReadOptions
 from ingest.readers import names
 from ingest.readers.ambiguity import Ambiguity
-from ingest.readers.cells import RowError, looks_nested
-from ingest.readers.table import Column, Row, Table
+from ingest.readers.cells import looks_nested
+from ingest.readers.table import Column, Row, Table, survey
 
 _BY_TURN = (
     'To label each reply, give a column of spans such as [{"message": 1, "text": "the reply", "label": 0}], '
@@ -50,13 +48,12 @@ def _check_labels_of_turns(table: Table, options: ReadOptions, chats: Column) ->
     label = table.find(options.label, names.LABEL, "--label")
     if label and looks_nested(table.first(label)):
         raise Ambiguity(f"{label} holds lists, and a chat takes one label. {_BY_TURN}")
-    for row in table.some_rows():
-        with suppress(RowError):
-            if any("label" in message for message in as_messages(chats.of(row), "")):
-                raise Ambiguity(
-                    f"The messages have labels of their own. {_BY_TURN} Or label only the last reply.",
-                    {"label": label.dotted if label else f"{chats.dotted}.-1.label", "label_turns": "last"},
-                )
+    some_chats = survey(lambda row: as_messages(chats.of(row), ""), table.some_rows())
+    if any("label" in message for messages in some_chats for message in messages):
+        raise Ambiguity(
+            f"The messages have labels of their own. {_BY_TURN} Or label only the last reply.",
+            {"label": label.dotted if label else f"{chats.dotted}.-1.label", "label_turns": "last"},
+        )
 
 
 STATEMENTS = Layout("statements", _read, ("completion",))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 from featurestore.errors import InputError, listing
@@ -11,14 +10,13 @@ from featurestore.utils.labels import MISSING, spelling
 from ingest.layouts import labels
 from ingest.layouts.assembly import Layout, Reading
 from ingest.layouts.chains import Chain, Span
-from ingest.layouts.columns import is_none, list_column, template_is_text
-from ingest.layouts.content import text_lost
+from ingest.layouts.columns import is_none, list_column
 from ingest.layouts.sampling import group_of
 from ingest.options import ReadOptions
 from ingest.readers import names
 from ingest.readers.ambiguity import Ambiguity
 from ingest.readers.cells import RowError, as_integer, as_list, as_text, looks_nested
-from ingest.readers.table import Column, Row, Table
+from ingest.readers.table import Column, Row, Table, survey
 
 # From a label cell and the number of steps to each step's label, where 1 is an error.
 StepLabels = Callable[[Any, int], list[int | None]]
@@ -32,8 +30,6 @@ def _read(table: Table, options: ReadOptions) -> Reading | None:
     steps = table.named(options.steps, "--steps") if options.steps else list_column(table, names.STEPS)
     if steps is None or (table.usual(names.SPANS) and not options.steps):
         return None
-    if template_is_text(options):
-        raise text_lost()
     question = table.find(options.text, names.QUESTION, "--text")
     if question is None:
         raise table.lacks("question", "Name the question that the steps answer with --text COLUMN.")
@@ -122,10 +118,8 @@ def _first_index(table: Table, column: Column, steps: Column, values: set[str]) 
         column.key in known and known <= set(table.columns) for known in (_PROCESSBENCH, _BIG_BENCH_MISTAKE)
     ):
         return 0
-    has_last = False
-    for row in table.rows:
-        with suppress(RowError):
-            has_last |= spelling(column.of(row)) == str(len(as_list(steps.of(row), "")) or "")
+    counts = survey(lambda row: (spelling(column.of(row)), len(as_list(steps.of(row), ""))), table.rows)
+    has_last = any(index == str(n_steps) != "0" for index, n_steps in counts)
     if values <= {"-1"} or ("0" in values) != has_last:
         return int(has_last)
     cause = "is 0 in some rows and the number of steps in others" if has_last else "is never 0"
@@ -138,10 +132,7 @@ def _first_index(table: Table, column: Column, steps: Column, values: set[str]) 
 def _by_step(table: Table, options: ReadOptions, column: Column) -> StepLabels:
     if options.steps_from is not None:
         raise InputError(f"{column} has a label for each step, and no index. Leave out --steps-from.")
-    lists = []
-    for row in table.rows:
-        with suppress(RowError):
-            lists.append(as_list(column.of(row), ""))
+    lists = list(survey(lambda row: as_list(column.of(row), ""), table.rows))
     read = labels.fit(
         (value for each in lists for value in each), f"The column {column}", options.positive, table
     )

@@ -47,7 +47,7 @@ def test_a_question_is_a_group_and_a_greeting_is_not(row, options):
 def test_chats_of_a_greeting_alone_and_texts_under_one_question_stay_apart():
     assert numbered(load([{"messages": chat("Hello", reply), "label": 1} for reply in "ab"])) == [0, 1]
     rows = [{"question": "Is it true?", "text": f"Fact {n}.", "label": 1} for n in range(20)]
-    assert numbered(load(rows)) == list(range(20))
+    assert numbered(load(rows, template="{question} {text}")) == list(range(20))
 
 
 def test_generate_groups_by_the_question_too():

@@ -48,6 +48,8 @@ def test_a_reference_or_a_column_that_the_user_passes_over_is_not_read(row, opti
         ({"prompt": "Q", "reasoning": "R", "completion": "T", "label": 0}, {}, "Q\nR\nT"),
         ({"question": "Q", "choices": ["x", "y"], "response": "T", "label": 0}, {}, 'Q\n["x", "y"]\nT'),
         ({"question": "Q", "answer": "T", "label": 0}, {"text": "answer"}, "Q\nT"),
+        ({"question": "Q", "text": "T", "label": 0}, {}, "Q\nT"),
+        ({"meta": {"context": "C"}, "claim": "T", "label": 0}, {}, "C\nT"),
         ({"text": "Q", "response": "T", "label": 0}, {}, "Q T"),
         ({"input": "Q", "reply": {"output": "T"}, "label": 0}, {}, "Q T"),
         ({"body": "Q", "response": "T", "label": 0}, {"text": "body"}, "Q T"),
