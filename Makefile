@@ -3,7 +3,7 @@ BIN := .venv/bin
 EVERYTHING := '.[ingest,xarray,distributed,dev]'
 PYTEST := -m pytest -q -n 2 --dist loadfile
 
-.PHONY: install demo test test-all lint lint-page kills bench gpu compat test-oldest test-3.12
+.PHONY: install demo docs test test-all lint lint-page kills bench gpu compat test-oldest test-3.12
 
 install: .venv/installed
 
@@ -15,6 +15,10 @@ install: .venv/installed
 
 demo: install
 	$(BIN)/python examples/demo.py
+
+# Writes docs/api.md and docs/commands.md from the code.
+docs: install
+	$(BIN)/python -m tools.reference
 
 test: install
 	$(BIN)/python $(PYTEST) -m 'not slow'

@@ -1,30 +1,18 @@
-"""The manual names every option and no other, its links lead somewhere, and its API reference is current."""
+"""The manual names no option that does not exist, its links lead somewhere, and its reference is current."""
 
 import re
 
-import api_reference
-import interface
 import manual
 import pytest
 
+from tools import interface, reference
+
 COMMANDS = interface.commands()
 EVERY_FLAG = {"--help"}.union(*map(interface.flags, COMMANDS.values()))
-WRITTEN = [page for page in manual.PAGES if page != api_reference.PAGE]
 
 
 def flags_in(words):
     return {found[0] for word in words if (found := re.match(r"--[A-Za-z][\w-]*", word))}
-
-
-def unnamed_options(command, code):
-    """An option is named by its flag, or by a piece of code that starts with its Python name: `layer=cv`."""
-    named = flags_in(word for piece in code for word in re.split(r"[\s\[]", piece))
-    named |= {found[1] for piece in code if (found := re.match(r"(\w+)(=|$)", piece))}
-    return [
-        option.opts[0]
-        for option in interface.options(command)
-        if not named & {*option.opts, *option.secondary_opts, option.name}
-    ]
 
 
 def unknown_words(words):
@@ -58,10 +46,6 @@ def test_every_command_and_flag_in_the_manual_exists(page):
 
 
 def test_a_near_miss_does_not_count():
-    assert unnamed_options(COMMANDS["featurestore rm"], ["--model-name", "store.add", "--json"]) == [
-        "--model",
-        "--store",
-    ]
     for wrong, unknown in {
         "featurestore auc --lay=3": "--lay",
         "featurestore ls --layer 3": "--layer",
@@ -82,5 +66,13 @@ def test_links_and_anchors_exist(page):
             assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
 
 
-def test_the_api_reference_is_current():
-    assert manual.PAGES[api_reference.PAGE] == api_reference.text(), f"Run: {api_reference.COMMAND}"
+@pytest.mark.parametrize("page", reference.PAGES)
+def test_the_reference_is_current(page):
+    assert manual.PAGES[page] == reference.PAGES[page](), "Run: make docs"
+
+
+def test_every_flag_is_described():
+    options = ((path, option) for path, command in COMMANDS.items() for option in interface.options(command))
+    assert [
+        (path, option.name) for path, option in options if (option.help or "None").startswith("None")
+    ] == []

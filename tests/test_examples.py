@@ -166,12 +166,20 @@ def faults_of(examples, home):
         return [fault for example in examples if example.is_run and (fault := reader.follow(example))]
 
 
-@pytest.mark.parametrize("page", [page for page in manual.PAGES if manual.examples(page)])
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, marks=() if page in ("README.md", "docs/tutorial.md") else pytest.mark.slow)
+        for page in manual.PAGES
+        if manual.examples(page)
+    ],
+)
 def test_the_examples_run(page, home, one_thread):
     if faults := faults_of(manual.examples(page), home):
         pytest.fail("\n".join(faults), pytrace=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("language", "code", "cause"),
     [

@@ -1,4 +1,4 @@
-"""What a commit says about each entry. docs/format.md defines the keys.
+"""What a commit says about each entry. These keys are part of the format.
 
 Keys and types that this release does not know are kept, since a later release may have written them.
 """

@@ -44,7 +44,13 @@ def newest(store):
     return store.history(limit=1)["id"][0].as_py()
 
 
-@pytest.mark.parametrize("name", OPERATIONS)
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=pytest.mark.slow if name in ("audit", "controls") else ())
+        for name in OPERATIONS
+    ],
+)
 def test_every_operation_is_recorded_captioned_and_replayed(store, name):
     fields = OPERATIONS[name].query.model_fields
     usual = {key: 2 if key == "layer" else "final" for key, field in fields.items() if field.is_required()}

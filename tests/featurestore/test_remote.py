@@ -177,6 +177,7 @@ def _check_items(rows, start):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.slow
 def test_a_selection_works_in_a_loaders_workers(remote):
     rows = remote.select("known")
     _check_items(pickle.loads(pickle.dumps(rows)), 0)
@@ -190,6 +191,7 @@ def test_a_selection_works_in_a_loaders_workers(remote):
     assert [worker.exitcode for worker in workers] == [0, 0, 0]
 
 
+@pytest.mark.slow
 def test_commands_take_a_servers_address(remote, folder):
     printed = shell(
         "featurestore", "auc", "--layer", 2, "--train", "final", "--json", "--store", remote.location
@@ -243,6 +245,7 @@ def test_the_client_waits_out_overload(folder, monkeypatch):
         assert asked.result().auc > 0.9
 
 
+@pytest.mark.slow
 def test_an_interrupt_cancels_the_job(remote, monkeypatch):
     gate = Gate().hold(monkeypatch, "sweep")
 

@@ -114,6 +114,7 @@ except KeyboardInterrupt:
 """
 
 
+@pytest.mark.slow
 def test_ctrl_c_in_a_query_is_a_keyboard_interrupt(hidden):
     done = subprocess.run([sys.executable, "-c", _CTRL_C], capture_output=True, text=True, timeout=120)
     assert done.stdout == "600\n", done.stderr

@@ -5,13 +5,14 @@ import os
 import subprocess
 import sys
 
-import interface
 import numpy as np
 import pytest
 from store_tools import command, files, put
 from tiny_models import save_model
 
 import featurestore
+from featurestore.cli.help import parameter_groups
+from tools import interface
 
 COMMANDS = {path: found for path, found in interface.commands().items() if not interface.is_group(found)}
 
@@ -31,6 +32,23 @@ def test_a_flag_that_takes_one_value_refuses_two(path):
             assert f"{flag} and {option.secondary_opts[0]} are both given" in said
         elif not (option.is_flag or option.multiple):
             assert f"{flag} is given 2 times" in command(*path.split(), flag, 1, f"{flag}=2", ok=False).stderr
+
+
+def test_help_shows_the_common_few_first():
+    said = command("featurestore", "--help").stdout
+    assert (
+        said.index("Common commands:")
+        < said.index("\n  audit")
+        < said.index("Maintenance:")
+        < said.index("\n  gc")
+    )
+    for path, found in COMMANDS.items():
+        groups = parameter_groups(found.params)
+        assert len(groups.get("Common options", ())) <= 12, path
+    said = command("featurestore", "auc", "--help").stdout
+    assert (
+        said.index("Common options:") < said.index("--train ") < said.index("--json") < said.index("--folds")
+    )
 
 
 def test_a_flag_that_takes_a_list_keeps_every_value(store):
@@ -76,6 +94,7 @@ PRINTING = [
 ]
 
 
+@pytest.mark.slow
 def test_no_command_or_file_depends_on_the_locale(store, tmp_path):
     put(store, "Łódź", n=40, meta={"token": ["東京"] * 40})
     command("featurestore", "probe", "fit", "p", "--train", "Łódź", "--layer", 1)

@@ -44,6 +44,7 @@ def ids(store):
     return store.history()["id"].to_pylist()
 
 
+@pytest.mark.slow
 def test_a_figure_replays_in_a_colleagues_copy(store, theirs, tmp_path):
     analyses.auc(store, train="facts", layer=1, **QUICK)
     analyses.sweep(store, train="final", test="answer", layers="2,4", **QUICK).plot().save(
@@ -118,6 +119,7 @@ def test_a_saved_probe_goes_with_its_result(store, theirs):
     assert (layers_in(theirs), found.matches, found.changes) == ({"facts": [2]}, True, [])
 
 
+@pytest.mark.slow
 def test_a_lens_goes_with_its_result_and_an_ingest_knows_an_excerpt(theirs, tmp_path):
     options = {"model": save_model(tmp_path / "model"), "n": 24, "device": "cpu"}
     ingest.run("arithmetic", store=(mine := tmp_path / "mine"), **options)

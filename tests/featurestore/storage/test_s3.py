@@ -33,6 +33,7 @@ def url(s3):
     return f"s3://bucket/{uuid.uuid4().hex}/store"
 
 
+@pytest.mark.slow
 def test_ingest_resume_repair_and_queries(url, tmp_path, monkeypatch):
     model, write = save_model(tmp_path / "model"), StatesArray.write_chunk
     options = {"store": url, "model": model, "n": 60, "device": "cpu"}
@@ -71,6 +72,7 @@ def test_a_prefix_with_only_a_folder_marker_is_empty(s3, url, marker):
     np.testing.assert_array_equal(store.select().array(), hidden)
 
 
+@pytest.mark.slow
 def test_the_catalog_is_cached_until_the_next_commit(url, tmp_path, monkeypatch):
     monkeypatch.setenv("FEATURESTORE_CACHE", str(tmp_path))
     put(featurestore.open(url, create=True), n=10)
@@ -94,6 +96,7 @@ def test_copy_there_and_back(url, tmp_path):
     assert featurestore.open(tmp_path / "back").datasets() == featurestore.open(tmp_path / "here").datasets()
 
 
+@pytest.mark.slow
 def test_a_server_answers_as_from_a_folder_and_sees_new_datasets(url, planted):
     planted.copy_to(url)
     question = {"layer": 2, "train": "final", "test": "intermediate"}
@@ -107,6 +110,7 @@ def test_a_server_answers_as_from_a_folder_and_sees_new_datasets(url, planted):
         np.testing.assert_array_equal(remote.select("later").array(), hidden)
 
 
+@pytest.mark.slow
 def test_racing_writers_all_land(url):
     with ThreadPoolExecutor(4) as pool:
         states = list(
@@ -143,6 +147,7 @@ def test_places_that_are_not_stores(url):
         featurestore.open("s3://absent/store", create=True)
 
 
+@pytest.mark.slow
 def test_a_conflict_is_not_taken_for_a_finished_write(url, s3, monkeypatch):
     refused = set()
     monkeypatch.setattr(s3, "conflicts", lambda path: path not in refused and not refused.add(path))

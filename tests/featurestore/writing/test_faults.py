@@ -59,6 +59,7 @@ def interrupted(store, monkeypatch, owner, method, calls, **settings):
 
 @pytest.mark.parametrize("harm", HARMS)
 @pytest.mark.parametrize("file", ["hidden.zarr/hidden/c/1/2/0", "examples.parquet", "chains.parquet"])
+@pytest.mark.slow
 def test_a_damaged_file_is_named_and_can_be_written_again(store, root, file, harm):
     hidden = put(store, "precious")
     (path,) = root.glob(f"entries/*/{file}")
@@ -117,6 +118,7 @@ def test_gc_spares_a_store_that_lost_its_whole_log(store, root):
 
 
 @pytest.mark.parametrize("harm", [*HARMS, "stale", "scrambled"])
+@pytest.mark.slow
 def test_the_catalog_is_rebuilt_on_its_own(store, root, harm):
     put(store, "a")
     path = root / "catalog.duckdb"
@@ -189,6 +191,7 @@ def test_everything_is_flushed_before_the_commit_that_names_it(store, root, monk
     assert unflushed == [[]]
 
 
+@pytest.mark.slow
 def test_a_disk_that_fills_at_any_write_loses_nothing(store, root, tmp_path, monkeypatch):
     old, fsync, outcomes = put(store, n=4), os.fsync, set()
     for room in itertools.count(0, 2):  # a file and its folder are flushed in turn
@@ -216,6 +219,7 @@ def test_a_disk_that_fills_at_any_write_loses_nothing(store, root, tmp_path, mon
     assert outcomes == {4, 5}
 
 
+@pytest.mark.slow
 def test_racing_writers_of_different_datasets_all_land(root):
     with ThreadPoolExecutor(6) as pool:
         states = list(
@@ -237,6 +241,7 @@ def test_of_racing_writers_of_one_name_one_lands(store):
 @pytest.mark.parametrize(
     "change", [lambda store: store.remove("d"), lambda store: put(store, seed=1, replace=True)]
 )
+@pytest.mark.slow
 def test_a_reader_outlives_removal_until_gc(store, root, change):
     hidden = put(store)
     rows, snapshot = store.select("d"), store.snapshot()

@@ -153,6 +153,7 @@ def interleave(lab, patch, rounds):
 
 
 @pytest.mark.parametrize(("lab", "rounds"), [("folder", 25), ("s3", 4)], indirect=["lab"])
+@pytest.mark.slow
 def test_no_interleaving_loses_data(lab, monkeypatch, rounds):
     committed = interleave(lab, monkeypatch, rounds)
     assert committed == set(WEIGHTS) if rounds > 20 else committed >= {"gc", "copy"}
@@ -161,6 +162,7 @@ def test_no_interleaving_loses_data(lab, monkeypatch, rounds):
 
 
 @pytest.mark.parametrize("lab", ["folder", *["s3"] * ("ROUNDS" in os.environ)], indirect=True)
+@pytest.mark.slow
 def test_it_finds_the_race_of_a_gc_that_only_looks_before_it_deletes(lab, monkeypatch):
     def look_and_delete(storage, entries):
         for entry in sorted(entries):

@@ -109,6 +109,7 @@ def test_a_restore_survives_a_gc_that_had_listed_its_files(store, tmp_path):
 
 @pytest.mark.filterwarnings("ignore:Committed, but the catalog is stale")
 @pytest.mark.parametrize("has_catalog", [True, False])
+@pytest.mark.slow
 def test_rm_and_gc_free_a_full_disk(store, root, monkeypatch, has_catalog):
     put(store, "large", n=3000)
     hidden, fsync = put(store, "small", n=4), os.fsync

@@ -53,6 +53,7 @@ def asked(client, url=AUC):
     return response.headers["X-Cache"], response.json()["auc"]
 
 
+@pytest.mark.slow
 def test_an_answer_outlasts_a_restart_but_not_the_code(store, monkeypatch):
     with served(store) as client:
         assert asked(client) == ("miss", 1)
@@ -95,6 +96,7 @@ def test_an_answer_follows_the_data_that_it_read(store):
     "url",
     [AUC + "&test_where={}", "/compare?layer=0&train=one&test=two&bootstrap=20&versus=test_where={}"],
 )
+@pytest.mark.slow
 def test_sql_in_a_question_can_depend_on_any_dataset(store, url):
     url = url.format("row < 10 * (SELECT count(*) FROM datasets)")
     with served(store) as client:
@@ -104,6 +106,7 @@ def test_sql_in_a_question_can_depend_on_any_dataset(store, url):
     assert [found.get("second", found)["n_test"] for found in (before, after)] == [20, 30]
 
 
+@pytest.mark.slow
 def test_a_damaged_or_unusable_cache_changes_no_answer(store, cache, monkeypatch):
     with served(store) as client:
         asked(client)
@@ -138,6 +141,7 @@ def test_equal_requests_compute_once(store, monkeypatch):
     assert gate.entered == 1
 
 
+@pytest.mark.slow
 def test_a_full_pool_refuses_more_and_delays_nothing_else(store, monkeypatch):
     with served(store, workers=1, waiting=1) as client:
         cached = client.ok("/matrix?train=two").json()
@@ -157,6 +161,7 @@ def test_a_full_pool_refuses_more_and_delays_nothing_else(store, monkeypatch):
     assert gate.entered == 2
 
 
+@pytest.mark.slow
 def test_a_job_shows_progress_and_answers_from_the_data_it_began_on(store, monkeypatch):
     gate = Gate().hold(monkeypatch, "sweep")
     with served(store) as client:
@@ -174,6 +179,7 @@ def test_a_job_shows_progress_and_answers_from_the_data_it_began_on(store, monke
         assert client.delete(url).json()["state"] == "done"
 
 
+@pytest.mark.slow
 def test_work_stops_only_when_nobody_wants_it(store, monkeypatch):
     gate = Gate().hold(monkeypatch, "sweep")
     with served(store) as client:
@@ -190,6 +196,7 @@ def test_work_stops_only_when_nobody_wants_it(store, monkeypatch):
         assert client.ok("/sweep?train=one").headers["X-Cache"] == "miss"
 
 
+@pytest.mark.slow
 def test_hanging_up_cancels_a_request(store, monkeypatch):
     gate = Gate().hold(monkeypatch, "auc")
     with served(store) as client:
@@ -200,6 +207,7 @@ def test_hanging_up_cancels_a_request(store, monkeypatch):
         assert client.ok("/jobs").json() == []
 
 
+@pytest.mark.slow
 def test_a_request_that_takes_too_long_becomes_a_job(store, monkeypatch):
     gate = Gate().hold(monkeypatch, "auc")
     with served(store, request_seconds=0.01) as client:
@@ -209,6 +217,7 @@ def test_a_request_that_takes_too_long_becomes_a_job(store, monkeypatch):
         assert client.finish(response.json())["result"] == client.ok(AUC).json()
 
 
+@pytest.mark.slow
 def test_a_failed_job_carries_the_error_of_the_get(store):
     with served(store, slice_rows=79) as client:
         job = client.finish(client.start("auc", layer=0, train="one").json())

@@ -28,6 +28,7 @@ def client(store):
         yield client
 
 
+@pytest.mark.slow
 def test_a_server_records_each_question_once(client, store, tmp_path):
     before = len(store.history())
     answers = [client.ok("/auc", **QUESTION, seed=7) for _ in range(3)]
@@ -55,6 +56,7 @@ def test_a_path_is_not_an_id(client, store):
     assert "limit" in client.refused(422, "/history", limit=0)
 
 
+@pytest.mark.slow
 def test_downloaded_figures_are_named_captioned_and_replay(client, store, tmp_path):
     names = set()
     for options in ({}, {"probe": "lda"}):

@@ -148,6 +148,7 @@ def large(tmp_path_factory):
     return store
 
 
+@pytest.mark.slow
 def test_a_download_needs_far_less_memory_than_its_size(large, monkeypatch):
     monkeypatch.setattr(streams, "BATCH_BYTES", 1 << 20)
     with served(large) as client:
@@ -200,6 +201,7 @@ def test_the_manual_names_every_route_and_flag(client):
     assert [name for name in names if name not in manual] == []
 
 
+@pytest.mark.slow
 def test_schemathesis_finds_no_server_error(client, tmp_path):
     """Most random names fit no slice, so real ones are mixed in to reach the fits."""
     schema = client.ok("/openapi.json").json()

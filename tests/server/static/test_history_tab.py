@@ -19,6 +19,7 @@ def put(store, seed):
     add(store, MARKUP, hidden, "/srv/private/zebra", settings={"replace": True}, label=[0, 1] * 20)
 
 
+@pytest.mark.slow
 def test_a_past_result_is_as_it_was(page, tmp_path):
     store = featurestore.open(tmp_path / "store", create=True)
     put(store, 0)
@@ -47,6 +48,7 @@ def test_a_past_result_is_as_it_was(page, tmp_path):
         expect(page.locator(".entries a").last).to_contain_text(f"AUC {old.auc:.3f}")
 
 
+@pytest.mark.slow
 def test_each_kind_of_question_opens_and_can_be_asked_again(page, tmp_path):
     store, asked = places(tmp_path), {"train": "places", "bootstrap": 20}
     sweep = analyses.sweep(store, target="north", C=1, layers="1-2", **asked)

@@ -24,6 +24,7 @@ def monitored(tmp_path_factory):
         yield store, client
 
 
+@pytest.mark.slow
 def test_a_text_gets_the_scores_of_the_probe_that_is_named(page, monitored):
     def expect_scores(name):
         [chain] = ingest.Monitor(name, store=store).score_text(text).chains
@@ -73,6 +74,7 @@ def chats(monitored, tmp_path_factory):
     return monitored
 
 
+@pytest.mark.slow
 def test_a_conversation_has_each_tokens_score_on_its_text(page, chats):
     store, client = chats
     analyses.fit_probe(store, "whole", train="chats", layer=1, aggregate="max", bootstrap=0)
@@ -112,6 +114,7 @@ def test_a_conversation_has_each_tokens_score_on_its_text(page, chats):
     expect(page.get_by_label("Turn 2")).to_have_value(turns[1][1])
 
 
+@pytest.mark.slow
 def test_a_probe_of_classes_or_numbers_gives_its_prediction(page, chats):
     store, client = chats
     for target in ("kind", "size"):

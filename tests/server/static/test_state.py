@@ -53,6 +53,7 @@ def auc_text(store, **options):
     return f"AUC{analyses.auc(store, **options).auc:.3f}"
 
 
+@pytest.mark.slow
 def test_the_page_follows_the_store(page, tmp_path):
     store = featurestore.open(tmp_path, create=True)
     with served(store) as client:
@@ -82,6 +83,7 @@ def test_the_page_follows_the_store(page, tmp_path):
         expect(card(page, "other → other, by layer").locator(POINTS)).to_have_count(2)
 
 
+@pytest.mark.slow
 def test_a_link_keeps_its_model(page, tmp_path):
     store, folder = featurestore.open(tmp_path, create=True), "/srv/private/zebra"
     put(store, "mine", 0, folder)
@@ -106,6 +108,7 @@ def test_a_link_keeps_its_model(page, tmp_path):
         expect(page.get_by_role("alert")).to_contain_text("'mine' of aardvark holds layers 0-1")
 
 
+@pytest.mark.slow
 def test_slice_by_slice_opens_on_slices_that_share_a_layer(page, tmp_path):
     store, long = featurestore.open(tmp_path, create=True), "a_very_long_name_" * 5
     for seed, (name, layers) in enumerate({f"{long}1": (10, 20), "b": (3, 4), f"{long}2": (20, 30)}.items()):
@@ -122,6 +125,7 @@ def test_slice_by_slice_opens_on_slices_that_share_a_layer(page, tmp_path):
         )
 
 
+@pytest.mark.slow
 def test_back_and_the_tabs_lose_nothing(page, client):
     page.goto(f"{client.url}/#sweep?train=facts&bootstrap=0")
     page.get_by_label("Train on facts").uncheck()
@@ -147,6 +151,7 @@ def test_back_and_the_tabs_lose_nothing(page, client):
     expect(page.get_by_text("edited since the result below")).to_be_visible()
 
 
+@pytest.mark.slow
 def test_copy_takes_an_option_that_was_just_typed(page, client):
     page.goto(f"{client.url}/#sweep?train=facts&layers=2&at_layer=2&at_train=facts&at_test=facts")
     page.get_by_text("Options").first.click()
@@ -156,6 +161,7 @@ def test_copy_takes_an_option_that_was_just_typed(page, client):
         assert f"--C {value} " in copied(card(page, title), "Shell")
 
 
+@pytest.mark.slow
 def test_a_click_opens_the_point_that_the_tooltip_names(page, client):
     """At layer 0 the states are constant, so both curves have their point in one place."""
     page.goto(f"{client.url}/#sweep?train=final&test=final&test=facts&layers=0,2&bootstrap=0")
@@ -171,6 +177,7 @@ def test_a_click_opens_the_point_that_the_tooltip_names(page, client):
     assert len(opened) == 3
 
 
+@pytest.mark.slow
 def test_a_question_shows_progress_and_can_be_cancelled(page, client, monkeypatch):
     gate = Gate().hold(monkeypatch, "sweep")
     page.goto(f"{client.url}/#sweep?train=facts&seed=5")
@@ -187,6 +194,7 @@ def test_a_question_shows_progress_and_can_be_cancelled(page, client, monkeypatc
     expect(page.get_by_text("serve --with-model")).to_be_visible()
 
 
+@pytest.mark.slow
 def test_a_new_token_is_asked_for_in_the_open_view(page, store):
     with served(store, token="sesame") as client:
         page.goto(f"{client.url}/#sql?q=SELECT+42+AS+n")
@@ -217,6 +225,7 @@ def open_a_point(page, url, store):
     expect(page.locator(".chain")).to_have_count(12)
 
 
+@pytest.mark.slow
 def test_the_explorer_and_the_reference_behind_a_proxy(page, proxied, store):
     open_a_point(page, proxied, store)
     assert copied(card(page, "facts → facts, by layer"), "Shell").endswith(f"--store {proxied}")
@@ -234,6 +243,7 @@ def test_the_explorer_and_the_reference_behind_a_proxy(page, proxied, store):
         assert len(pa.ipc.open_stream(io.BytesIO(started.value.path().read_bytes())).read_all()) == rows
 
 
+@pytest.mark.slow
 def test_firefox(playwright, proxied, store):
     # Its own background requests go to our proxy, which refuses them, and so never leave this machine.
     offline = {"network.proxy.type": 1, "network.dns.disabled": True}

@@ -40,6 +40,7 @@ def open_the_best(page, client, store, target, metric):
     return result, [int(row["row"]) for row in worst]
 
 
+@pytest.mark.slow
 def test_classes(page, client, store):
     result, worst = open_the_best(page, client, store, "kind", "accuracy")
     wrong = [row for row in result.scores.to_pylist() if row["label"] != row["predicted"]]
@@ -58,6 +59,7 @@ def test_classes(page, client, store):
     expect(controls.locator("th").nth(1)).to_have_text("Accuracy")
 
 
+@pytest.mark.slow
 def test_numbers(page, client, store):
     result, worst = open_the_best(page, client, store, "north,east", "R²")
     true, predicted = (np.array(result.scores[name].to_pylist()) for name in ("label", "score"))
@@ -76,6 +78,7 @@ def test_numbers(page, client, store):
     assert (again.query["C"], again.value) == (1, fixed.value)
 
 
+@pytest.mark.slow
 def test_a_projection_shows_the_text_of_the_point_under_the_pointer(page, client, store):
     page.goto(f"{client.url}/#projection")
     enter(page, "color", "kind")
@@ -100,6 +103,7 @@ def test_a_projection_shows_the_text_of_the_point_under_the_pointer(page, client
     expect(card(page, "places at layer 2").locator("svg")).to_contain_text("Score of probe ants")
 
 
+@pytest.mark.slow
 def test_a_pooled_chain_is_counted_as_one_and_has_no_token_marked(page, client, store):
     add_chains(store, n=40, lengths=(3, 6), shift=1)
     page.goto(f"{client.url}/#sweep?train=chats&pool=mean&layers=1&at_layer=1&at_train=chats&at_test=chats")

@@ -126,6 +126,7 @@ def test_from_the_datasets_to_the_worst_examples(page, client, store):
     assert download(curves, "SVG")[0] != name
 
 
+@pytest.mark.slow
 def test_heat_maps_open_the_cell_that_is_clicked(page, client, store):
     page.goto(f"{client.url}/#layers?train=final&bootstrap=20")
     click_at(page, page.locator(f'{CELLS}[aria-label^="Test layer: 3; Train layer: 2"]'))
@@ -142,6 +143,7 @@ def test_heat_maps_open_the_cell_that_is_clicked(page, client, store):
     expect(card(page, "Slice × slice at layer 2").locator(CELLS)).to_have_count(1)
 
 
+@pytest.mark.slow
 def test_the_refit_interval_controls_a_fair_layer_and_the_audit(page, client, store):
     options = {"train": "facts", "bootstrap": 100, "folds": 3}
     page.goto(f"{client.url}/#sweep?train=facts&layers=2-3&bootstrap=100&folds=3")
@@ -168,6 +170,7 @@ def test_the_refit_interval_controls_a_fair_layer_and_the_audit(page, client, st
     expect(page.locator(".figures")).to_contain_text(figures(*dict(audit.gain).values()))
 
 
+@pytest.mark.slow
 def test_text_stays_text_and_the_read_token_is_marked(page, client):
     page.goto(client.url)
     card(page, MARKUP).get_by_role("link", name="Probe by layer").click()
@@ -195,6 +198,7 @@ def reads(tmp_path):
         yield store, client
 
 
+@pytest.mark.slow
 def test_a_chain_is_marked_where_its_score_came_from(page, reads):
     store, client = reads
     url = f"{client.url}/#sweep?train=reads&layers=1&at_layer=1&at_train=reads&at_test=reads"
@@ -212,6 +216,7 @@ def test_a_chain_is_marked_where_its_score_came_from(page, reads):
     expect(page.locator(".examples li").first).to_contain_text("mean of 3 scores")
 
 
+@pytest.mark.slow
 def test_examples_with_their_responses_and_grades(page, client):
     page.goto(client.url)
     card(page, "answers").get_by_role("link", name="Examples").click()
@@ -227,6 +232,7 @@ def test_examples_with_their_responses_and_grades(page, client):
     expect(page.locator(".chain")).to_have_text([f"fact {row}" for row in range(50, 100)])
 
 
+@pytest.mark.slow
 def test_sql_shows_values_as_they_are(page, client, store):
     def run(query, button="Run"):
         page.get_by_label("SQL").fill(query)

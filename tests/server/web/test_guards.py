@@ -83,6 +83,7 @@ def test_every_door_leads_to_the_sandbox(client, planted, path, option, rest):
         assert "memory limit of 300.0 MB" in client.refused(422, path, **rest, **{option: greedy})
 
 
+@pytest.mark.slow
 def test_sql_is_stopped_at_the_time_limit(planted):
     with served(planted, sql_seconds=1) as client:
         assert "time limit of 1 s" in client.refused(422, "/sql", q=ENDLESS)
@@ -194,6 +195,7 @@ def test_another_address_needs_a_token_or_the_flag(planted, monkeypatch):
         serve(port=0, store=planted.location, no_token=True)
 
 
+@pytest.mark.slow
 def test_the_command_explains_why_it_cannot_start(planted, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         done = shell(
@@ -203,6 +205,7 @@ def test_the_command_explains_why_it_cannot_start(planted, tmp_path):
     assert "There is no store" in shell("featurestore", "serve", "--port", 0, cwd=tmp_path, ok=False).stderr
 
 
+@pytest.mark.slow
 def test_the_command_serves_beside_a_users_own_modules(planted, tmp_path):
     for name in ("server", "ingest", "analyses", "duckdb"):
         (tmp_path / f"{name}.py").write_text("raise SystemExit('the wrong module')")

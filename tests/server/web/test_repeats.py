@@ -13,6 +13,7 @@ def client(planted):
         yield client
 
 
+@pytest.mark.slow
 def test_every_parameter_joins_or_refuses_a_repeat(client):
     single = [
         (method, path.format(id="none"), parameter["name"])
@@ -50,6 +51,7 @@ def test_a_body_may_not_repeat_a_key(client):
         ("SELECT 1 a, 2 A, 3 a", {"a": 1, "A": 2, "a_2": 3}),
     ],
 )
+@pytest.mark.slow
 def test_sql_keeps_every_column_under_the_same_name_everywhere(client, planted, query, row):
     answer = client.ok("/sql", q=query).json()
     assert (answer["columns"], answer["rows"]) == (list(row), [row])

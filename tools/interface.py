@@ -1,35 +1,31 @@
 """What the product offers its users, found from the code: Python names and commands."""
 
+import ast
 import dataclasses
 import inspect
+import itertools
+import textwrap
+from functools import cache
 from importlib import import_module
-from pkgutil import resolve_name
 
 import typer
 
 PACKAGES = ("featurestore", "ingest", "analyses")
-# Classes that public functions return, beside those of `analyses.results`.
-_RETURNED = (
-    "ingest.pipeline.IngestResult",
-    "analyses.studies.report.Report",
-)
 _PROTOCOLS = ("__call__", "__getitem__", "__iter__", "__len__")
+# Methods that the other packages call, and users do not.
+_INTERNAL = {"of", "snapshot", "refresh", "history_rows", "read_layers", "texts"}
 
 
 def public_names():
-    """{"analyses.auc": the function, …}"""
-    packages = map(import_module, PACKAGES)
-    return {f"{p.__name__}.{name}": getattr(p, name) for p in packages for name in p.__all__}
-
-
-def result_classes():
-    """{"analyses.results.AucResult": the class, …}"""
-    found = {
-        f"analyses.results.{name}": value
-        for name, value in vars(import_module("analyses.results")).items()
-        if inspect.isclass(value) and is_ours(value) and not name.startswith("_") and name != "Record"
+    """{"analyses.auc": the function, …}: what the packages export, and the classes of `analyses.results`."""
+    names = {
+        f"{p.__name__}.{name}": getattr(p, name) for p in map(import_module, PACKAGES) for name in p.__all__
     }
-    return found | {path: resolve_name(path) for path in _RETURNED}
+    results = import_module("analyses.results")
+    classes = {f"analyses.results.{name}": getattr(results, name) for name in results.__all__}
+    return names | {
+        path: cls for path, cls in classes.items() if inspect.isclass(cls) and cls not in names.values()
+    }
 
 
 def is_ours(cls):
@@ -41,18 +37,36 @@ def fields(cls):
     if hasattr(cls, "model_fields"):
         return {name: field.description for name, field in cls.model_fields.items()}
     names = [f.name for f in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else []
-    return {name: None for name in [*names, *inspect.get_annotations(cls)] if not name.startswith("_")}
+    body = ast.parse(textwrap.dedent(inspect.getsource(cls))).body[0].body
+    described = {
+        field.target.id: text.value.value
+        for field, text in itertools.pairwise(body)
+        if isinstance(field, ast.AnnAssign)
+        and isinstance(text, ast.Expr)
+        and isinstance(text.value, ast.Constant)
+    }
+    return {
+        name: described.get(name)
+        for name in [*names, *inspect.get_annotations(cls)]
+        if not name.startswith("_")
+    }
 
 
 def members(cls):
     """The public methods and properties that this project gives a class, inherited ones too."""
+    if cls.__name__ == "RemoteStore":  # they are those of Store
+        return {}
     return {
         name: getattr(cls, name)
         for base in reversed(cls.__mro__)
         if is_ours(base)
         for name, value in vars(base).items()
-        if (not name.startswith(("_", "model_")) or name in _PROTOCOLS)
-        and name != "of"  # builds a result from internal parts
+        if (
+            not name.startswith(("_", "model_"))
+            or name in _PROTOCOLS
+            or (name, cls.__name__) == ("__init__", "Monitor")
+        )
+        and name not in _INTERNAL
         and (inspect.isroutine(value) or inspect.isdatadescriptor(value))
     }
 
@@ -61,6 +75,7 @@ def parameters(function):
     return [p for p in inspect.signature(function).parameters.values() if p.name != "self"]
 
 
+@cache
 def commands():
     """{"featurestore probe fit": its typer command, …}, with the two programs and their groups."""
 
