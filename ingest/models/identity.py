@@ -1,12 +1,17 @@
-"""Which model is meant, and which weights exactly. Nothing here loads them."""
+"""Which model is meant, and which weights exactly. Nothing here loads them.
+
+A `weights_id` has a part for the model and, after a `+`, one for its adapter. Each is a hash of the weight files and
+the configuration, the same for a folder and on the hub. In some stores a part is a hub commit instead.
+"""
 
 from __future__ import annotations
 
 import hashlib
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
@@ -15,34 +20,37 @@ from featurestore.utils.hashing import digest
 from featurestore.utils.machine import cache_dir
 from ingest.models.load_errors import unavailable
 
-_WEIGHT_FILES = (
-    "*.safetensors",
-    "pytorch_model*.bin",
-    "adapter_model*.bin",
-    "config.json",
-    "adapter_config.json",
-)
+_CONFIGS = ("config.json", "adapter_config.json")
+_PICKLES = ("pytorch_model*.bin", "adapter_model*.bin")
+_WEIGHT_FILES = ("*.safetensors", *_PICKLES, *_CONFIGS)
 TOKENIZER_FILES = ("tokenizer*", "vocab*", "merges*", "*_tokens*.json", "chat_template*", "*.model")
+
+Source = dict[str, Any]  # model, revision, adapter, adapter_revision
 
 
 @dataclass(frozen=True)
 class ModelRef:
     name: str  # in the store
     weights_id: str
-    source: dict[str, Any] | None  # model, revision, adapter, adapter_revision; None for a model in memory
+    source: Source | None  # None for a model in memory
     loaded: tuple[Any, Any] | None = field(default=None, repr=False)  # that model, and its tokenizer if given
+    content: str | None = None  # of a model in memory: a hash to compare with a fresh load
+    is_hooked: bool = False
 
-    def tokenizer_id(self) -> str | None:
-        """Changes when the tokenizer's files do. None where that cannot be told without running it."""
+    def files_id(self, patterns: Sequence[str]) -> str | None:
+        """Changes when these files of the model may have. None for a model in memory."""
         if self.source is None:
             return None
-        folders = [Path(place) for place in (self.source["model"], self.source["adapter"]) if place]
-        return digest([_folder_hash(folder, TOKENIZER_FILES) for folder in folders if folder.is_dir()])
+        return digest([commit or _folder_hash(place, patterns) for place, commit in places(self.source)])
 
     def generation_id(self) -> str | None:
-        """Changes when a folder's end tokens may have."""
-        folder = Path(self.source["model"]) if self.source else None
-        return _folder_hash(folder, ["generation_config.json"]) if folder and folder.is_dir() else None
+        return self.files_id(["generation_config.json"])
+
+
+def places(source: Source) -> list[tuple[str, str | None]]:
+    """The folder, or the hub id and commit, of the model and of any adapter."""
+    both = [(source["model"], source["revision"]), (source["adapter"], source["adapter_revision"])]
+    return [(place, commit) for place, commit in both if place]
 
 
 def identify(
@@ -61,35 +69,34 @@ def identify(
         return _in_memory(model, tokenizer, name)
     if tokenizer is not None:
         raise InputError("tokenizer= goes with a loaded model. A model given by name brings its own.")
-    place, commit, weights_id = _locate(os.fspath(model), revision, "Model")
+    place, commit = _locate(os.fspath(model), revision, "Model")
     source = {"model": place, "revision": commit, "adapter": None, "adapter_revision": None}
     if adapter:
-        source["adapter"], source["adapter_revision"], adapter_id = _locate(
-            adapter, adapter_revision, "Adapter"
-        )
-        place, weights_id = f"{place}+{Path(source['adapter'] or '').name}", f"{weights_id}+{adapter_id}"
-    return ModelRef(name or place, weights_id, source)
+        source["adapter"], source["adapter_revision"] = _locate(adapter, adapter_revision, "Adapter")
+        place += f"+{Path(source['adapter'] or '').name}"
+    return ModelRef(name or place, "+".join(files_hash(*part) for part in places(source)), source)
 
 
-def recorded(name: str, source: dict[str, Any] | None) -> ModelRef:
+def recorded(name: str, source: Source | None, weights_id: str) -> ModelRef:
     """The model that made stored states, at the same hub commit. A folder is hashed again, as it may change."""
     if source is None:
         raise InputError(
             f"The store cannot load {name}: its states were made elsewhere. Give --model (model=)."
         )
-    weights_id = source["revision"] or _locate(source["model"], None, "Model")[2]
-    if source["adapter"]:
-        weights_id += "+" + (source["adapter_revision"] or _locate(source["adapter"], None, "Adapter")[2])
-    return ModelRef(name, weights_id, source)
+    parts = [
+        part if commit else files_hash(*_locate(place, None, what))
+        for part, (place, commit), what in zip(weights_id.split("+"), places(source), ("Model", "Adapter"), strict=False)
+    ]
+    return ModelRef(name, "+".join(parts), source)
 
 
-def _locate(model: str, revision: str | None, what: str) -> tuple[str, str | None, str]:
-    """Folder or hub id, hub commit, and weights id."""
+def _locate(model: str, revision: str | None, what: str) -> tuple[str, str | None]:
+    """The folder, or the hub id and commit."""
     folder = Path(model).expanduser()
     if folder.is_dir():
         if revision:
             raise InputError(f"{model} is a folder, which has no revisions. Leave --revision out.")
-        if not any((folder / name).is_file() for name in ("config.json", "adapter_config.json")):
+        if not any((folder / name).is_file() for name in _CONFIGS):
             raise InputError(f"{model} has no config.json. Give a folder written by save_pretrained.")
         if what == "Model" and (folder / "adapter_config.json").is_file():
             raise InputError(
@@ -97,83 +104,104 @@ def _locate(model: str, revision: str | None, what: str) -> tuple[str, str | Non
             )
         if what == "Adapter" and not (folder / "adapter_config.json").is_file():
             raise InputError(f"{model} holds a whole model, and no adapter_config.json. Give it as --model.")
-        return str(folder.resolve()), None, _folder_hash(folder, _WEIGHT_FILES)
+        return str(folder.resolve()), None
     if model.startswith((".", "/", "~")) or folder.is_file():
         raise NotFoundError(
             f"{what} {model} is not a folder. Give one written by save_pretrained, or a hub id."
         )
-    import huggingface_hub
+    import huggingface_hub as hub
 
     try:
-        resolved = huggingface_hub.HfApi().resolve_revision(
-            model, revision=revision, local_files_only=huggingface_hub.is_offline_mode()
-        )
+        commit = hub.HfApi().resolve_revision(model, revision=revision, local_files_only=hub.is_offline_mode())
     except Exception as error:  # the hub raises many kinds
         raise unavailable(f"{what} {model}" + (f" at {revision}" if revision else ""), error) from error
-    return model, resolved.resolved, resolved.resolved
+    return model, commit.resolved
 
 
-def _folder_hash(folder: Path, patterns: Sequence[str]) -> str:
-    paths = sorted({path for pattern in patterns for path in folder.glob(pattern) if path.is_file()})
+def files_hash(place: str, commit: str | None) -> str:
+    if commit is None:
+        return _folder_hash(place, _WEIGHT_FILES)
+    try:
+        return remembered(digest(place, commit), lambda: _hub_hash(place, commit))
+    except Exception as error:  # without the hub, what was downloaded from it will do
+        folder = downloaded(place, commit)
+        names = _loaded_files(path.name for path in folder.iterdir()) if folder else []
+        if set(names) <= set(_CONFIGS):
+            raise unavailable(f"Model {place}", error) from error
+        return _folder_hash(str(folder), names)
+
+
+def _hub_hash(name: str, commit: str) -> str:
+    """The hub lists the SHA-256 of each large file, so only the small ones are downloaded."""
+    import huggingface_hub as hub
+
+    large = {file.path: getattr(file, "lfs", None) for file in hub.HfApi().list_repo_tree(name, revision=commit)}
+    hashes = []
+    for path in _loaded_files(large):
+        lfs = large[path]
+        hashes.append((path, lfs.sha256 if lfs else _file_hash(Path(hub.hf_hub_download(name, path, revision=commit)))))
+    return digest(hashes)
+
+
+def _loaded_files(names: Iterable[str]) -> list[str]:
+    """A repository may hold its weights in several formats, of which transformers takes one."""
+    names = sorted(names)
+    weights = [name for name in names if name.endswith(".safetensors") and not name.startswith("consolidated")]
+    weights = weights or [name for name in names if any(fnmatch(name, pattern) for pattern in _PICKLES)]
+    return [name for name in names if name in (*weights, *_CONFIGS)]
+
+
+def downloaded(name: str, commit: str | None) -> Path | None:
+    """The folder of a hub model in this machine's cache."""
+    from huggingface_hub import try_to_load_from_cache
+
+    with suppress(ValueError):  # it is no hub id
+        for config in _CONFIGS:
+            if isinstance(path := try_to_load_from_cache(name, config, revision=commit), str):
+                return Path(path).parent
+    return None
+
+
+def _folder_hash(folder: str, patterns: Sequence[str]) -> str:
+    paths = sorted({path for pattern in patterns for path in Path(folder).glob(pattern) if path.is_file()})
     return digest([(path.name, _file_hash(path)) for path in paths])
 
 
 def _file_hash(path: Path) -> str:
     """Remembered for large files by their change time, which unlike the modification time cannot be set back."""
-    stat, memo = path.stat(), None
-    if stat.st_size > 2**27:
-        key = digest(path.resolve(), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino)
-        with suppress(OSError, InputError):
-            memo = cache_dir("weights") / key
-            if len(known := memo.read_text()) == 64:
-                return known
-    with path.open("rb") as file:
-        found = hashlib.file_digest(file, "sha256").hexdigest()
-    if memo:
-        with suppress(OSError):
-            memo.write_text(found)
-    return found
+
+    def read() -> str:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+
+    stat = path.stat()
+    key = digest(path.resolve(), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino)
+    return remembered(key, read) if stat.st_size > 2**27 else read()
+
+
+def remembered(key: str, compute: Callable[[], str]) -> str:
+    """A costly hash, which is kept on this machine if there is a place for it."""
+    with suppress(OSError, InputError):
+        if len(known := (cache_dir("weights") / key).read_text()) in (32, 64):
+            return known
+    value = compute()
+    with suppress(OSError, InputError):
+        (cache_dir("weights") / key).write_text(value)
+    return value
 
 
 def _in_memory(model: Any, tokenizer: Any, name: str | None) -> ModelRef:
-    """The weights are hashed, since a model in a notebook may have been trained or edited after loading."""
-    import torch
+    from ingest.models import in_memory
 
-    if not isinstance(model, torch.nn.Module) or not hasattr(model, "config"):
-        raise InputError(f"model is a name, a folder or a transformers model, not a {type(model).__name__}.")
+    weights_id, content = in_memory.hashes(model)
     origin = model.config.name_or_path
     if tokenizer is None and not origin:
         raise InputError("This model does not say where it came from. Pass its tokenizer= too.")
-    hasher = hashlib.sha256()
-    for key, tensor in model.state_dict().items():
-        hasher.update(key.encode())
-        for part in _plain_parts(_offloaded(model, key) if tensor.is_meta else tensor):
-            hasher.update(part.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy())
-    config = {key: value for key, value in model.config.to_dict().items() if not key.startswith("_")}
-    config.pop("transformers_version", None)
-    adapters = [
-        (key, module.scaling, module.active_adapters, module.disable_adapters)
-        for key, module in model.named_modules()
-        if hasattr(module, "lora_A")
-    ]
-    weights_id = digest(hasher.hexdigest(), config, adapters)
-    return ModelRef(name or origin or type(model).__name__, weights_id, None, (model, tokenizer))
-
-
-def _offloaded(model: Any, key: str) -> Any:
-    """A weight that accelerate keeps in main memory or on disk, and brings to the device for each pass."""
-    from accelerate.utils import align_module_device
-
-    owner, _, name = key.rpartition(".")
-    with align_module_device(module := model.get_submodule(owner), "cpu"):
-        weight = module.state_dict()[name]
-    if weight.is_meta:
-        raise InputError(f"The model has no values for {key}. Load it with from_pretrained.")
-    return weight
-
-
-def _plain_parts(tensor: Any) -> list[Any]:
-    """Some quantisers make a weight of several tensors, such as integers and their scales."""
-    if not hasattr(tensor, "__tensor_flatten__"):
-        return [tensor]
-    return [part for name in tensor.__tensor_flatten__()[0] for part in _plain_parts(getattr(tensor, name))]
+    if not in_memory.has_hooks(model):
+        return ModelRef(name or origin or type(model).__name__, weights_id, None, (model, tokenizer), content)
+    if name is None:
+        raise InputError(
+            "This model has forward hooks or a patched forward, so its states may not be those of its weights. "
+            "Remove them, or ingest with model_name= to store it as a model of its own."
+        )
+    return ModelRef(name, digest(weights_id, "with hooks", name), None, (model, tokenizer), is_hooked=True)
