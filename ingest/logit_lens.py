@@ -12,6 +12,7 @@ from featurestore.catalog import slices
 from featurestore.catalog.snapshot import Snapshot
 from featurestore.errors import InputError, NotFiniteError, needs_extra
 from featurestore.opening import StoreLike, open_repository
+from featurestore.options import comma_separated
 from featurestore.storage.commits import now
 from featurestore.storage.datasets import Dataset
 from featurestore.storage.entries import to_parquet
@@ -19,7 +20,7 @@ from featurestore.storage.records import LensRecord
 from featurestore.utils.progress import progress
 from featurestore.writing.small_entries import write_derived
 from featurestore.writing.verifying import entry_damage
-from ingest.models import identity
+from ingest.models import identity, matching
 
 if TYPE_CHECKING:
     from featurestore.storage.states import Floats
@@ -28,7 +29,7 @@ TOP = 50
 
 
 def lens(
-    dataset: str,
+    dataset: str | list[str],
     *,
     store: StoreLike = None,
     model: Any = None,
@@ -43,14 +44,19 @@ def lens(
     """
     repository = open_repository(store)
     snapshot = repository.snapshot()
-    given = None if model is None or isinstance(model, str) else identity.identify(model, tokenizer)
+    given = None
+    if not (model is None or isinstance(model, str)):
+        known = [(item.states.weights_id, item.states.source) for item in snapshot.datasets]
+        given = matching.matched(identity.identify(model, tokenizer), known)
     candidates = [d for d in snapshot.datasets if not given or d.states.weights_id == given.weights_id]
     if given and not candidates:
         raise InputError(
             "No dataset of the store was made with this model's weights. Ingest one with it first."
         )
     named = model if isinstance(model, str) else None
-    datasets = [slices.one_dataset(candidates, name.strip(), named) for name in dataset.split(",")]
+    datasets = [
+        slices.one_dataset(candidates, name.strip(), named) for name in comma_separated(dataset).split(",")
+    ]
     statuses, loaded = {}, {}
     for item in datasets:
         if item.states.site != "residual":
@@ -63,7 +69,7 @@ def lens(
         statuses[item.name] = "unchanged" if is_held and not replace else "stored"
         if statuses[item.name] == "unchanged":
             continue
-        ref = given or identity.recorded(item.model, item.states.source)
+        ref = given or identity.recorded(item.model, item.states.source, item.states.weights_id)
         if ref.weights_id != item.states.weights_id:
             raise InputError(
                 f"The weights of {item.model} have changed since {item.name} was stored. Ingest it again."

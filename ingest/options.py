@@ -10,20 +10,27 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
-from featurestore.options import OR_LIST, LayerList, Options
+from featurestore.options import COMMON, OR_LIST, LayerList, Options, group
 from featurestore.utils.labels import meaning
 
 READS = ("span", "step-end", "last", "every", "mean")
 
 
+_CHATS, _MODEL, _RUNNING = group("Chats"), group("The model"), group("Where it runs")
+
 Dtype = Literal["float32", "bfloat16", "float16"]
 Device = Annotated[
-    str | None, Field(description="cpu, mps, cuda, cuda:N, or spread for all GPUs. Default: best.")
+    str | None,
+    Field(
+        json_schema_extra=_RUNNING,
+        description="cpu, mps, cuda, cuda:N, or spread for all GPUs. Default: best.",
+    ),
 ]
 Attention = Annotated[
     Literal["sdpa", "eager", "flex_attention", "flash_attention_2", "flash_attention_3"] | None,
     Field(
-        description="Which of transformers' attention kernels runs. Default: sdpa where it is exact, else eager."
+        json_schema_extra=_RUNNING,
+        description="Which of transformers' attention kernels runs. Default: sdpa where it is exact, else eager.",
     ),
 ]
 
@@ -31,7 +38,7 @@ Attention = Annotated[
 def _split(value: Any) -> Any:
     """`a,b` as a list. A repeated flag gives several such texts."""
     texts = [value] if isinstance(value, str) else value
-    if not (isinstance(texts, list) and all(isinstance(text, str) for text in texts)):
+    if not (isinstance(texts, list | tuple) and all(isinstance(text, str) for text in texts)):
         return value
     return [piece.strip() for text in texts for piece in text.split(",")]
 
@@ -125,7 +132,7 @@ class ReadOptions(_TableOptions, _ColumnOptions):
     text: str | None = Field(
         None, description="The column with the text, or a dotted path. Default: by name."
     )
-    label: str | None = Field(
+    label: Annotated[str | None, OR_LIST] = Field(
         None, description="The column with the label, or a dotted path. Default: by name."
     )
     task: Literal["binary", "classes", "number"] = Field(
@@ -163,40 +170,79 @@ class IngestOptions(_TableOptions):
     """What `run` and `generate` share."""
 
     name: str | None = Field(
-        None, description="The dataset's name. Default: the built-in name or the file's stem."
+        None,
+        json_schema_extra=COMMON,
+        description="The dataset's name. Default: the built-in name or the file's stem.",
     )
     n: int | None = Field(
-        None, ge=1, description="Chains to generate, or to sample from a file in whole groups."
+        None,
+        ge=1,
+        json_schema_extra=COMMON,
+        description="Chains to generate, or to sample from a file in whole groups.",
     )
     seed: int = Field(0, ge=0, description="Seed for generating and sampling.")
-    chat: bool = Field(False, description="Put the text through the model's chat template.")
-    chat_args: dict[str, Any] | None = Field(None, description="Chat-template arguments, as a JSON object.")
+    chat: bool = Field(
+        False, json_schema_extra=_CHATS, description="Put the text through the model's chat template."
+    )
+    chat_args: dict[str, Any] | None = Field(
+        None, json_schema_extra=_CHATS, description="Chat-template arguments, as a JSON object."
+    )
     chat_date: datetime.date | None = Field(
-        None, description="The day that a chat template prints as today, as YYYY-MM-DD. Default: 2026-01-01."
+        None,
+        json_schema_extra=_CHATS,
+        description="The day that a chat template prints as today, as YYYY-MM-DD. Default: 2026-01-01.",
     )
     site: Literal["residual", "attention", "mlp"] = Field(
-        "residual", description="What to read in each decoder layer."
+        "residual", json_schema_extra=_MODEL, description="What to read in each decoder layer."
     )
-    layers: LayerList = Field(None, description="Layers to keep, such as 0-8,27. Default: all.")
-    revision: str | None = Field(None, description="The model's branch, tag or commit on the hub.")
-    adapter: str | None = Field(None, description="A LoRA adapter, by hub name or folder.")
+    layers: LayerList = Field(
+        None, json_schema_extra=COMMON, description="Layers to keep, such as 0-8,27. Default: all."
+    )
+    revision: str | None = Field(
+        None, json_schema_extra=_MODEL, description="The model's branch, tag or commit on the hub."
+    )
+    adapter: str | None = Field(
+        None, json_schema_extra=_MODEL, description="A LoRA adapter, by hub name or folder."
+    )
     model_name: str | None = Field(
-        None, description="What the store calls the model. Default: its id or folder."
+        None,
+        json_schema_extra=_MODEL,
+        description="What the store calls the model. Default: its id or folder. A model with hooks needs one.",
     )
     device: Device = None
     attention: Attention = None
     dtype: Dtype | None = Field(
         None,
-        description="Default: as already stored for the model, else bfloat16 on CUDA and float32 elsewhere.",
+        json_schema_extra=_MODEL,
+        description="Default: as already stored for the model, else bfloat16 on a GPU that has it, else float32.",
     )
     batch_tokens: int | None = Field(
-        None, ge=1, description="Tokens in one forward pass. Default: by device."
+        None,
+        ge=1,
+        json_schema_extra=_RUNNING,
+        description="Tokens in one forward pass, lowered if memory runs out. Default: 768 on a CPU, else 2,048.",
     )
-    workers: int | None = Field(None, ge=1, description="Start this many Dask workers, one for each GPU.")
-    scheduler: str | None = Field(None, description="Use the workers of the Dask scheduler at this address.")
-    replace: bool = Field(False, description="Replace a stored dataset that differs. Held states are reused.")
-    repair: bool = Field(False, description="Check every stored chunk, and recompute the damaged blocks.")
-    dry_run: bool = Field(False, description="Show the chosen tokens and the disk needed. Loads no weights.")
+    workers: int | None = Field(
+        None, ge=1, json_schema_extra=_RUNNING, description="Start this many Dask workers, one for each GPU."
+    )
+    scheduler: str | None = Field(
+        None, json_schema_extra=_RUNNING, description="Use the workers of the Dask scheduler at this address."
+    )
+    replace: bool = Field(
+        False,
+        json_schema_extra=COMMON,
+        description="Replace a stored dataset that differs. Held states are reused.",
+    )
+    repair: bool = Field(
+        False,
+        json_schema_extra=_RUNNING,
+        description="Check every stored chunk, and recompute the damaged blocks.",
+    )
+    dry_run: bool = Field(
+        False,
+        json_schema_extra=COMMON,
+        description="Show the chosen tokens and the disk needed. Loads no weights.",
+    )
     show_prompt: str | None = Field(
         None,
         description="With --dry-run, show the whole prompt of this chain: its id, first or all.",
@@ -347,7 +393,7 @@ class ScoreOptions(MonitorOptions, _ColumnOptions):
 class CheckOptions(Options):
     adapter: str | None = Field(None, description="A LoRA adapter for the model, by hub name or folder.")
     device: Device = None
-    dtype: Dtype | None = Field(None, description="Default: bfloat16 on CUDA, and float32 elsewhere.")
+    dtype: Dtype | None = Field(None, description="Default: bfloat16 on a GPU that has it, else float32.")
     attention: Attention = None
     folder: str | None = Field(
         None,

@@ -100,7 +100,7 @@ def request_for(
     if not (options.name or source.name):
         raise InputError("Data from Python needs a name for its dataset. Pass name=.")
     name = check_name(options.name or source.name or "")
-    ref = choose_model(model, tokenizer, options, before.datasets)
+    ref = choose_model(model, tokenizer, options, before.datasets, name)
     old = before.find(name, ref.name)
     if old and old.metadata.confidence:  # once a dataset has it, it keeps it
         options = options.model_copy(update={"confidence": True})

@@ -15,9 +15,8 @@ from ingest.forward.passes import Passes
 from ingest.models.shapes import expert_share, rescaled_past
 from ingest.prompts.token_chains import Ints, TokenChain
 
-# Relative L2 error of a row at a layer, past which a layout is rejected. The 16-bit bounds are about twice
-# the most that rounding gave a correct pass on real models, and under the 0.1 that wrong positions usually give.
-# A needless rejection only costs time. docs/forward.md has the measurements.
+# The `difference` past which a layout is rejected. For bfloat16 it is three times what rounding gave a correct pass,
+# and under half of what wrong positions gave. docs/forward.md has the measurements.
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 6e-2}
 _MASKED_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 _COMPARED_ROWS = 32  # of each chain
@@ -69,14 +68,17 @@ def errors(found: Any, expected: Any) -> Any:
 
 
 def difference(model: Any, found: Any, expected: Any) -> float:
-    """The relative error by which (rows, layers, width) states are judged: that of the worst row.
+    """The relative error by which (rows, layers, width) states are judged. In float32 it is the worst row's.
 
-    In a 16-bit mixture of experts, rounding sends a few tokens to other experts, and moves their states far. A
-    wrong layout moves nearly all. So there it is the error within which three quarters of the rows lie.
+    16-bit rounding moves a few tokens several times as far as the rest, while a wrong layout moves nearly all. So
+    there it is the error within which three quarters of the rows lie, or a fifth of the worst if that is more. In a
+    mixture of experts the worst does not count, since rounding sends some tokens to other experts.
     """
     by_row = errors(found, expected)
-    may_flip = model.dtype.itemsize == 2 and expert_share(model.config) is not None
-    return float(by_row.quantile(0.75, interpolation="lower") if may_flip else by_row.max())
+    if model.dtype.itemsize > 2 or not by_row.isfinite().all():
+        return float(by_row.max())
+    usual = float(by_row.quantile(0.75, interpolation="lower"))
+    return usual if expert_share(model.config) else max(usual, float(by_row.max()) / 5)
 
 
 @dataclass(frozen=True)

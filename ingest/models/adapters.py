@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import re
+import warnings
 from pathlib import Path
 from typing import Any
 
-from featurestore.errors import InputError
+from featurestore.errors import InputError, listing
 
 _EMBEDDINGS = re.compile(r"\.(embed_tokens|embed_in|wte|word_embeddings|embeddings)\.(\w+\.)*weight$")
 _HEAD = re.compile(r"\.(lm_head|embed_out)\.(\w+\.)*weight$")
@@ -44,9 +45,20 @@ def apply(model: Any, source: dict[str, Any]) -> Any:
         model.resize_token_embeddings(embeddings, mean_resizing=False)  # the adapter fills every row
         is_tied = model.get_output_embeddings().weight is model.get_input_embeddings().weight
         model.head_is_random |= embeddings > before and not (head or is_tied)
-    return unwrap(
-        peft.PeftModel.from_pretrained(model, source["adapter"], revision=source["adapter_revision"])
-    )
+    name, revision = source["adapter"], source["adapter_revision"]
+    config = peft.PeftConfig.from_pretrained(name, revision=revision)
+    adapted = peft.PeftModel(model, config)
+    model = unwrap(adapted)
+    with warnings.catch_warnings(action="ignore"):  # of what is refused below
+        report = adapted.load_adapter(name, adapted.active_adapter, revision=revision)
+    if report.missing_keys or report.unexpected_keys:
+        raise InputError(
+            f"The adapter {name} does not fit this model: {len(report.unexpected_keys)} of its weights match no "
+            f"module, and {len(report.missing_keys)} are missing "
+            f"({listing([*report.unexpected_keys[:1], *report.missing_keys[:1]])}). Give the --model that it was "
+            "trained on, or save it again from that model."
+        )
+    return model
 
 
 def unwrap(model: Any) -> Any:

@@ -140,5 +140,5 @@ def has_hooks(model: Any) -> bool:
         if "forward" in vars(part) and not hasattr(part, "_hf_hook"):  # accelerate's moves tensors
             return True
         hooks += [*part._forward_hooks.values(), *part._forward_pre_hooks.values()]
-    # transformers leaves its own behind once it has been asked for hidden states.
-    return any(getattr(hook, "__module__", "") != "transformers.utils.output_capturing" for hook in hooks)
+    # transformers leaves its own behind once it has been asked for hidden states, or for gradient checkpoints.
+    return any(not str(getattr(hook, "__module__", "")).startswith("transformers.") for hook in hooks)

@@ -85,7 +85,9 @@ def recorded(name: str, source: Source | None, weights_id: str) -> ModelRef:
         )
     parts = [
         part if commit else files_hash(*_locate(place, None, what))
-        for part, (place, commit), what in zip(weights_id.split("+"), places(source), ("Model", "Adapter"), strict=False)
+        for part, (place, commit), what in zip(
+            weights_id.split("+"), places(source), ("Model", "Adapter"), strict=False
+        )
     ]
     return ModelRef(name, "+".join(parts), source)
 
@@ -112,7 +114,9 @@ def _locate(model: str, revision: str | None, what: str) -> tuple[str, str | Non
     import huggingface_hub as hub
 
     try:
-        commit = hub.HfApi().resolve_revision(model, revision=revision, local_files_only=hub.is_offline_mode())
+        commit = hub.HfApi().resolve_revision(
+            model, revision=revision, local_files_only=hub.is_offline_mode()
+        )
     except Exception as error:  # the hub raises many kinds
         raise unavailable(f"{what} {model}" + (f" at {revision}" if revision else ""), error) from error
     return model, commit.resolved
@@ -135,18 +139,24 @@ def _hub_hash(name: str, commit: str) -> str:
     """The hub lists the SHA-256 of each large file, so only the small ones are downloaded."""
     import huggingface_hub as hub
 
-    large = {file.path: getattr(file, "lfs", None) for file in hub.HfApi().list_repo_tree(name, revision=commit)}
+    large = {
+        file.path: getattr(file, "lfs", None) for file in hub.HfApi().list_repo_tree(name, revision=commit)
+    }
     hashes = []
     for path in _loaded_files(large):
         lfs = large[path]
-        hashes.append((path, lfs.sha256 if lfs else _file_hash(Path(hub.hf_hub_download(name, path, revision=commit)))))
+        hashes.append(
+            (path, lfs.sha256 if lfs else _file_hash(Path(hub.hf_hub_download(name, path, revision=commit))))
+        )
     return digest(hashes)
 
 
 def _loaded_files(names: Iterable[str]) -> list[str]:
     """A repository may hold its weights in several formats, of which transformers takes one."""
     names = sorted(names)
-    weights = [name for name in names if name.endswith(".safetensors") and not name.startswith("consolidated")]
+    weights = [
+        name for name in names if name.endswith(".safetensors") and not name.startswith("consolidated")
+    ]
     weights = weights or [name for name in names if any(fnmatch(name, pattern) for pattern in _PICKLES)]
     return [name for name in names if name in (*weights, *_CONFIGS)]
 
@@ -191,13 +201,13 @@ def remembered(key: str, compute: Callable[[], str]) -> str:
 
 
 def _in_memory(model: Any, tokenizer: Any, name: str | None) -> ModelRef:
-    from ingest.models import in_memory
+    from ingest.models import anatomy, in_memory
 
     weights_id, content = in_memory.hashes(model)
     origin = model.config.name_or_path
     if tokenizer is None and not origin:
         raise InputError("This model does not say where it came from. Pass its tokenizer= too.")
-    if not in_memory.has_hooks(model):
+    if not anatomy.has_hooks(model):
         return ModelRef(name or origin or type(model).__name__, weights_id, None, (model, tokenizer), content)
     if name is None:
         raise InputError(

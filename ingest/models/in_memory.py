@@ -12,7 +12,14 @@ from featurestore.utils.hashing import digest
 from ingest.models.adapters import unwrap
 
 # Settings that people change after loading, and that no state depends on.
-_IDLE_SETTINGS = ("use_cache", "_token_id", "output_hidden_states", "output_attentions", "architectures", "dtype")
+_IDLE_SETTINGS = (
+    "use_cache",
+    "_token_id",
+    "output_hidden_states",
+    "output_attentions",
+    "architectures",
+    "dtype",
+)
 
 
 def hashes(model: Any) -> tuple[str, str]:
@@ -61,15 +68,3 @@ def _plain_parts(tensor: Any) -> list[Any]:
     if not hasattr(tensor, "__tensor_flatten__"):
         return [tensor]
     return [part for name in tensor.__tensor_flatten__()[0] for part in _plain_parts(getattr(tensor, name))]
-
-
-def has_hooks(model: Any) -> bool:
-    """Whether a hook or a patched `forward` may change what the weights give. The libraries' own do not count."""
-    everywhere = torch.nn.modules.module
-    hooks = [*everywhere._global_forward_hooks.values(), *everywhere._global_forward_pre_hooks.values()]
-    for part in model.modules():
-        if "forward" in vars(part) and not hasattr(part, "_hf_hook"):  # accelerate's moves tensors
-            return True
-        hooks += [*part._forward_hooks.values(), *part._forward_pre_hooks.values()]
-    # transformers leaves its own behind once it has been asked for hidden states, or for gradient checkpoints.
-    return any(not str(getattr(hook, "__module__", "")).startswith("transformers.") for hook in hooks)

@@ -13,7 +13,15 @@ import transformers
 
 from featurestore.errors import FeatureStoreError, InputError, listing
 from ingest.models import adapters
-from ingest.models.devices import SPREAD, choose_device, gpu_gigabytes, is_left_open, is_out_of_memory
+from ingest.models.devices import (
+    SPREAD,
+    cards,
+    choose_device,
+    gpu_gigabytes,
+    is_left_open,
+    is_out_of_memory,
+    placement,
+)
 from ingest.models.identity import TOKENIZER_FILES, ModelRef, recorded
 from ingest.models.inference import caps_attention
 from ingest.models.load_errors import unavailable
@@ -124,14 +132,14 @@ def load_model(ref: ModelRef, device: str | None, dtype: str, attention: str | N
             f"{ref.name} caps its attention scores, which sdpa cannot do. Leave --attention out."
         )
     with _loading(ref) as source:
-        may_spread = is_left_open(device) and torch.cuda.device_count() > 1
+        may_spread = is_left_open(device) and len(cards()) > 1
         if may_spread and _gigabytes(config, dtype) > 0.8 * gpu_gigabytes(None):
             chosen = SPREAD
         model, report = _auto_class(config).from_pretrained(
             source["model"],
             revision=source["revision"],
             dtype=getattr(torch, dtype),
-            device_map="auto" if chosen == SPREAD else chosen,
+            **placement(chosen),
             trust_remote_code=False,
             output_loading_info=True,
             **({"attn_implementation": attention} if attention else {}),
@@ -140,7 +148,7 @@ def load_model(ref: ModelRef, device: str | None, dtype: str, attention: str | N
         if source["adapter"]:
             model = adapters.apply(model, source)
     # A trainer may have saved over the folder since it was hashed, and a worker's folder may be another.
-    if recorded(ref.name, ref.source).weights_id != ref.weights_id:
+    if recorded(ref.name, ref.source, ref.weights_id).weights_id != ref.weights_id:
         raise InputError(
             f"The weights of {ref.name} are not those that this run began with. Wait until nothing writes to "
             "the folder, give every machine the same files, and run the command again."

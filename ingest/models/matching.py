@@ -19,11 +19,10 @@ Known = tuple[str, Source | None]  # the `weights_id` and the source of stored s
 
 def matched(ref: ModelRef, known: Sequence[Known]) -> ModelRef:
     """The model under the first of these ids that stands for its weights, if one does."""
+    named: ModelRef | None = ref
     if ref.content and all(weights_id != ref.weights_id for weights_id, _ in known):
         named = _saved_as(ref, known)
         ref = replace(ref, weights_id=named.weights_id) if named else ref
-    else:
-        named = ref
     for weights_id, source in known:
         if weights_id == ref.weights_id or (named and _has_the_files(named, weights_id, source)):
             return replace(ref, weights_id=weights_id)
@@ -34,10 +33,13 @@ def _has_the_files(ref: ModelRef, weights_id: str, source: Source | None) -> boo
     """Whether an id with hub commits in it stands for the files of `ref`."""
     if not (ref.source and source and len(places(ref.source)) == len(places(source))):
         return False
-    parts = zip(ref.weights_id.split("+"), places(ref.source), weights_id.split("+"), places(source), strict=False)
+    parts = zip(
+        ref.weights_id.split("+"), places(ref.source), weights_id.split("+"), places(source), strict=False
+    )
     with suppress(FeatureStoreError):  # a commit that is gone from the hub
         return all(
-            mine == theirs or (my_commit and commit and my_place == place and mine == identity.files_hash(place, commit))
+            mine == theirs
+            or (my_commit and commit and my_place == place and mine == identity.files_hash(place, commit))
             for mine, (my_place, my_commit), theirs, (place, commit) in parts
         )
     return False
@@ -54,7 +56,9 @@ def _saved_as(ref: ModelRef, known: Sequence[Known]) -> ModelRef | None:
     candidates = [source for source in sources if source["model"] == place or len(sources) == 1]
     if (folder or cached) and not hasattr(model, "peft_config"):
         revision = cached and cached.name
-        candidates.insert(0, {"model": place, "revision": revision, "adapter": None, "adapter_revision": None})
+        candidates.insert(
+            0, {"model": place, "revision": revision, "adapter": None, "adapter_revision": None}
+        )
     for source in candidates:
         with suppress(FeatureStoreError):  # it is gone, or cannot be loaded
             parts = places(source)
@@ -72,9 +76,14 @@ def _content(named: ModelRef, like: Any) -> str:
 
     from ingest.models import in_memory, loading
 
-    folders = [str(identity.downloaded(place, commit) or "./absent") if commit else place for place, commit in places(named.source or {})]
+    folders = [
+        str(identity.downloaded(place, commit) or "./absent") if commit else place
+        for place, commit in places(named.source or {})
+    ]
     local = identity.identify(folders[0], adapter=folders[-1] if len(folders) > 1 else None)
-    is_alike = loading.load_config(local).get_text_config().hidden_size == like.config.get_text_config().hidden_size
+    is_alike = (
+        loading.load_config(local).get_text_config().hidden_size == like.config.get_text_config().hidden_size
+    )
     if not is_alike or like.get_memory_footprint() > psutil.virtual_memory().available:
         raise FeatureStoreError("It cannot be compared.")
     with torch.random.fork_rng(devices=[]):

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import os
 import weakref
 from typing import Any
 
 from featurestore.errors import InputError
 from featurestore.probes import SavedProbe
 from featurestore.probes.checks import check_space, space_of
-from ingest.models import identity, loading
+from ingest.models import identity, loading, matching
 
 _loaded: weakref.WeakValueDictionary[tuple[str, str, str | None], Any] = weakref.WeakValueDictionary()
 
@@ -17,16 +18,22 @@ def load(probe: SavedProbe, model: Any, tokenizer: Any, device: str | None) -> t
     """The model and its tokenizer, refused unless the weights are those that the probe was fitted on."""
     source = probe.source or {}
     if model is None or (model == source.get("model") and tokenizer is None):
-        ref = identity.recorded(probe.model, probe.source)
-    elif isinstance(model, str) and source.get("adapter"):
-        ref = identity.identify(model, tokenizer, adapter=source["adapter"])
+        ref = identity.recorded(probe.model, probe.source, probe.weights_id)
+    elif isinstance(model, str | os.PathLike):
+        ref = identity.identify(model, tokenizer, adapter=source.get("adapter"))
     else:
-        ref = identity.identify(model, tokenizer)
-    if ref.loaded and source and ref.weights_id != probe.weights_id:
+        ref = identity.identify(model, tokenizer, name=probe.model)
+        if str(model.dtype).removeprefix("torch.") != probe.dtype:
+            raise InputError(
+                f"Probe {probe.name!r} was fitted on states in {probe.dtype}, and this model is in {model.dtype}. "
+                f"Load it with dtype={probe.dtype!r}, or leave model out."
+            )
+    ref = matching.matched(ref, [(probe.weights_id, probe.source)])
+    if ref.loaded and ref.weights_id != probe.weights_id:
+        cause = "has forward hooks or a patched forward" if ref.is_hooked else "has other weights or settings"
         raise InputError(
-            f"Probe {probe.name!r} was fitted on {probe.model} as loaded by name. A model in memory may have been "
-            "edited, so it counts as another. Leave model out and use monitor.model, or ingest with your loaded "
-            "model and fit the probe on that."
+            f"Probe {probe.name!r} was fitted on {probe.model}, and means nothing on this model, which {cause}. "
+            "Leave model out and use monitor.model, or ingest with this model and fit a probe on that."
         )
     check_space(probe, ref.name, space_of(probe)._replace(weights_id=ref.weights_id))
     key = (ref.weights_id, probe.dtype, device)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from featurestore.errors import FeatureStoreWarning, NotFoundError
+from featurestore.errors import ConflictError, FeatureStoreWarning, NotFoundError
 from featurestore.storage.datasets import Dataset
 from featurestore.storage.records import StatesRecord
 from featurestore.utils.layer_lists import format_layers
@@ -16,7 +16,6 @@ from featurestore.utils.progress import say
 from featurestore.utils.version import versions
 from featurestore.writing.dataset_writer import states_record
 from ingest.layouts.chains import BadRow, Chain, refuse
-from ingest.models.anatomy import has_hooks
 from ingest.models.shapes import Shape
 from ingest.options import RunOptions
 from ingest.prompts.plan import Plan, check_tokens, make_plan, template_for
@@ -112,14 +111,9 @@ def describe_states(
 
 def _hooks(request: Request, old: Dataset | None) -> dict[str, str]:
     """What a hook does cannot be hashed, so states made under one get a mark that no others share."""
-    is_hooked = request.model.loaded is not None and has_hooks(request.model.loaded[0])
-    if old is None or request.options.replace:
-        return {"hooks": uuid.uuid4().hex} if is_hooked else {}
-    if is_hooked or old.states.hooks:
-        warnings.warn(
+    if old and request.model.is_hooked and not request.options.replace:
+        raise ConflictError(
             f"{old.title} is already stored, and whether the model had the same hooks then cannot be told. "
-            "Pass replace=True to compute it again, or choose another name.",
-            FeatureStoreWarning,
-            stacklevel=5,
+            "Pass replace=True to compute it again, or choose another name."
         )
-    return {"hooks": old.states.hooks} if old.states.hooks else {}
+    return {"hooks": uuid.uuid4().hex} if request.model.is_hooked else {}

@@ -9,7 +9,7 @@ from featurestore.utils.hashing import digest
 from featurestore.utils.version import __version__
 from ingest.datasets.sources import source_hash
 from ingest.layouts.chains import Source
-from ingest.models.identity import ModelRef
+from ingest.models.identity import TOKENIZER_FILES, ModelRef
 from ingest.options import RunOptions
 from ingest.prompts.settings import PromptSettings, TurnFields
 
@@ -40,7 +40,7 @@ class Request:
         options: RunOptions,
     ) -> Request:
         key = None
-        if (tokenizer_id := model.tokenizer_id()) is not None:
+        if (tokenizer_id := model.files_id(TOKENIZER_FILES)) is not None:
             content: object = (
                 source_hash(source) if source.chains else (options.n, options.seed, options.temperature)
             )

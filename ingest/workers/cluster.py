@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -14,6 +13,7 @@ from featurestore.errors import FeatureStoreError, InputError
 from featurestore.storage.objects import connect
 from featurestore.utils.clusters import dask_client
 from featurestore.utils.hashing import digest
+from ingest.models.devices import worker_environments
 from ingest.models.identity import ModelRef
 from ingest.options import RunOptions
 from ingest.workers.tasks import Filled, Job, Task, Worker, run_here
@@ -57,22 +57,7 @@ def connected(options: RunOptions, model: ModelRef) -> AbstractContextManager[An
         raise InputError(
             "Give --workers or --scheduler, not both, and a model that workers can load by name."
         )
-    return dask_client(options.scheduler, gpu_environments(options.workers or 0, options.device))
-
-
-def gpu_environments(workers: int, device: str | None) -> list[dict[str, str]]:
-    """Variables that give each local worker a card of its own, in turn; with `spread`, its share of the cards."""
-    import torch
-
-    from ingest.models.devices import SPREAD, is_left_open
-
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    cards = visible.split(",") if visible else [str(card) for card in range(torch.cuda.device_count())]
-    if not (is_left_open(device) or device in ("cuda", SPREAD)) or not torch.cuda.is_available():
-        return [{} for _ in range(workers)]
-    each = max(1, len(cards) // workers) if device == SPREAD else 1
-    firsts = (index * each % len(cards) for index in range(workers))
-    return [{"CUDA_VISIBLE_DEVICES": ",".join(cards[first : first + each])} for first in firsts]
+    return dask_client(options.scheduler, worker_environments(options.workers or 0, options.device))
 
 
 def run_on_cluster(

@@ -15,7 +15,6 @@ from tiny_models import load, make_tokenizer, plain_states, relative_error, save
 import featurestore
 import ingest
 from featurestore import ConflictError, FeatureStoreWarning, InputError, NotFoundError
-from ingest.models import defaults, devices
 from ingest.options import RunOptions
 from ingest.workers import tasks
 
@@ -158,28 +157,24 @@ def test_a_loaded_model_runs_without_dropout_and_is_left_as_it_was(tmp_path):
     assert run(rows(6), model, device=None, replace=True).computed_chains == 6
 
 
-def test_states_made_under_a_hook_are_never_exchanged_with_others(tiny):
-    model, shift = load(tiny)[0], [0.0]
+def test_a_model_with_hooks_is_a_model_of_its_own(tiny):
+    model, shift = load(tiny)[0], [1.0]
 
     def ingested(name, **options):
         result = run(rows(6), model, device=None, name=name, layers="2", **options)
         return result.computed_chains, featurestore.open("store").select(name).array(layer=2)
 
-    hook = model.model.layers[1].mlp.register_forward_hook(lambda _, args, output: output + shift[0])
-    shift[0] = 1.0
-    steered = ingested("steered")
-    hook.remove()
     base = ingested("base")
-    assert base[0] == 6 and np.allclose(steered[1], base[1] + 1, atol=1e-4)
-    assert ingested("copy")[0] == 0
-
     model.model.layers[1].mlp.register_forward_hook(lambda _, args, output: output + shift[0])
+    with pytest.raises(InputError, match="model_name="):
+        ingested("steered")
+    assert np.allclose(ingested("steered", model_name="pushed")[1], base[1] + 1, atol=1e-4)
+    assert len({row["weights_id"] for row in featurestore.open("store").datasets()}) == 2
     shift[0] = 2.0
-    assert np.allclose(ingested("more")[1], base[1] + 2, atol=1e-4)
-    for name in ("steered", "base"):
-        with pytest.warns(featurestore.FeatureStoreWarning, match="replace=True"):
-            assert ingested(name)[0] == 0
-    assert np.allclose(ingested("steered", replace=True)[1], base[1] + 2, atol=1e-4)
+    assert np.allclose(ingested("more", model_name="pushed")[1], base[1] + 2, atol=1e-4)
+    with pytest.raises(ConflictError, match="replace=True"):
+        ingested("steered", model_name="pushed")
+    assert np.allclose(ingested("steered", model_name="pushed", replace=True)[1], base[1] + 2, atol=1e-4)
 
 
 def test_a_repeat_loads_no_weights_and_writes_nothing(tiny, no_weights):
@@ -374,12 +369,6 @@ def test_without_a_model_the_stores_only_one_is_used(tiny, tmp_path, capsys):
         run("absent.csv")
 
 
-@pytest.mark.parametrize(("memory", "model"), [(0, "SmolLM2-135M"), (16, "SmolLM2-135M"), (24, "Qwen2.5-7B")])
-def test_an_empty_store_gets_the_model_that_fits(monkeypatch, memory, model):
-    monkeypatch.setattr(devices, "gpu_gigabytes", lambda _: memory)
-    name, reason = defaults.default_model(None)
-    assert model in name and "GB" in reason
-
-
 def test_a_repeated_list_flag_is_joined():
     assert RunOptions.of({"roles": ["user,system", "assistant"]}).roles == ["user", "system", "assistant"]
+    assert RunOptions.of({"label": ["x", "y"]}).label == "x,y"

@@ -18,16 +18,22 @@ def test_it_runs_no_deeper_and_no_further_than_the_job():
     assert seen[0][1] == 30 and max(length for _, length in seen[1:]) == 20
 
 
-def test_router_flips_do_not_reject_a_layout_but_a_fault_in_most_rows_does():
-    expected_states = torch.ones(40, 3, 8)
-    flipped, wrong = expected_states.clone(), expected_states.clone()
-    flipped[[3, 17, 30], 2] *= 1.18
-    wrong[15:, 1] *= 1.11
-    experts, dense = make_model("mixtral").bfloat16(), make_model().bfloat16()
-    assert self_check.difference(experts, flipped, expected_states) == 0
-    assert self_check.difference(experts, wrong, expected_states) == pytest.approx(0.11)
-    for strict in (dense, make_model("mixtral")):
-        assert self_check.difference(strict, flipped, expected_states) == pytest.approx(0.18)
+def test_rounding_in_a_few_rows_does_not_reject_a_layout_but_a_fault_does():
+    def is_rejected(model, rows, error):
+        states = torch.ones(40, 3, 8)
+        states[rows, 1] *= 1 + error
+        return not self_check.difference(model, states, torch.ones(40, 3, 8)) <= self_check.tolerance(model)
+
+    experts, dense, few, most = (
+        make_model("mixtral").bfloat16(),
+        make_model().bfloat16(),
+        [3, 17],
+        slice(15, 40),
+    )
+    assert [is_rejected(model, few, 0.1) for model in (experts, dense, make_model())] == [False, False, True]
+    assert [is_rejected(model, few, 0.35) for model in (experts, dense)] == [False, True]
+    assert all(is_rejected(model, most, 0.11) for model in (experts, dense))
+    assert is_rejected(experts, few, torch.nan)
 
 
 @pytest.mark.parametrize("ignores_positions", [False, True])

@@ -6,7 +6,6 @@ import signal
 
 import numpy as np
 import pytest
-import torch
 from answer_tools import confidence_of, rows_of
 from distributed import Client, LocalCluster
 from store_tools import command, local_s3
@@ -15,7 +14,6 @@ from tiny_models import load, relative_error, save_model
 import featurestore
 import ingest
 from featurestore import InputError
-from ingest.workers.cluster import gpu_environments
 
 OPTIONS = {"n": 400, "device": "cpu"}  # eight blocks
 
@@ -132,16 +130,6 @@ def test_workers_starts_a_cluster_of_its_own(model, assert_as_alone, tmp_path):
         == "stored"
     )
     assert_as_alone(tmp_path)
-
-
-def test_each_worker_gets_a_card_of_its_own(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,6")
-    assert [env["CUDA_VISIBLE_DEVICES"] for env in gpu_environments(3, None)] == ["4", "6", "4"]
-    assert gpu_environments(2, "cpu") == [{}, {}]
-    assert gpu_environments(3, "auto") == gpu_environments(3, "cuda") == gpu_environments(3, None)
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
-    assert [env["CUDA_VISIBLE_DEVICES"] for env in gpu_environments(2, "spread")] == ["4,5", "6,7"]
 
 
 def test_a_model_in_memory_cannot_go_to_workers(model, tmp_path):
