@@ -8,7 +8,6 @@ from typing import Any
 
 from featurestore.errors import InputError
 from featurestore.probes import SavedProbe
-from featurestore.probes.checks import check_space, space_of
 from ingest.models import identity, loading, matching
 
 _loaded: weakref.WeakValueDictionary[tuple[str, str, str | None], Any] = weakref.WeakValueDictionary()
@@ -29,13 +28,12 @@ def load(probe: SavedProbe, model: Any, tokenizer: Any, device: str | None) -> t
                 f"Load it with dtype={probe.dtype!r}, or leave model out."
             )
     ref = matching.matched(ref, [(probe.weights_id, probe.source)])
-    if ref.loaded and ref.weights_id != probe.weights_id:
+    if ref.weights_id != probe.weights_id:
         cause = "has forward hooks or a patched forward" if ref.is_hooked else "has other weights or settings"
         raise InputError(
             f"Probe {probe.name!r} was fitted on {probe.model}, and means nothing on this model, which {cause}. "
-            "Leave model out and use monitor.model, or ingest with this model and fit a probe on that."
+            "Give the model that it was fitted on, or ingest with this one and fit a probe on that."
         )
-    check_space(probe, ref.name, space_of(probe)._replace(weights_id=ref.weights_id))
     key = (ref.weights_id, probe.dtype, device)
     if (weights := _loaded.get(key)) is None or ref.loaded:
         weights = loading.load_model(ref, device, probe.dtype)

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from featurestore.catalog.snapshot import Snapshot
 from featurestore.errors import DamageError, NotFoundError
-from featurestore.storage.datasets import Dataset, StateSpace
+from featurestore.storage.datasets import Dataset
 from featurestore.storage.records import StatesRecord
 from ingest.prompts.plan import Plan
 from ingest.prompts.token_chains import Ints
@@ -43,7 +43,7 @@ def find_held(snapshot: Snapshot, plan: Plan, states: StatesRecord) -> list[Held
     donors = [
         item
         for item in snapshot.datasets
-        if (item.space, item.states.dtype) == (StateSpace.of(states), states.dtype)
+        if all(getattr(item.states, key) == getattr(states, key) for key in ("weights_id", "site", "dtype"))
         and set(states.layers) <= set(item.layers)
         and not (states.hooks or item.states.hooks)
     ]
