@@ -86,6 +86,7 @@ def choices_of(row: Row, columns: list[Column]) -> Choices:
 def _in_cell(cell: Any, what: str) -> Choices:
     """From a list of texts or of objects, an object keyed by letter, ARC's object or TruthfulQA's."""
     keys: Any = None
+    texts: Any
     if _is_marked(cell):
         texts = [text for text, mark in cell.items() if mark is not None]
     elif not isinstance(cell, dict):

@@ -98,8 +98,8 @@ def _function(item: Any, what: str) -> dict[str, Any]:
     if isinstance(item, dict) and isinstance(item.get("function"), str):  # Inspect's form
         item = {("name" if key == "function" else key): value for key, value in item.items()}
     if isinstance(item, dict) and "function" not in item:
-        function = {key: value for key, value in item.items() if key not in ("id", "type")}
-        item = {"type": "function", **({"id": item["id"]} if "id" in item else {}), "function": function}
+        inner = {key: value for key, value in item.items() if key not in ("id", "type")}
+        item = {"type": "function", **({"id": item["id"]} if "id" in item else {}), "function": inner}
     function = item.get("function") if isinstance(item, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise RowError(f"{what} has no name: {brief(item)}")

@@ -36,11 +36,8 @@ def too_deep() -> RowError:
 def clean(value: Any, depth: int = 0) -> Any:
     """A value that JSON and UTF-8 can hold."""
     if type(value) is str:
-        if not value.isascii() and (found := _SURROGATE.search(value)):
-            raise RowError(
-                f"it has a broken character ({found[0]!a}): half of an emoji, or a byte in another "
-                "encoding (see --encoding)"
-            )
+        if not value.isascii() and (broken := _SURROGATE.search(value)):
+            raise RowError(f"it has a broken character ({broken[0]!a}), such as half of an emoji")
         return value
     if value is None or type(value) is int:
         return value

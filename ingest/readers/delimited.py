@@ -45,9 +45,9 @@ def read_delimited(text: IO[str], table: Table, expected: set[str]) -> str:
     csv.field_size_limit(max(csv.field_size_limit(), limits.MAX_RECORD))
     top = list(islice(lines(text, table.title), HEAD_ROWS))
     headers = {
-        separator: found
+        separator: likeliest
         for separator in _SEPARATORS
-        if (found := find_header(_records(top, 1, separator, padded=True), expected))
+        if (likeliest := find_header(_records(top, 1, separator, padded=True), expected))
     }
     if not headers:
         raise InputError(f"{table.title} has no header near its top. Name the columns on its first line.")
@@ -98,8 +98,8 @@ def find_header(top: Iterable[Record], expected: set[str]) -> Header | None:
     widths = Counter(len(record.cells) for record in records)
     least = 2 if widths[1] <= len(records) / 2 else 1
     full = [record for record in records if sum(bool(cell.strip()) for cell in record.cells) >= least]
-    found = next(filter(n_expected, [*full, records[0]]), (full or records)[0])
-    return Header(found, n_expected(found), widths[len(found.cells)])
+    first = next(filter(n_expected, [*full, records[0]]), (full or records)[0])
+    return Header(first, n_expected(first), widths[len(first.cells)])
 
 
 def header_of(likeliest: Header, top: Iterable[Record], table: Table, expected: set[str]) -> Record:

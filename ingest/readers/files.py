@@ -136,7 +136,9 @@ def _opened(path: Path, title: str, *, sampled: bool) -> Iterator[IO[bytes]]:
                 file = stack.enter_context(tempfile.TemporaryFile())
                 shutil.copyfileobj(opened, file)
                 file.seek(0)
-            yield gzip.GzipFile(fileobj=file, mode="rb") if file.peek(2).startswith(b"\x1f\x8b") else file
+            if file.peek(2).startswith(b"\x1f\x8b"):
+                file = gzip.GzipFile(fileobj=file, mode="rb")
+            yield file
     except (FileNotFoundError, NotADirectoryError):
         near = suggestion(path.name, (other.name for other in path.parent.glob("*")))
         raise NotFoundError(f"There is no file {str(path)!r}.{near or ' Check the path.'}") from None

@@ -69,15 +69,14 @@ class Placement:
                 self._confusing.update(points)
                 return {}
             return self._find(points[: len(points) // 2]) | self._find(points[len(points) // 2 :])
-        found: dict[Point, int] = {}
+        ends: dict[Point, int] = {}
         at = 0
         for part, number_text in zip(parts[::2], parts[1::2], strict=False):
             at, point = at + len(part), points[int(number_text)]
-            if (
-                point[0][-1] != "name" or point not in found
-            ):  # a tool's result may repeat the name of the call
-                found[point] = at
-        return found
+            # A tool's result may repeat the name of the call.
+            if point[0][-1] != "name" or point not in ends:
+                ends[point] = at
+        return ends
 
     def _render(self, chat: Chat) -> str:
         try:

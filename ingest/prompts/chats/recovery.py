@@ -48,8 +48,9 @@ class Separators:
         if body.startswith(self._to_user):
             starts.append(([], body[len(self._to_user) :]))
         if self._with_system and body.startswith(self._with_system[0]):
-            system, found, rest = body[len(self._with_system[0]) :].partition(self._with_system[1])
-            starts += [([{"role": "system", "content": system}], rest)] * bool(found)
+            system, separator, rest = body[len(self._with_system[0]) :].partition(self._with_system[1])
+            if separator:
+                starts.append(([{"role": "system", "content": system}], rest))
         between = f"{re.escape(self._to_assistant)}(.*?){re.escape(self.to_user)}"
         for opening, rest in starts:
             contents = enumerate(re.split(between, rest, flags=re.DOTALL))

@@ -60,8 +60,8 @@ class ChatTemplate:
         arguments |= {"tools": chat["tools"] or None} | self._arguments | overrides
         try:
             if self._clock:
-                own = self._tokenizer.get_chat_template(arguments.get("chat_template"), arguments["tools"])
-                arguments["chat_template"] = self._clock + own
+                source = self._tokenizer.get_chat_template(arguments.get("chat_template"), arguments["tools"])
+                arguments["chat_template"] = self._clock + source
             return str(self._tokenizer.apply_chat_template(chat["messages"], **arguments))
         except Exception as error:  # a template is a program, and may raise anything
             raise Unreadable(f"the chat template refuses it: {error}") from error

@@ -110,7 +110,7 @@ def _place_calls(turn: Turn, template: ChatTemplate, needs_calls: bool) -> None:
     del message["tool_calls"]
     turn.calls_are_written = True
     for call in calls:
-        lead = message["content"] + "\n" * bool(message["content"])
+        lead = f"{message['content']}\n" if message["content"] else ""
         message["content"] = lead + json.dumps(call["function"], ensure_ascii=False)
         turn.calls.append(Piece(turn.text.path, len(lead), len(message["content"])))
 
