@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from featurestore.catalog.snapshot import Snapshot
-from featurestore.errors import NotFoundError, needs_extra
+from featurestore.errors import InputError, NotFoundError, needs_extra
 from featurestore.opening import StoreLike
 from featurestore.options import takes
 from featurestore.storage.datasets import Dataset
@@ -17,26 +17,37 @@ from featurestore.utils.locations import local_location
 from featurestore.utils.progress import say
 from featurestore.writing.repository import Repository
 from ingest import pipeline
-from ingest.grading.graders import GRADERS, Grader, grader_of
-from ingest.grading.labels import grade
+from ingest.grading import graders, labels
+from ingest.grading.graders import Grader
 from ingest.layouts.chains import refuse
+from ingest.layouts.own_fields import moved_aside, warning
 from ingest.layouts.questions import read_questions
-from ingest.layouts.responses import Question
+from ingest.layouts.responses import POSITIONS, Question
 from ingest.options import GenerateOptions
 from ingest.pipeline import IngestResult
 from ingest.prompts.command import with_command
+from ingest.prompts.question_defaults import Defaults, choose_defaults
 from ingest.prompts.request import Request
 from ingest.prompts.settings import prompt_settings
+
+if TYPE_CHECKING:
+    from ingest.workers.responding import Decoding
+
+_TRIED = 200  # questions whose responses are looked for in a stored dataset
 
 
 @dataclass(frozen=True)
 class GenerateResult(IngestResult):
     """What `generate` did, beside what `run` reports."""
 
+    grader: str = ""
+    """The grader that was named, or that `auto` chose."""
     responses: dict[str, int] = field(default_factory=dict)
-    """How many are `right`, `wrong`, `cut_off`, `empty` and `ungradable`. One that is cut off may count twice."""
+    """How many are `right` and `wrong`, and how many have no label: `cut_off`, `empty`, `undecided`, `no_reference`."""
     generated: int = 0
     """How many the model wrote in this call. The rest were given, stored, or left by an interrupted run."""
+    references: dict[str, list[str]] = field(default_factory=dict, repr=False)
+    """Of a dry run: each chain's references as they were read, by its id."""
 
 
 @takes(GenerateOptions)
@@ -45,18 +56,28 @@ def generate(
 ) -> GenerateResult:
     """Let a model answer questions, grade its responses, and store their states and its confidence.
 
-    `data` is a file, a list of dicts, a pandas or Arrow table, or a Hugging Face Dataset.
-    `model` is a hub id, a folder, or a loaded transformers model, with its `tokenizer` if that is not found.
+    Args:
+        data: A file, a list of dicts, a pandas or Arrow table, or a Hugging Face Dataset.
+        store: Where to write. Default: `FEATURESTORE`, else `./store`.
+        model: A hub id, a folder, or a loaded transformers model.
+        tokenizer: That of a loaded model, if it is not found.
+
+    Returns:
+        What was stored, and how the responses were graded. Label 1 means wrong.
+
+    Raises:
+        InputError: If the file can be read in several ways, or has rows that cannot be used.
+        ConflictError: If the name is taken by other responses or labels, and `replace` is not set.
     """
     location, asked = local_location(store), GenerateOptions.of(options)
-    grader = grader_of(asked.grade)
     with needs_extra("ingest"):
         before = pipeline.snapshot_of(location)
-        request = _request(data, model, tokenizer, asked, grader, before)
+        request, grader = _request(data, model, tokenizer, asked, before)
         old = before.find(request.name, request.model.name)
         if old and not asked.dry_run and pipeline.is_repeat(request, old, before):
+            counts = old.metadata.responses or {}
             result = GenerateResult(
-                **vars(pipeline.repeated(request, old)), responses=old.metadata.responses or {}
+                **vars(pipeline.repeated(request, old)), grader=grader.name, responses=counts
             )
         else:
             result = _generate(with_command(request, "generate", data, asked), asked, grader, old, before)
@@ -66,71 +87,157 @@ def generate(
 
 
 def _request(
-    data: Any, model: Any, tokenizer: Any, asked: GenerateOptions, grader: Grader, before: Snapshot
-) -> Request:
+    data: Any, model: Any, tokenizer: Any, asked: GenerateOptions, before: Snapshot
+) -> tuple[Request, Grader]:
     if isinstance(data, str | os.PathLike) and not Path(data).expanduser().exists():
         raise NotFoundError(f"There is no file {data}. Give a file of questions.")
-    source, options = read_questions(data, asked, grader.needs_references), asked.as_run()
-    settings = replace(
-        prompt_settings(source, options),
-        kind="responses",
-        read=asked.read,
-        stop=asked.stop and sorted(asked.stop),
+    source, options = read_questions(data, asked, graders.needs_references(asked.grade)), asked.as_run()
+    if source.kind == "chats" and asked.chat is False:
+        raise InputError("`messages` go through the model's chat template. Leave --no-chat out.")
+    questions = [chain for chain in source.chains if isinstance(chain, Question)]
+    grader = graders.choose_grader(asked.grade, questions)
+    is_built_in = grader.name in graders.GRADERS
+    if is_built_in:
+        for question in questions:
+            question.references = list(dict.fromkeys(map(graders.final_answer, question.references)))
+    source.notes.append(
+        f"Grader: {grader.name}" + (", chosen from the file." if asked.grade == "auto" else ".")
     )
+    settings = replace(prompt_settings(source, options), kind="responses", read=asked.read)
     source.kind = "responses"
     request = pipeline.request_for(source, settings, model, tokenizer, options, before)
     # What the user's own grader does cannot be hashed, so its responses are graded again.
-    if request.key is None or grader not in GRADERS.values():
-        return replace(request, key=None)
-    own = asked.model_dump(include={"grade", "max_new_tokens", "stop", "temperature", "seed"})
-    return replace(request, key=digest(request.key, request.model.generation_id(), own))
+    if request.key is None or not is_built_in:
+        return replace(request, key=None), grader
+    decoding = asked.model_dump(
+        include={"chat", "max_new_tokens", "stop", "temperature", "top_p", "top_k", "seed"}
+    )
+    return replace(
+        request, key=digest(request.key, request.model.generation_id(), grader.name, decoding)
+    ), grader
 
 
 def _generate(
     request: Request, asked: GenerateOptions, grader: Grader, old: Dataset | None, before: Snapshot
 ) -> GenerateResult:
     from ingest.models import loading
-    from ingest.prompts import dataset_plan, repeats, responses, stored_responses
-    from ingest.workers.responding import Sampling, Written, write_responses
+    from ingest.prompts import dataset_plan, responses, stored_responses
+    from ingest.workers.responding import Written, write_responses
 
     shape, tokenizer = loading.load_shape(request.model), loading.load_tokenizer(request.model)
     layers = dataset_plan.layers_to_keep(request.options, shape)
-    request = repeats.settle(request, tokenizer, old, before)
-    ends = loading.load_end_tokens(request.model, tokenizer)
-    sampling = Sampling(
-        asked.max_new_tokens, asked.temperature, sorted(asked.stop or ()), ends, shape.context
-    )
-    written = Written()
+    request, decoding, defaults = _settled(request, asked, grader, old, before)
+    source, written, in_reasoning = request.source, Written(), False
     if asked.response:
-        questions = _questions(request)
-        for question in questions:
-            question.response = question.response and responses.settled(
-                question.response, sampling.stops, ends, tokenizer
-            )
+        for question in _questions(request):
+            if question.response:
+                question.response = responses.settled(
+                    question.response, decoding.stops, decoding.end_tokens, tokenizer
+                )
     else:
         prompts = dataset_plan.question_prompts(request, tokenizer, shape)
-        questions = _questions(request)
-        if request.source.bad and not (asked.skip_bad and questions):
-            raise refuse(request.source.bad)
-        if asked.dry_run:
-            say(
-                "Nothing is generated in a dry run, so only each chain's row at `prompt` is shown and counted."
-            )
-        else:
-            written = write_responses(request, questions, prompts, sampling, before)
-    counts = grade(request.source, questions, grader) if asked.response or not asked.dry_run else {}
+        if source.bad and not (asked.skip_bad and prompts):
+            raise refuse(source.bad)
+        in_reasoning = responses.ResponseText(tokenizer, prompts[0]).starts_in_reasoning
+        source.notes.append(decoding.describe())
+    told, source.notes = source.notes, []
+    say("\n".join(told))  # before the long wait, so that a wrong reading can be stopped
+    if not (asked.response or asked.dry_run):
+        written = write_responses(request, _questions(request), prompts, decoding, before)
+    questions, counts, shown = _questions(request), {}, ""
+    if asked.response or not asked.dry_run:
+        moved: dict[str, str] = {}
+        for question, fields in zip(questions, labels.grade(questions, grader, in_reasoning), strict=True):
+            question.extra = moved_aside(question.extra or {}, fields, moved) | fields
+        source.notes += warning(moved)
+        groups = labels.by_outcome(questions)
+        counts = {outcome: len(members) for outcome, members in groups.items()}
+        shown = f"{labels.examples(groups)}\n{labels.summary(counts)}"
     plan = dataset_plan.plan_source(request, tokenizer, shape)
+    source.notes[:0] = told
     states = dataset_plan.describe_states(request, plan, layers, shape, old, responses=written.mark)
     if asked.dry_run:
-        return GenerateResult(**vars(pipeline.previewed(request, plan, states, tokenizer)), responses=counts)
+        say(
+            "\n".join(
+                ["References, as they were read:", *(f"  {labels.reference_line(q)}" for q in questions[:8])]
+            )
+        )
+        say(shown or "Nothing is generated in a dry run, so only each chain's row at `prompt` is counted.")
+        request = replace(
+            request, options=request.options.model_copy(update={"show_prompt": asked.show_prompt or "first"})
+        )
+        result = pipeline.previewed(request, plan, states, tokenizer)
+        references = {question.id: list(question.references) for question in questions}
+        return GenerateResult(**vars(result), grader=grader.name, responses=counts, references=references)
     keyed = [
         (key, item.response) for key, item in zip(written.keys, questions, strict=False) if item.response
     ]
     files = stored_responses.responses_file(plan, keyed)
-    result = pipeline.stored(replace(request, outcomes=counts), plan, states, before, written.weights, files)
+    request = replace(
+        request, outcomes=counts, generation={"grader": grader.name, "defaults": asdict(defaults)}
+    )
+    result = pipeline.stored(request, plan, states, before, written.weights, files)
     if written.checkpoints:
         written.checkpoints.release()
-    return GenerateResult(**vars(result), responses=counts, generated=written.n_generated)
+    say(shown)
+    return GenerateResult(**vars(result), grader=grader.name, responses=counts, generated=written.n_generated)
+
+
+def _settled(
+    request: Request, asked: GenerateOptions, grader: Grader, old: Dataset | None, before: Snapshot
+) -> tuple[Request, Decoding, Defaults]:
+    """Fill in what the user left open: as the stored dataset has it, if that lets its responses be used again."""
+    from ingest.forward.sampling import Sampling
+    from ingest.models import loading
+    from ingest.prompts import dataset_plan, repeats, stored_responses
+    from ingest.workers.responding import Decoding, wanted_responses
+
+    shape, tokenizer = loading.load_shape(request.model), loading.load_tokenizer(request.model)
+    ends = loading.load_end_tokens(request.model, tokenizer)
+
+    def under(defaults: Defaults, request: Request) -> tuple[Request, Decoding]:
+        chat = defaults.chat if asked.chat is None else asked.chat
+        stops = sorted(asked.stop or defaults.stop or ())
+        settings = replace(request.settings, chat=chat, instruction=defaults.instruction, stop=stops or None)
+        sampling = Sampling(
+            **defaults.sampling
+            | asked.model_dump(include={"temperature", "top_p", "top_k"}, exclude_none=True)
+        )
+        decoding = Decoding(
+            asked.max_new_tokens or defaults.max_new_tokens, sampling, stops, ends, shape.context
+        )
+        return repeats.settle(replace(request, settings=settings), tokenizer, old, before), decoding
+
+    def finds_responses(defaults: Defaults, old: Dataset) -> bool:
+        if asked.response:
+            return old.states.responses == "given" and old.states.prompt["template"] == asked.template
+        some = replace(request.source, chains=request.source.chains[:_TRIED], bad=[], notes=[])
+        trial, decoding = under(defaults, replace(request, source=some))
+        wanted = wanted_responses(trial, dataset_plan.question_prompts(trial, tokenizer, shape), decoding)
+        return bool(stored_responses.held_responses(before, [old], dict(wanted)))
+
+    sampling = asdict(Sampling.of(loading.load_generation_config(request.model)))
+    defaults = choose_defaults(asked, _questions(request), grader.instruction, tokenizer, sampling)
+    if old and old.states.responses:
+        stored = Defaults(
+            **(old.metadata.generation or {}).get("defaults", {"chat": old.states.prompt["chat"]})
+        )
+        if stored != defaults and finds_responses(stored, old):
+            defaults = stored
+            request.source.notes.append(
+                "The stored responses are used, with the settings that made them. For new ones, choose another --name."
+            )
+    if not defaults.reads_reasoning_end:
+        for question in _questions(request):
+            question.positions = [position for position in POSITIONS if position != "reasoning_end"]
+    request, decoding = under(defaults, request)
+    if not (asked.response or decoding.sampling.temperature) and (
+        asked.samples > 1 or asked.top_p or asked.top_k
+    ):
+        raise InputError(
+            "Greedy responses to one question are all the same. To sample, give a --temperature."
+        )
+    return request, decoding, defaults
 
 
 def _questions(request: Request) -> list[Question]:

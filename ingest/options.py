@@ -278,28 +278,67 @@ class RunOptions(IngestOptions, ReadOptions):
 
 
 class GenerateOptions(IngestOptions):
+    model_config = ConfigDict(title="Questions and responses")
+
     question: str | None = Field(
         None, description="The column with the question, as text or messages. Default: by name."
     )
     answer: str | None = Field(
         None, description="The column with one or several references. Default: by name."
     )
+    answer_separator: str | None = Field(
+        None,
+        min_length=1,
+        description="What parts several references in one cell, or none. Default: ; | or / where many cells have it.",
+    )
     grade: str | Callable[..., Any] = Field(
-        "contains",
-        description="contains, exact, number, choice, none, or a function such as file.py:function.",
+        "auto",
+        description="auto, choice, math (also called number), text, contains, exact, none, or a function such as "
+        "file.py:function. auto takes choice, math or text, as the references suggest.",
+        json_schema_extra=COMMON,
     )
     choices: Columns = Field(
-        None, description="The column or columns of choices, which are listed below the question."
+        None,
+        description="The column or columns of choices, which are listed below the question, or none. Default: by name.",
+    )
+    context: Columns = Field(
+        None,
+        description="The column or columns with a passage that goes before the question, or none. Default: by name.",
+    )
+    chat: bool | None = Field(  # type: ignore[assignment]
+        None,
+        description="Ask through the model's chat template. Default: if it has one, and there is no --template.",
     )
     response: str | None = Field(
         None, description="The column with responses made elsewhere. Nothing is generated."
     )
-    max_new_tokens: int = Field(64, ge=1, description="The most tokens of a response.")
+    max_new_tokens: int | None = Field(
+        None,
+        ge=1,
+        description="The most tokens of a response. Default: 1,024, or 8,192 for a model that thinks.",
+    )
     stop: Annotated[
         list[Annotated[str, Field(min_length=1), AfterValidator(_unescaped)]] | None,
         BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
-    ] = Field(None, description="Text that ends a response, and is not part of it. Repeat it for several.")
-    temperature: float = Field(0.0, ge=0, description="Sampling temperature; 0 is greedy.")
+    ] = Field(
+        None,
+        description="Text that ends a response, and is not part of it. Repeat it for several. Default: outside a "
+        "chat, where another example would start.",
+    )
+    temperature: float | None = Field(
+        None,
+        ge=0,
+        description="Sampling temperature; 0 is greedy. Default: the model's generation_config.json, else 0.",
+    )
+    top_p: float | None = Field(
+        None,
+        gt=0,
+        le=1,
+        description="Sample among the likeliest tokens with this total probability. Default: the model's.",
+    )
+    top_k: int | None = Field(
+        None, ge=0, description="Sample among this many likeliest tokens; 0 is all. Default: the model's."
+    )
     samples: int = Field(1, ge=1, description="Responses to each question.")
     read: Literal["span", "every"] = Field(
         "span",
@@ -308,21 +347,21 @@ class GenerateOptions(IngestOptions):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self.response and (
-            self.temperature or self.samples > 1 or "max_new_tokens" in self.model_fields_set
+        if self.response and any(
+            (self.temperature, self.top_p, self.top_k, self.samples > 1, self.max_new_tokens)
         ):
             raise ValueError(
-                "with --response nothing is generated. Leave out --temperature, --samples and --max-new-tokens"
-            )
-        if self.samples > 1 and not self.temperature:
-            raise ValueError(
-                "greedy responses to one question are all the same. Give --samples a --temperature"
+                "with --response nothing is generated. Leave out --temperature, --top-p, --top-k, --samples and "
+                "--max-new-tokens"
             )
         return self
 
     def as_run(self) -> RunOptions:
         """The options of the ingest that stores the responses."""
         shared = {name: getattr(self, name) for name in IngestOptions.model_fields}
+        shared["chat"] = (
+            not self.template if self.chat is None else self.chat
+        )  # until the model's template is seen
         return RunOptions(confidence=True).model_copy(update=shared)
 
 

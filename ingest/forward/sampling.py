@@ -2,24 +2,64 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields
 from typing import Any
 
 import torch
 
 
-def drawing(temperature: float, seed: int, device: Any) -> Callable[[Any], int]:
-    """A function from one response's logits to its next token.
+@dataclass(frozen=True)
+class Sampling:
+    """Each setting means what it does in transformers' `generate`. The defaults are greedy."""
 
-    It takes the largest of the logits plus Gumbel noise. Rounding, which differs from one batch to another, changes
-    that only at a near tie, whereas it would move every boundary of a cumulative sum.
-    """
-    if not temperature:
-        return lambda logits: int(logits.argmax())
-    generator = torch.Generator(device).manual_seed(seed)
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
 
-    def draw(logits: Any) -> int:
-        noise = torch.empty(len(logits), device=device).exponential_(generator=generator)
-        return int((logits.to(device) - temperature * noise.clamp_(min=1e-30).log_()).argmax())
+    @classmethod
+    def of(cls, generation_config: Any) -> Sampling:
+        """What a model's makers ask for."""
+        given = {field.name: getattr(generation_config, field.name, None) for field in fields(cls)}
+        is_sampled = getattr(generation_config, "do_sample", False)
+        given["temperature"] = (given["temperature"] or 1.0) if is_sampled else 0.0
+        return cls(**{name: value for name, value in given.items() if value is not None})
 
-    return draw
+    def drawer(self, seed: int, prompt: Sequence[int]) -> Callable[[Any], int]:
+        """Return a function from one response's logits, of shape (vocabulary,), to its next token."""
+        seen, generators = set(prompt), {}
+
+        def draw(logits: Any) -> int:
+            if self.repetition_penalty != 1:
+                at = torch.tensor(list(seen), device=logits.device)
+                factors = torch.where(logits[at] < 0, self.repetition_penalty, 1 / self.repetition_penalty)
+                logits = logits.index_put((at,), logits[at] * factors)
+            if self.temperature and not generators:
+                generators[0] = torch.Generator(logits.device).manual_seed(seed)
+            token = self._sample(logits, generators[0]) if self.temperature else int(logits.argmax())
+            seen.add(token)
+            return token
+
+        return draw
+
+    def _sample(self, logits: Any, generator: Any) -> int:
+        """The largest of the logits plus Gumbel noise, among the tokens that may be drawn.
+
+        Rounding, which differs from one batch to another, changes that only at a near tie, whereas it would move
+        every boundary of a cumulative sum. Only the winner is tested for being allowed, which saves a sort.
+        """
+        noise = torch.empty_like(logits).exponential_(generator=generator).clamp_(min=1e-30).log_()
+        if 0 < self.top_k < len(logits):
+            logits = logits.masked_fill(logits < logits.topk(self.top_k).values[-1], -torch.inf)
+        noisy = logits - self.temperature * noise
+        if self.top_p == 1 and not self.min_p:
+            return int(noisy.argmax())
+        chances = (logits / self.temperature).softmax(0)
+        while True:
+            token = int(noisy.argmax())
+            is_likelier = chances > chances[token]
+            if (chances * is_likelier).sum() < self.top_p and chances[token] >= self.min_p * chances.max():
+                return token
+            noisy.masked_fill_(~is_likelier, -torch.inf)

@@ -1,1 +1,1 @@
-"""Files of questions, and the grading of responses to them."""
+"""From a response and its references to a label."""

@@ -28,6 +28,8 @@ _MARK = re.compile(
     r"|\bfinal answer\b[ *]*$)|^A:(?=[^\n]*\s*\Z)",
     re.MULTILINE,
 )
+_MOST_MARKS = 12
+_BETWEEN_BOXES = re.compile(r"[ $\\()]*(?:,|,? ?and|,? ?or)[ $\\()]*(?:\w ?= ?)?")
 SENTENCE_END = re.compile(r"(?<=[.!?])(?<!\b[A-Z]\.)(?<!\b[A-Z][a-z]\.)\s+|\n")
 _SECOND_THOUGHT = re.compile(r"\b(?:wait|but|however|actually|let me|let's|hmm)\b", re.IGNORECASE)
 
@@ -79,14 +81,21 @@ def _invented_question(answer: str) -> re.Match[str] | None:
 
 
 def marked_statements(answer: str) -> Iterator[Statement]:
-    """Each statement that is marked as the answer, from the last to the first."""
-    for mark in reversed(list(_MARK.finditer(answer))):
-        rest = answer[mark.end() :]
+    """The last few statements that are marked as the answer, from the last to the first."""
+    marks = list(_MARK.finditer(answer))[-_MOST_MARKS:]
+    while marks:
+        mark = marks.pop()
+        rest = answer[mark.end() :].lstrip(" :*\n")
         if mark["box"]:
-            yield _boxed(answer, mark.start(), rest)
-            continue
-        rest = rest.lstrip(" :*\n")
-        if display := re.match(r"(?s)\$\$.*?\$\$|\\\[.*?\\\]", rest):
+            box = _box(answer[mark.end() :])
+            # Boxes that are listed together, as in "\boxed{1} and \boxed{2}", are one statement.
+            while marks and marks[-1]["box"]:
+                earlier = _box(answer[marks[-1].end() : mark.start()])
+                if not _BETWEEN_BOXES.fullmatch(earlier.rest or ""):
+                    break
+                mark, box = marks.pop(), box._replace(text=f"{earlier.text}, {box.text}")
+            yield box
+        elif display := re.match(r"(?s)\$\$.*?\$\$|\\\[.*?\\\]", rest):
             yield Statement(display[0], rest[display.end() :])
         elif end := (re.search("</answer>", rest) if mark["tag"] else SENTENCE_END.search(rest)):
             yield Statement(rest[: end.start()].strip(), rest[end.end() :])
@@ -94,15 +103,11 @@ def marked_statements(answer: str) -> Iterator[Statement]:
             yield Statement(rest.strip(), None)
 
 
-def _boxed(answer: str, start: int, rest: str) -> Statement:
-    """A box's content. Boxes that are listed together, as in `\\boxed{1} and \\boxed{2}`, are one statement."""
+def _box(text: str) -> Statement:
+    """What precedes the brace that closes a box."""
     depth = 1
-    for brace in re.finditer(r"\\.|[{}]", rest):
+    for brace in re.finditer(r"\\.|[{}]", text):
         depth += {"{": 1, "}": -1}.get(brace[0], 0)
         if not depth:
-            content = rest[: brace.start()].strip()
-            if joint := re.search(r"\}[ $\\()]*(?:,|,? ?and|,? ?or)[ $\\()]*(?:\w ?= ?)?\Z", answer[:start]):
-                earlier = next(marked_statements(answer[: joint.start() + 1]), None)
-                content = f"{earlier.text}, {content}" if earlier and earlier.rest == "" else content
-            return Statement(content, rest[brace.end() :])
-    return Statement(rest.strip(), None)
+            return Statement(text[: brace.start()].strip(), text[brace.end() :])
+    return Statement(text.strip(), None)

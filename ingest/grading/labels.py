@@ -1,64 +1,100 @@
-"""Labelling each response, and counting those that a user should know of."""
+"""Labelling each response, and showing the user what came of it."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from featurestore.errors import listing
+from featurestore.utils.display import visible
+from ingest.grading import answers
+from ingest.grading.attempt import Attempt
 from ingest.grading.graders import Grader
-from ingest.layouts.chains import Source
-from ingest.layouts.own_fields import moved_aside, warning
 from ingest.layouts.responses import Question, Response
 
-OUTCOMES = ("right", "wrong", "cut_off", "empty", "ungradable")
-_SHOWN = 3
+# Each outcome in words. All but the first two leave a response without a label, and are its `grade_note`.
+OUTCOMES = {
+    "right": "right",
+    "wrong": "wrong",
+    "cut_off": "cut off",
+    "empty": "empty",
+    "undecided": "undecided",
+    "no_reference": "with no reference",
+}
+_REMEDIES = {
+    "cut_off": "Raise --max-new-tokens to let them finish",
+    "empty": "Check --template and --stop",
+    "undecided": "`featurestore relabel` attaches labels from elsewhere",
+}
+_SHOWN, _SHOWN_CHARACTERS = 3, 90
 
 
-def grade(source: Source, questions: Sequence[Question], grader: Grader) -> dict[str, int]:
-    """Set the labels and fields. Returns how many had each outcome; a response that is cut off may have two."""
-    found: dict[str, list[Question]] = {outcome: [] for outcome in OUTCOMES}
-    moved: dict[str, str] = {}
-    for question in questions:
-        response, references = question.response or Response(""), question.references
-        verdict, outcomes = None, ["cut_off"] * response.cut_off
-        if not response.text.strip():
-            outcomes.append("empty")
-        elif grader.judge and not (response.cut_off and grader.needs_ending):
-            if references or not grader.needs_references:
-                verdict = grader.judge(response.text, references, question.choices)
-            outcomes.append({True: "right", False: "wrong", None: "ungradable"}[verdict])
-        for outcome in outcomes:
-            found[outcome].append(question)
+def grade(questions: Sequence[Question], grader: Grader, starts_in_reasoning: bool) -> list[dict[str, Any]]:
+    """Set each question's label, and return the fields to store with it."""
+    responses = [question.response or Response("") for question in questions]
+    # Where a template that we do not see wrote the opening tag, the other responses show it.
+    n_unopened = sum(
+        bool(answers.reasoning_end(r.text)) and not answers.REASONING_START.search(r.text) for r in responses
+    )
+    fields = []
+    for question, response in zip(questions, responses, strict=True):
+        is_opened = starts_in_reasoning or n_unopened > (0 if response.cut_off else len(responses) / 2)
+        answer, is_final = answers.answer_of(response.text, response.cut_off, is_opened)
+        references, verdict, note = list(question.references), None, None
+        if not is_final:
+            note = "cut_off"
+        elif not answer:
+            note = "empty"
+        elif grader.needs_references and not references:
+            note = "no_reference"
+        elif grader.judge:
+            verdict = grader.judge(Attempt(answer, references, question.choices, question.stem))
+            note = "undecided" if verdict is None else None
         question.label = None if verdict is None else int(not verdict)
-        fields = {
-            "response_text": response.text,
-            "reference": references[0] if len(references) == 1 else list(references) or None,
-            "cut_off": response.cut_off,
-        }
-        question.extra = moved_aside(question.extra or {}, fields, moved) | fields
-    counts = {outcome: len(members) for outcome, members in found.items()}
-    told = ", ".join(f"{count} {outcome.replace('_', ' ')}" for outcome, count in counts.items())
-    source.notes.append(f"Of {len(questions)} responses: {told}.")
-    source.warnings += warning(moved) + _warnings(found, len(questions), grader)
-    return counts
+        fields.append(
+            {
+                "response_text": response.text,
+                "answer_text": answer,
+                "reference": references[0] if len(references) == 1 else references or None,
+                "cut_off": response.cut_off,
+                "grade_note": note,
+            }
+        )
+    return fields
 
 
-def _warnings(found: dict[str, list[Question]], total: int, grader: Grader) -> list[str]:
-    fate = "left unlabelled" if grader.needs_ending or not grader.judge else "graded as they stand"
-    endings = {
-        "cut_off": f"were cut off at the limit of tokens, and are {fate}. Raise --max-new-tokens, or add --stop",
-        "empty": "are empty, and are left unlabelled. Check --template and --stop, or add --chat",
-        "ungradable": "cannot be graded, for lack of a clear answer or of a reference, and are left unlabelled",
-    }
-    return [
-        f"{len(members)} of {total} responses {ending}. For example: "
-        + listing(f"chain {item.id} ({_end_of(item)!r})" for item in members[:_SHOWN])
-        + "."
-        for outcome, ending in endings.items()
-        if (members := found[outcome])
-    ]
+def by_outcome(questions: Sequence[Question]) -> dict[str, list[Question]]:
+    """The graded questions, each under at most one outcome."""
+    groups: dict[str, list[Question]] = {outcome: [] for outcome in OUTCOMES}
+    for question in questions:
+        outcome = (question.extra or {})["grade_note"] or {0: "right", 1: "wrong", None: None}[question.label]
+        if outcome:
+            groups[outcome].append(question)
+    return groups
 
 
-def _end_of(question: Question) -> str:
-    text = question.response.text if question.response else ""
-    return text if len(text) <= 40 else "…" + text[-40:]
+def summary(counts: Mapping[str, int]) -> str:
+    reasons = [f"{counts[name]} {words}" for name, words in list(OUTCOMES.items())[2:] if counts.get(name)]
+    n_unlabelled = sum(counts.values()) - counts["right"] - counts["wrong"]
+    text = f"Responses: {counts['right']} right, {counts['wrong']} wrong, {n_unlabelled} unlabelled"
+    return f"{text} ({', '.join(reasons)})." if reasons else f"{text}."
+
+
+def examples(groups: Mapping[str, Sequence[Question]]) -> str:
+    """A few of each outcome: the references, and the end of what was graded."""
+    lines = []
+    for outcome, members in groups.items():
+        if members:
+            remedy = f" {_REMEDIES[outcome]}." if outcome in _REMEDIES else ""
+            lines.append(f"{OUTCOMES[outcome].capitalize()}: {len(members)}.{remedy}")
+        for question in members[:: max(1, len(members) // _SHOWN)][:_SHOWN]:
+            fields = question.extra or {}
+            text = fields["answer_text"] or fields["response_text"]
+            text = text if len(text) <= _SHOWN_CHARACTERS else "…" + text[-_SHOWN_CHARACTERS:]
+            lines.append(f"  {reference_line(question)}, answered {text!r}")
+    return "\n".join(lines)
+
+
+def reference_line(question: Question) -> str:
+    shown = " or ".join(f"{text!r:.60}" for text in question.references[:4]) or "none"
+    more = f" and {len(question.references) - 4} more" if len(question.references) > 4 else ""
+    return f"chain {visible(question.id)}: reference {shown}{more}"

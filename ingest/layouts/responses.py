@@ -7,20 +7,22 @@ from dataclasses import dataclass
 
 from ingest.layouts.chains import Chain
 
-POSITIONS = ("prompt", "response_start", "response_middle", "response")  # the middle with --read every
+# The middle is read with --read every, and the reasoning's end where there is one.
+POSITIONS = ("prompt", "response_start", "response_middle", "reasoning_end", "response")
 
 
 @dataclass(frozen=True, slots=True)
 class Response:
-    text: str  # up to any stop string: what is graded
+    text: str  # up to any stop string
     ids: list[int] | None = None  # the very tokens, where they are known
     cut_off: bool = False
 
 
 @dataclass(slots=True)
 class Question(Chain):
-    """`text`, or `messages`, is the question alone."""
+    """`text`, or `messages`, is the question with any passage and choices."""
 
+    stem: str = ""  # the question without them
     references: Sequence[str] = ()
     choices: Sequence[str] = ()
     response: Response | None = None

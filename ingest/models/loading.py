@@ -104,15 +104,17 @@ def load_tokenizer(ref: ModelRef) -> Any:
     return tokenizer
 
 
+def load_generation_config(ref: ModelRef) -> Any:
+    """None for the many models that have no such file."""
+    if ref.loaded:
+        return getattr(ref.loaded[0], "generation_config", None)
+    with _loading(ref) as source, suppress(OSError):
+        return transformers.GenerationConfig.from_pretrained(source["model"], revision=source["revision"])
+
+
 def load_end_tokens(ref: ModelRef, tokenizer: Any) -> list[int]:
     """The tokens that end a response: those of the model's generation settings, its configuration and its tokenizer."""
-    settings = getattr(ref.loaded[0], "generation_config", None) if ref.loaded else None
-    if not ref.loaded:
-        with _loading(ref) as source, suppress(OSError):  # many models have no such file
-            settings = transformers.GenerationConfig.from_pretrained(
-                source["model"], revision=source["revision"]
-            )
-    return end_tokens(settings, load_config(ref), tokenizer)
+    return end_tokens(load_generation_config(ref), load_config(ref), tokenizer)
 
 
 def end_tokens(settings: Any, config: Any, tokenizer: Any) -> list[int]:

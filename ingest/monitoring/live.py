@@ -9,7 +9,7 @@ from typing import Any, Self
 from featurestore.errors import emit
 from featurestore.utils.display import visible
 from ingest.forward.decoding import Decoder, Hook, Writer
-from ingest.forward.sampling import drawing
+from ingest.forward.sampling import Sampling
 from ingest.monitoring import highlighting
 from ingest.monitoring.following import Event, Follower
 from ingest.monitoring.results import Scored
@@ -131,10 +131,11 @@ class Generation(LiveChain):
         return next(self._events)
 
 
-def monitored(follower: Follower, asked: LiveOptions, device: Any) -> Writer[int]:
+def monitored(follower: Follower, asked: LiveOptions) -> Writer[int]:
     """The decoder's writer of a response, whose states `follower` must hear. Returns the last token chosen."""
-    reading, draw = follower.reading, drawing(asked.temperature, asked.seed, device)
-    logits = yield follower.text.tokens.ids.tolist()
+    reading, prompt = follower.reading, follower.text.tokens.ids.tolist()
+    draw = Sampling(asked.temperature).drawer(asked.seed, prompt)
+    logits = yield prompt
     follower.begin()
     room = reading.shape.context - follower.prompt_tokens if reading.shape.context else asked.max_new_tokens
     for _ in range(min(room, asked.max_new_tokens)):
@@ -149,9 +150,7 @@ def monitored(follower: Follower, asked: LiveOptions, device: Any) -> Writer[int
 
 def _written(follower: Follower, decoder: Decoder, asked: LiveOptions) -> Iterator[Event]:
     probe, n_warned, n_given = follower.reading.probe, len(follower.warnings), 0
-    row = decoder.add(
-        monitored(follower, asked, decoder.device), [Hook(probe.layer, probe.site, follower.hear)]
-    )
+    row = decoder.add(monitored(follower, asked), [Hook(probe.layer, probe.site, follower.hear)])
     try:
         while not row.done():
             decoder.step()

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ingest.grading.answers import reasoning_end
 from ingest.layouts.chains import Chain, Span
 from ingest.prompts.settings import Part, Prompt, Unreadable, trimmed
 from ingest.prompts.tokens import Tokens
@@ -107,7 +108,12 @@ def _in_response(prompt: Prompt, tokens: Tokens, rule: str, skip: int) -> Iterat
     places = [("prompt", first - 1)]
     if last >= first:
         middle = range(first + 1, last) if rule == "every" else ()
-        places += [("response_start", first), *(("response_middle", at) for at in middle), ("response", last)]
+        places.append(("response_start", first))
+        start = int(tokens.starts[first])
+        if end := reasoning_end(prompt.text[start:]):
+            places.append(("reasoning_end", int(tokens.over(start, start + end)[-1])))
+        places += [*(("response_middle", at) for at in middle), ("response", last)]
+        places.sort(key=lambda place: place[1])
     wanted = [place for place in places if place[0] in positions]
     return (_token(tokens, index, Span(0, 0, position=position)) for position, index in wanted[skip:])
 

@@ -27,6 +27,7 @@ class Request:
     date: str | None = None  # the one to render with, which `settings` has too unless it goes unrecorded
     turn_fields: TurnFields | None = None
     outcomes: dict[str, int] | None = None  # of grading, for `generate`
+    generation: dict[str, Any] | None = None  # its grader and defaults
     made_by: dict[str, Any] | None = None  # the command, and the hashes of its files
 
     @classmethod

@@ -9,16 +9,19 @@ from typing import Any
 
 import numpy as np
 
+from ingest.grading.answers import opens_reasoning, reasoning_end
 from ingest.layouts.chains import Chain
 from ingest.layouts.responses import Question, Response
 from ingest.prompts.chats.rendered import RenderedChat
 from ingest.prompts.chats.template import ChatTemplate
 from ingest.prompts.margins import parted
+from ingest.prompts.rendering import refuse_chat_columns
 from ingest.prompts.settings import Prompt, PromptSettings, ResponseStart, Unreadable
 from ingest.prompts.tokens import Tokens, tokenise
 from ingest.readers import templates
 
 _CONTEXT = 4  # tokens before one that is decoded, on which its text may depend
+_TAG_TOKENS = 16  # enough to hold a tag that opens reasoning
 
 
 def question_prompt(question: Chain, settings: PromptSettings, chat_template: ChatTemplate) -> Prompt:
@@ -26,20 +29,15 @@ def question_prompt(question: Chain, settings: PromptSettings, chat_template: Ch
     text = question.text
     if settings.template and "text" in templates.field_names(settings.template):
         text = templates.fill(settings.template, text, question.fields)[0]
+    *earlier, last = question.messages or [{"role": "user", "content": text}]
+    text, instruction = last["content"], settings.instruction
+    if instruction and not text.endswith(instruction):
+        text = text.rstrip() + instruction
     if settings.chat:
-        messages = question.messages or [{"role": "user", "content": text}]
-        chat = RenderedChat(question, messages, [], chat_template)
+        chat = RenderedChat(question, [*earlier, {**last, "content": text}], [], chat_template)
         return Prompt(chat.text, [], [], True, remarks=chat.remarks)
-    remarks = [
-        f"the {name} column is not in the prompt. Add --chat to use it, or pass --{name} none"
-        for name, value in (("system", question.system), ("tools", question.tools))
-        if value
-    ]
-    if text.endswith(" "):
-        remarks.append(
-            "the prompt ends in a space, which most tokenizers would join to the next word. Remove it"
-        )
-    return Prompt(text, [], [], remarks=remarks)
+    refuse_chat_columns(question)
+    return Prompt(text.rstrip(" "), [], [])  # most tokenizers join a space to the word that follows it
 
 
 def open_ended(prompts: Sequence[Prompt], tokenizer: Any) -> list[Tokens]:
@@ -54,6 +52,9 @@ class ResponseText:
         self._tokenizer, self._stops = tokenizer, stops
         self._window = [int(token) for token in prompt[-_CONTEXT:]]
         self._seen = len(self._decode(self._window))
+        self.starts_in_reasoning = opens_reasoning(
+            self._decode([int(token) for token in prompt[-_TAG_TOKENS:]])
+        )
         self.ids: list[int] = []
         self.pieces: list[str] = []
         self.text = ""
@@ -73,8 +74,10 @@ class ResponseText:
             self._seen = len(self._decode(self._window))
         self.pieces.append(whole)
         before, self.text = len(self.text), self.text + whole
-        found = [self.text.find(stop, max(0, before - len(stop) + 1)) for stop in self._stops]
-        return self._until(min(at for at in found if at >= 0)) if max(found, default=-1) >= 0 else None
+        if not any(stop in self.text[max(0, before - len(stop) + 1) :] for stop in self._stops):
+            return None
+        stop = _first_stop(self.text, self._stops, self.starts_in_reasoning)
+        return None if stop is None else self._until(stop)
 
     def _until(self, stop: int) -> Response:
         """A token that the stop string begins in is kept only if the response has visible text in it."""
@@ -89,11 +92,21 @@ class ResponseText:
         return Response(self.text, self.ids, cut_off)
 
 
+def _first_stop(text: str, stops: Sequence[str], starts_in_reasoning: bool = False) -> int | None:
+    """Where a stop string first occurs. None counts in reasoning, or in the white space that follows it."""
+    start = reasoning_end(text, starts_in_reasoning)
+    if start is None:
+        return None
+    if start:
+        start = len(text) - len(text[start:].lstrip())
+    return min((at for stop in stops if (at := text.find(stop, start)) >= 0), default=None)
+
+
 def settled(response: Response, stops: Sequence[str], ends: Sequence[int], tokenizer: Any) -> Response:
     """A response that was made elsewhere, up to its first stop string or end token."""
     if response.ids is None:
-        cuts = [at for stop in stops if (at := response.text.find(stop)) >= 0]
-        return Response(response.text[: min(cuts)]) if cuts else response
+        stop = _first_stop(response.text, stops)
+        return response if stop is None else Response(response.text[:stop])
     # Some tokenizers drop the space that a text begins with, so this one does not begin with the response.
     text = ResponseText(tokenizer, tokenizer(":", add_special_tokens=False)["input_ids"], stops)
     for token in response.ids:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import time
 import uuid
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -16,7 +17,7 @@ from featurestore.utils.hashing import digest
 from featurestore.utils.progress import progress, say
 from featurestore.writing.repository import Repository
 from ingest.forward.decoding import Decoder, Writer
-from ingest.forward.sampling import drawing
+from ingest.forward.sampling import Sampling
 from ingest.layouts.responses import Question, Response
 from ingest.models.anatomy import has_hooks
 from ingest.models.identity import ModelRef
@@ -30,6 +31,7 @@ from ingest.workers import cluster
 from ingest.workers.checkpoints import Checkpoints
 
 _TASK_PROMPTS = 512
+_SAVED_EVERY_SECONDS = 2
 
 
 class Wanted(NamedTuple):
@@ -41,12 +43,30 @@ Prompts = dict[str, Wanted]  # by a hash of all that decides the response
 
 
 @dataclass(frozen=True)
-class Sampling:
+class Decoding:
+    """All that decides a response, beside the model, its prompt and its seed."""
+
     max_new_tokens: int
-    temperature: float
+    sampling: Sampling
     stops: Sequence[str]
     end_tokens: Sequence[int]
     context: int | None
+
+    def record(self) -> dict[str, Any]:
+        """Stored responses are found by a hash of this, so it leaves out the filters that have no effect."""
+        settings, plain = asdict(self), asdict(Sampling())
+        sampling = settings.pop("sampling")
+        effective = (
+            sampling if self.sampling.temperature else {"repetition_penalty": sampling["repetition_penalty"]}
+        )
+        filters = {name: value for name, value in effective.items() if value != plain[name]}
+        return settings | filters | {"temperature": self.sampling.temperature}
+
+    def describe(self) -> str:
+        shown = {
+            name: value for name, value in self.record().items() if name not in ("end_tokens", "context")
+        }
+        return f"Decoding: {', '.join(f'{name} {value!r}' for name, value in shown.items() if value != [])}."
 
 
 @dataclass(frozen=True)
@@ -56,7 +76,7 @@ class Job:
     device: str | None
     attention: str | None
     batch_tokens: int | None
-    sampling: Sampling
+    decoding: Decoding
     checkpoints: Checkpoints
 
 
@@ -69,26 +89,38 @@ class Responder:
     def respond(
         self, prompts: Prompts, advance: Callable[[int], None] = lambda _: None
     ) -> dict[str, Response]:
-        """Each batch is saved as it ends."""
-        keys, found = list(prompts), dict[str, Response]()
-        work = [partial(self._write, prompt.tolist(), seed) for prompt, seed in prompts.values()]
-        for results in self._decoder.run(work, self.job.sampling.max_new_tokens):
-            batch = {keys[at]: response for at, response in results.items()}
-            saved = json.dumps({key: asdict(response) for key, response in batch.items()})
-            self.job.checkpoints.put(min(batch), saved.encode())
-            found |= batch
-            advance(len(batch))
-        return found
+        """Finished responses are saved every few seconds, and when it is interrupted."""
+        keys, responses, unsaved = list(prompts), dict[str, Response](), dict[str, Any]()
+        saved_at = time.monotonic()
+
+        def save() -> None:
+            if unsaved:
+                self.job.checkpoints.put(min(unsaved), json.dumps(unsaved).encode())
+                unsaved.clear()
+
+        try:
+            for results in self._decoder.run(
+                [partial(self._write, ids.tolist(), seed) for ids, seed in prompts.values()]
+            ):
+                responses |= {keys[at]: response for at, response in results.items()}
+                unsaved |= {keys[at]: asdict(response) for at, response in results.items()}
+                if time.monotonic() - saved_at >= _SAVED_EVERY_SECONDS:
+                    save()
+                    saved_at = time.monotonic()
+                advance(len(results))
+        finally:
+            save()
+        return responses
 
     def _write(self, prompt: list[int], seed: int) -> Writer[Response]:
         logits = yield prompt
-        sampling = self.job.sampling
-        draw = drawing(sampling.temperature, seed, self._decoder.device)
-        text = ResponseText(self._tokenizer, prompt, sampling.stops)
-        while (token := draw(logits)) not in sampling.end_tokens:
+        decoding = self.job.decoding
+        draw = decoding.sampling.drawer(seed, prompt)
+        text = ResponseText(self._tokenizer, prompt, decoding.stops)
+        while (token := draw(logits)) not in decoding.end_tokens:
             if stopped := text.add(token):
                 return stopped
-            if len(text.ids) == sampling.max_new_tokens or len(prompt) + len(text.ids) == sampling.context:
+            if len(text.ids) == decoding.max_new_tokens or len(prompt) + len(text.ids) == decoding.context:
                 return text.ended(cut_off=True)
             logits = yield [token]
         return text.ended(cut_off=False)
@@ -113,13 +145,12 @@ class Written:
 
 
 def write_responses(
-    request: Request, questions: list[Question], prompts: list[Any], sampling: Sampling, before: Snapshot
+    request: Request, questions: list[Question], prompts: list[Any], decoding: Decoding, before: Snapshot
 ) -> Written:
     """Give each question its response: from the store, from an interrupted run, or from the model."""
     ref, options = request.model, request.options
-    wanted = _wanted(prompts, options.seed if sampling.temperature else None)
-    settings = digest(ref.weights_id, request.dtype, asdict(sampling))
-    keys = [digest(settings, tokens_hash(prompt), seed) for prompt, seed in wanted]
+    wanted = wanted_responses(request, prompts, decoding)
+    keys = [key for key, _ in wanted]
     mark, old = digest(keys), before.find(request.name, ref.name)
     if old and old.states.responses != mark and not options.replace:
         raise ConflictError(
@@ -130,7 +161,7 @@ def write_responses(
     is_hooked = ref.loaded is not None and has_hooks(ref.loaded[0])
     donors = [item for item in before.datasets if not (is_hooked or item.states.hooks)]
     found = held_responses(before, [old] if old and not options.replace else donors, keys)
-    missing = {key: item for key, item in zip(keys, wanted, strict=True) if key not in found}
+    missing = {key: item for key, item in wanted if key not in found}
     if not missing:
         for question, key in zip(questions, keys, strict=True):
             question.response = found[key]
@@ -138,7 +169,7 @@ def write_responses(
     storage, about = Repository(before.storage.url, create=True).storage, f"responses of {request.name!r}"
     checkpoints = Checkpoints.claim(storage, about, uuid.uuid4().hex if is_hooked else mark)
     job = Job(
-        ref, request.dtype, options.device, options.attention, options.batch_tokens, sampling, checkpoints
+        ref, request.dtype, options.device, options.attention, options.batch_tokens, decoding, checkpoints
     )
     try:
         made, n_generated, weights = _respond(job, missing, options)
@@ -151,15 +182,18 @@ def write_responses(
     return Written(keys, mark, n_generated, weights, checkpoints)
 
 
-def _wanted(prompts: list[Any], seed: int | None) -> list[Wanted]:
-    """A response's seed depends on its prompt and on how many equal prompts came before, but not on its place."""
-    seen: Counter[str] = Counter()
+def wanted_responses(request: Request, prompts: list[Any], decoding: Decoding) -> list[tuple[str, Wanted]]:
+    """Each response's key. Its seed depends on its prompt and how many equal ones came before, not on its place."""
+    settings, seen = digest(request.model.weights_id, request.dtype, decoding.record()), Counter[str]()
     wanted = []
     for prompt in prompts:
         seen[identity := tokens_hash(prompt)] += 1
-        wanted.append(
-            Wanted(prompt, 0 if seed is None else int(digest(seed, identity, seen[identity])[:15], 16))
+        seed = (
+            int(digest(request.options.seed, identity, seen[identity])[:15], 16)
+            if decoding.sampling.temperature
+            else 0
         )
+        wanted.append((digest(settings, identity, seed), Wanted(prompt, seed)))
     return wanted
 
 

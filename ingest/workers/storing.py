@@ -66,7 +66,7 @@ def _new_dataset(
         "notes": source.notes + plan.warnings,
         "skipped": [asdict(row) for row in source.bad],
     }
-    notes |= {"responses": request.outcomes} if request.outcomes else {}
+    notes |= {"responses": request.outcomes, "generation": request.generation} if request.outcomes else {}
     notes |= {"target": source.target} if source.target else {}
     if plan.scored is not None:
         scored = hashlib.sha256(plan.scored.astype("<i8").tobytes()).hexdigest()
