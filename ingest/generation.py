@@ -157,11 +157,6 @@ def _generate(
     source.notes[:0] = told
     states = dataset_plan.describe_states(request, plan, layers, shape, old, responses=written.mark)
     if asked.dry_run:
-        say(
-            "\n".join(
-                ["References, as they were read:", *(f"  {labels.reference_line(q)}" for q in questions[:8])]
-            )
-        )
         say(shown or "Nothing is generated in a dry run, so only each chain's row at `prompt` is counted.")
         request = replace(
             request, options=request.options.model_copy(update={"show_prompt": asked.show_prompt or "first"})

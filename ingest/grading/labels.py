@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from featurestore.errors import listing
 from featurestore.utils.display import visible
 from ingest.grading import answers
 from ingest.grading.attempt import Attempt
@@ -90,11 +91,9 @@ def examples(groups: Mapping[str, Sequence[Question]]) -> str:
             fields = question.extra or {}
             text = fields["answer_text"] or fields["response_text"]
             text = text if len(text) <= _SHOWN_CHARACTERS else "…" + text[-_SHOWN_CHARACTERS:]
-            lines.append(f"  {reference_line(question)}, answered {text!r}")
+            lines.append(f"  {reference_line(question.id, question.references)}; answered {text!r}")
     return "\n".join(lines)
 
 
-def reference_line(question: Question) -> str:
-    shown = " or ".join(f"{text!r:.60}" for text in question.references[:4]) or "none"
-    more = f" and {len(question.references) - 4} more" if len(question.references) > 4 else ""
-    return f"chain {visible(question.id)}: reference {shown}{more}"
+def reference_line(chain_id: str, references: Sequence[str]) -> str:
+    return f"chain {visible(chain_id)}: {listing((f'{text!r:.60}' for text in references), 4)}"
