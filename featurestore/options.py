@@ -78,7 +78,9 @@ def explain(errors: Iterable[Mapping[str, Any]], known: Iterable[str]) -> str:
         else:
             reason = f"{error['msg']}, not {error['input']!r:.60}"
         reasons.setdefault(name, []).append(reason if reason.endswith("?") else reason.rstrip(".") + ".")
-    return " ".join((f"{name}: " if name else "") + " ".join(found) for name, found in reasons.items())
+    return " ".join(
+        (f"{name}: " if name else "") + " ".join(sentences) for name, sentences in reasons.items()
+    )
 
 
 def takes(model: type[Options]) -> Callable[[Function], Function]:

@@ -1,1 +1,1 @@
-"""`featurestore serve`: the HTTP routes and the explorer page. Every figure comes from `analyses`."""
+"""`featurestore serve`: the HTTP routes and the explorer page. Every number comes from `analyses`."""

@@ -16,10 +16,10 @@ from featurestore.options import explain
 from featurestore.utils.version import __version__
 from server.limits import Limits
 from server.routes import catalog, page, queries, results, rows, scoring
-from server.routes.routing import route
 from server.routes.service import Service
 from server.web.guards import Guards
 from server.web.problems import respond
+from server.web.routing import route
 from server.web.schemas import Health, Problem
 
 _DESCRIPTION = """Probe queries, SQL and hidden states from one store. Options have the same names, and give the same

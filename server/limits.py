@@ -9,7 +9,7 @@ MB = 1_000_000
 
 @dataclass(frozen=True)
 class Limits:
-    slice_rows: int = 50_000  # of a probe question; downloads are streamed and have no limit
+    slice_rows: int = 50_000  # of a probe query; downloads are streamed and have no limit
     url_bytes: int = 60_000
     body_bytes: int = 200_000
     request_seconds: float = 120  # a GET that takes longer is answered with a job

@@ -111,11 +111,11 @@ def _rows_hash(database: str) -> str:
 
 def _held(connection: Connection, database: str, condition: str) -> dict[str, _Rows]:
     """The rows of each metadata entry, in the catalog's order. Nothing, unless the condition holds."""
-    found = connection.execute(f"SELECT parts FROM {database}.internal.commit WHERE {condition}").fetchall()
+    records = connection.execute(f"SELECT parts FROM {database}.internal.commit WHERE {condition}").fetchall()
     held, last = {}, _Rows(range(0), range(0))
-    for entry, *counts in json.loads(found[0][0]) if found else ():
+    for entry, *counts in json.loads(records[0][0]) if records else ():
         last = held[entry] = _Rows(
-            *(range(own.stop, own.stop + n) for own, n in zip(last, counts, strict=True))
+            *(range(span.stop, span.stop + n) for span, n in zip(last, counts, strict=True))
         )
     return held
 

@@ -106,9 +106,9 @@ def check_comparable(datasets: Sequence[Dataset]) -> None:
     """Refuse states that do not lie in one space."""
     for index, key in enumerate(StateSpace._fields):
         if len({item.space[index] for item in datasets}) > 1:
-            found = listing(dict.fromkeys(f"{d.name} of {d.model} has {d.space[index]}" for d in datasets))
+            spaces = listing(dict.fromkeys(f"{d.name} of {d.model} has {d.space[index]}" for d in datasets))
             raise InputError(
-                f"These states cannot be mixed, because their {key} differs: {found}. "
+                f"These states cannot be mixed, because their {key} differs: {spaces}. "
                 "Ingest them with the same model, revision and site."
             )
 
@@ -125,8 +125,8 @@ def shared_layers(datasets: Sequence[Dataset], wanted: Sequence[int] | None = No
         return list(wanted)
     shared = [layer for layer in datasets[0].layers if all(layer in item.layers for item in datasets)]
     if not shared:
-        found = listing(f"{item.name} holds {format_layers(item.layers)}" for item in datasets)
-        raise NotFoundError(f"These datasets have no layer in common: {found}. Ingest the same --layers.")
+        holdings = listing(f"{item.name} holds {format_layers(item.layers)}" for item in datasets)
+        raise NotFoundError(f"These datasets have no layer in common: {holdings}. Ingest the same --layers.")
     return shared
 
 

@@ -1,4 +1,4 @@
-"""A store as of one commit. A question is answered from one snapshot, whatever is committed meanwhile."""
+"""A store as of one commit. A query is answered from one snapshot, whatever is committed meanwhile."""
 
 from __future__ import annotations
 

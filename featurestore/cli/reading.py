@@ -63,7 +63,9 @@ def sql(query: str, store: StoreOption = None, json: JsonOption = False) -> None
     """Run one SELECT on the tables examples, chains and datasets."""
     opened = featurestore.open(store)
     if isinstance(opened, featurestore.Store):  # without pyarrow, which is slow to import
-        names, rows = opened.snapshot().catalog.query(query, lambda found: (found.columns, found.fetchall()))
+        names, rows = opened.snapshot().catalog.query(
+            query, lambda relation: (relation.columns, relation.fetchall())
+        )
     else:
         table = opened.sql(query)
         names, rows = table.column_names, list(zip(*(c.to_pylist() for c in table.columns), strict=True))

@@ -21,14 +21,14 @@ def verify(
     json: JsonOption = False,
 ) -> None:
     """Check every file against its checksum, and list all damage."""
-    found = [asdict(item) for item in open_local(store).verify(repair=repair)]
+    damage = [asdict(item) for item in open_local(store).verify(repair=repair)]
     if json:
-        print_json(found)
+        print_json(damage)
     else:
-        print(text_table(found) or "Every file matches its checksum.")
-    if found:
+        print(text_table(damage) or "Every file matches its checksum.")
+    if damage:
         raise DamageError(
-            f"Damaged files: {len(found)}. For a dataset, run `featurestore copy BACKUP STORE`, or its ingest command "
+            f"Damaged files: {len(damage)}. For a dataset, run `featurestore copy BACKUP STORE`, or its ingest command "
             "with --repair, which recomputes only what is lost. For a commit, run `featurestore verify --repair`. "
             "`featurestore gc` deletes damaged answers of the history."
         )

@@ -80,19 +80,21 @@ class Answer(_Open):
         for item in datasets:
             live.setdefault((item.dataset, item.weights_id), set()).add(_identity(item, whole))
             live.setdefault((item.dataset, item.model), set()).add(_identity(item, whole))
-        found = []
+        sentences = []
         for item in self.datasets:
             held = live.get((item.dataset, item.model)) or live.get((item.dataset, item.weights_id), set())
             if _identity(item, whole) not in held:
-                found.append(f"Dataset {item.dataset!r} of {item.model} {_fate(held)}.")
+                sentences.append(f"Dataset {item.dataset!r} of {item.model} {_fate(held)}.")
         others = list(inputs)
-        for own in self.inputs:
+        for needed in self.inputs:
             held = {
-                o.fingerprint for o in others if (o.kind, o.name, o.model) == (own.kind, own.name, own.model)
+                o.fingerprint
+                for o in others
+                if (o.kind, o.name, o.model) == (needed.kind, needed.name, needed.model)
             }
-            if own.fingerprint not in held:
-                found.append(f"{own.title} {_fate(held)}.")
-        return found
+            if needed.fingerprint not in held:
+                sentences.append(f"{needed.title} {_fate(held)}.")
+        return sentences
 
     def changes_in(self, holdings: Holdings) -> list[str]:
         held = [pair for name in {item.dataset for item in self.datasets} for pair in holdings.named(name)]
@@ -100,7 +102,7 @@ class Answer(_Open):
             f"{dataset.title} lacks some of its layers."
             for read, dataset in held
             if read.excerpt_of
-            and any((own.dataset, own.model) == (read.dataset, read.model) for own in self.datasets)
+            and any((item.dataset, item.model) == (read.dataset, read.model) for item in self.datasets)
             and not set(self.layers or ()) <= set(dataset.layers)
         ]
 

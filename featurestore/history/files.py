@@ -18,7 +18,7 @@ from featurestore.history.answer import Answer, Row
 
 @runtime_checkable
 class Recordable(Protocol):
-    """The result of a question."""
+    """The result of a query."""
 
     def to_record(self) -> Row: ...
 
@@ -29,9 +29,7 @@ _SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _KEYWORD = b"featurestore\0"
 _AFTER_HEADER = 33  # the signature and the IHDR chunk
 _MOST_BYTES = 2**28
-_REMEDY = (
-    "Give an id from `featurestore history`, a question's --json output, or a PNG from --plot or a study."
-)
+_REMEDY = "Give an id from `featurestore history`, a query's --json output, or a PNG from --plot or a study."
 
 
 def with_answers(png: bytes, answers: str) -> bytes:
@@ -62,9 +60,9 @@ def _carried(png: bytes, name: str) -> bytes:
             try:
                 return zlib.decompressobj().decompress(text, _MOST_BYTES)
             except zlib.error:
-                raise InputError(f"The question in {name} is damaged. Get the file again.") from None
+                raise InputError(f"The query in {name} is damaged. Get the file again.") from None
     raise InputError(
-        f"{name} carries no question. A screenshot has none, and editors and chat programs often strip it. {_REMEDY}"
+        f"{name} carries no query. A screenshot has none, and editors and chat programs often strip it. {_REMEDY}"
     )
 
 
@@ -81,7 +79,7 @@ def _parsed(path: Path) -> Any:
 
 
 def answers_of(source: Source, recorded: Callable[[str], Row]) -> list[Answer]:
-    """`recorded` gives a history's row for an id. A study and its figures hold several answers."""
+    """`recorded` gives a history's row for an id. A study and its plots hold several answers."""
     if isinstance(source, Mapping | Recordable):
         content, name = source.to_record() if isinstance(source, Recordable) else dict(source), "This"
     elif not isinstance(source, str) or os.path.exists(os.path.expanduser(source)):
@@ -97,4 +95,4 @@ def answers_of(source: Source, recorded: Callable[[str], Row]) -> list[Answer]:
     except ValidationError as error:
         first = error.errors()[0]
         why = f"{'.'.join(map(str, first['loc'])) or 'its content'}: {first['msg']}"
-    raise InputError(f"{name} is not the result of a question ({why}). {_REMEDY}")
+    raise InputError(f"{name} is not the result of a query ({why}). {_REMEDY}")

@@ -18,35 +18,28 @@ from featurestore.history.answer import Answer, Holdings, Row, listed
 from featurestore.history.records import Summary
 from featurestore.storage.objects import Folder, Storage
 from featurestore.store_options import HistoryOptions
-from featurestore.utils.hashing import digest
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
 
 def tested_slices(snapshot: Snapshot, answer: Answer) -> list[str]:
-    """Each as `dataset` or `dataset:part`, however the question spelt it."""
+    """Each as `dataset` or `dataset:part`, however the query spelt it."""
     names = listed(answer.query.get("test")) or listed(answer.query.get("train"))
     read = {(item.dataset, item.model) for item in answer.datasets}
-    found = set()
+    tested = set()
     for model in {model for _, model in read}:
-        own = [item for item in snapshot.datasets if item.model == model and (item.name, model) in read]
+        of_model = [item for item in snapshot.datasets if item.model == model and (item.name, model) in read]
         for name in names:
             with suppress(FeatureStoreError):  # the side of a comparison that is of another model
-                for term in slices.resolve(own, name):
+                for term in slices.resolve(of_model, name):
                     part = f"step{term.value}" if term.column == "step" else term.value
-                    found.add(f"{term.dataset.name}:{part}" if term.column else term.dataset.name)
-    return sorted(found)
+                    tested.add(f"{term.dataset.name}:{part}" if term.column else term.dataset.name)
+    return sorted(tested)
 
 
 def _overlap(one: str, other: str) -> bool:
     return one == other or one == other.partition(":")[0] or other == one.partition(":")[0]
-
-
-def _question(summary: Summary) -> str:
-    """The same for a question that is asked again, in any spelling of its slices' datasets and model."""
-    options = {name: value for name, value in summary.options.items() if name not in ("dataset", "model")}
-    return digest(summary.operation, options, [(item.dataset, item.model) for item in summary.datasets])
 
 
 def _is_wanted(name: str, summary: Summary, asked: HistoryOptions) -> bool:
@@ -57,7 +50,7 @@ def _is_wanted(name: str, summary: Summary, asked: HistoryOptions) -> bool:
         and (asked.model in (None, item.model) or item.model.endswith(f"/{asked.model}"))
     ]
     is_tested = asked.test is None or any(
-        _overlap(asked.test, own) or asked.test == own.partition(":")[2] for own in summary.test
+        _overlap(asked.test, test) or asked.test == test.partition(":")[2] for test in summary.test
     )
     is_recent = asked.since is None or records.day_of(name) >= asked.since.isoformat()
     return bool(reads) and is_tested and is_recent and asked.operation in (None, summary.operation)
@@ -68,52 +61,50 @@ class History:
 
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
-        self._read: dict[str, tuple[Summary, str]] = {}
+        self._read: dict[str, Summary] = {}
 
     def summaries(self) -> tuple[dict[str, Summary], list[str]]:
         """Each whole file's summary by its name, newest first; and the names of the damaged files."""
-        known, damaged = dict(self._read), []
+        damaged = []
 
         def load(name: str) -> None:
             try:
-                summary = records.summary_of(records.read(self._storage, name))
-                known[name] = summary, _question(summary)
+                self._read[name] = records.summary_of(records.read(self._storage, name))
             except DamageError:
                 damaged.append(name)
             except (NotFoundError, ValueError):  # deleted meanwhile, or not in a form that this release knows
                 pass
 
         names = records.names(self._storage)
-        new = [name for name in names if name not in known]
+        new = [name for name in names if name not in self._read]
         with ThreadPoolExecutor(32) as pool:
             list(map(load, new) if isinstance(self._storage, Folder) else pool.map(load, new))
-        self._read = known
-        return {name: known[name][0] for name in names if name in known}, damaged
+        return {name: self._read[name] for name in names if name in self._read}, damaged
 
     def rows(self, snapshot: Snapshot, asked: HistoryOptions, only: str | None = None) -> list[Row]:
         summaries, damaged = self.summaries()
         if damaged and not only:
             emit(
                 [f"Left out {len(damaged)} damaged answers of the history. `featurestore gc` deletes them."],
-                4,
+                5,
             )
-        questions = defaultdict(set)
-        for name, summary in summaries.items():
-            for own in summary.test:
-                questions[own].add(self._read.get(name, (None, name))[1])
+        queries = defaultdict(set)
+        for summary in summaries.values():
+            for test in summary.test:
+                queries[test].add(summary.identity)
 
         @cache
         def n_on(*tests: str) -> int:
-            near = [asked for own, asked in questions.items() if any(_overlap(own, test) for test in tests)]
+            near = [ids for other, ids in queries.items() if any(_overlap(other, test) for test in tests)]
             return len(set().union(*near))
 
         holdings = Holdings(snapshot)
-        found = (
+        wanted = (
             (name, summary, summary.changes_in(holdings))
             for name, summary in summaries.items()
             if only in (None, name) and _is_wanted(name, summary, asked)
         )
-        chosen = (item for item in found if item[2] or not asked.changed)
+        chosen = (item for item in wanted if item[2] or not asked.changed)
         first = min(asked.offset, len(summaries))
         return [
             {
@@ -133,7 +124,7 @@ class History:
     def answer(self, snapshot: Snapshot, id: str) -> Row:
         """One row, with its `result`."""
         name = records.find(self._storage, id)
-        result = records.result_of(records.read(self._storage, name))
+        result = json.loads(records.read(self._storage, name))["result"]
         for row in self.rows(snapshot, HistoryOptions(), only=name):
             return {**row, "result": result}
         raise NotFoundError(f"Answer {id} is not in a form that this release reads. Upgrade featurestore.")

@@ -14,11 +14,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import UTC, datetime
+from functools import cached_property
 from typing import Any
 
 from featurestore.errors import DamageError, InputError, NotFoundError
 from featurestore.history.answer import Answer, Row
 from featurestore.storage.objects import Folder, Storage
+from featurestore.utils.hashing import digest
 from featurestore.utils.progress import say
 
 FOLDER = "results"
@@ -38,6 +40,12 @@ class Summary(Answer):
     options: dict[str, Any]
     headline: str
     test: list[str]
+
+    @cached_property
+    def identity(self) -> str:
+        """The same for a query that is run again, in any spelling of its slices' datasets and model."""
+        options = {name: value for name, value in self.options.items() if name not in ("dataset", "model")}
+        return digest(self.operation, options, [(item.dataset, item.model) for item in self.datasets])
 
 
 def is_recording() -> bool:
@@ -61,7 +69,7 @@ def paused() -> Iterator[None]:
 
 @contextmanager
 def never_failing(storage: Storage) -> Iterator[None]:
-    """A question is answered whether or not it can be recorded. A folder that is read-only is no news."""
+    """A query is answered whether or not it can be recorded. A folder that is read-only is no news."""
     try:
         yield
     except Exception as error:
@@ -116,12 +124,12 @@ def checked_id(id: str) -> str:
 def find(storage: Storage, id: str) -> str:
     """The name of the file whose id starts so."""
     wanted = checked_id(id)
-    found = [name for name in names(storage) if id_of(name).startswith(wanted)]
-    if not found:
+    fitting = [name for name in names(storage) if id_of(name).startswith(wanted)]
+    if not fitting:
         raise NotFoundError(f"The history has no answer {wanted}. `featurestore history` lists the ids.")
-    if len(found) > 1:
-        raise InputError(f"{len(found)} ids start with {wanted}. Give more of the id.")
-    return found[0]
+    if len(fitting) > 1:
+        raise InputError(f"{len(fitting)} ids start with {wanted}. Give more of the id.")
+    return fitting[0]
 
 
 def read(storage: Storage, name: str) -> bytes:
@@ -137,7 +145,3 @@ def read(storage: Storage, name: str) -> bytes:
 
 def summary_of(data: bytes) -> Summary:
     return Summary.model_validate_json(data[: data.index(b",\n")] + b"}")
-
-
-def result_of(data: bytes) -> Row:
-    return dict(json.loads(data)["result"])

@@ -25,7 +25,7 @@ def damaged_answers(storage: Storage) -> list[Damage]:
 
 
 def unwanted_answers(storage: Storage, before: str | datetime.date | None) -> list[Garbage]:
-    """Answers about data that is gone stay: they count as questions asked, and a backup may bring the data back."""
+    """Answers about data that is gone stay: they count as queries asked, and a backup may bring the data back."""
     reasons = {item.file: "damaged answer" for item in damaged_answers(storage)}
     if before is not None:
         try:
@@ -44,7 +44,7 @@ def behind(snapshot: Snapshot, answers: list[Answer]) -> Cargo:
     if changes := [change for answer in answers for change in answer.changes_in(holdings)]:
         raise ConflictError(
             f"This store no longer holds what the result read. {' '.join(dict.fromkeys(changes))} Ask the "
-            "question again, and give its new result."
+            "query again, and give its new result."
         )
     for answer in answers:
         for read in answer.datasets:
@@ -57,13 +57,13 @@ def behind(snapshot: Snapshot, answers: list[Answer]) -> Cargo:
                 cargo.with_lens.add(dataset)
     probes = {answer.probe for answer in answers}
     cargo.probes += [
-        entry for entry, own in snapshot.commit.records(ProbeRecord).items() if own.name in probes
+        entry for entry, record in snapshot.commit.records(ProbeRecord).items() if record.name in probes
     ]
     return cargo
 
 
-def _question(answer: Answer) -> object:
-    """`scores` changes no figure, and a client always asks its server for them."""
+def _query(answer: Answer) -> object:
+    """`scores` changes no number, and a client always asks its server for them."""
     return {**answer.query, "scores": None}, answer.datasets
 
 
@@ -74,11 +74,11 @@ def copy_answers(
     names = records.names(source)
     if datasets is not None or answers is not None:
         held = {(item.name, item.model) for item in datasets or ()}
-        asked = [_question(answer) for answer in answers or ()]
+        asked = [_query(answer) for answer in answers or ()]
         names = [
             name
-            for name, own in History(source).summaries()[0].items()
-            if _question(own) in asked or {(item.dataset, item.model) for item in own.datasets} <= held
+            for name, summary in History(source).summaries()[0].items()
+            if _query(summary) in asked or {(item.dataset, item.model) for item in summary.datasets} <= held
         ]
     whole = History(target).summaries()[0] if names else {}
 

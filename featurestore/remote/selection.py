@@ -31,8 +31,8 @@ class RemoteSelection(Selection):
         self._rows = self.meta["row"].to_numpy()
         self._part = np.zeros(len(self.meta), dtype=np.int64)
         for part, (name, model, _) in enumerate(self._datasets):
-            own = pc.and_(pc.equal(self.meta["dataset"], name), pc.equal(self.meta["model"], model))
-            self._part[own.to_numpy()] = part
+            is_in_part = pc.and_(pc.equal(self.meta["dataset"], name), pc.equal(self.meta["model"], model))
+            self._part[is_in_part.to_numpy()] = part
 
     def read_layers(self, places: Rows, layers: list[int]) -> Floats:
         out = np.empty((len(places), len(layers), self.width), dtype=np.float32)
@@ -46,10 +46,10 @@ class RemoteSelection(Selection):
         n_rows = min(len(places), _MOST_ROWS, vectors)
         n_layers = vectors // n_rows
         for part in np.unique(self._part[places]):
-            own = np.flatnonzero(self._part[places] == part)
-            own = own[np.argsort(self._rows[places[own]], kind="stable")]
-            for start in range(0, len(own), n_rows):
-                targets = own[start : start + n_rows]
+            in_part = np.flatnonzero(self._part[places] == part)
+            in_part = in_part[np.argsort(self._rows[places[in_part]], kind="stable")]
+            for start in range(0, len(in_part), n_rows):
+                targets = in_part[start : start + n_rows]
                 rows, order = np.unique(self._rows[places[targets]], return_inverse=True)
                 for first in range(0, len(layers), n_layers):
                     states = self._fetch(part, rows, layers[first : first + n_layers])

@@ -150,7 +150,11 @@ def prepare(storage: Storage, create: bool) -> None:
 
 def encode(commit: Commit, action: str, base: Commit | None = None) -> bytes:
     """The records that it shares with `base` need not be parsed when it is read back."""
-    known = {entry: own for entry, own in commit.entries.items() if base and base.entries.get(entry) is own}
+    known = {
+        entry: record
+        for entry, record in commit.entries.items()
+        if base and base.entries.get(entry) is record
+    }
     body = {
         "number": commit.number,
         "id": uuid.uuid4().hex,
@@ -190,7 +194,7 @@ def checked(data: bytes | None) -> dict[str, Any] | None:
 
 def decode(data: bytes | None) -> Commit | None:
     """The commit in these bytes, or None if they are damaged or abridged."""
-    commit = next((commit for own, commit in _decoded if own == data), None)
+    commit = next((commit for encoded, commit in _decoded if encoded == data), None)
     if commit is None and data:
         try:
             commit = _parsed(checked(data) or {}, {})
@@ -265,9 +269,9 @@ def _make_room(storage: Storage) -> Iterator[bool]:
     yield True
     if isinstance(storage, Folder):
         paths = [storage.root / commit_key(number) for number in range(1, latest(storage).number)]
-        found = {path: path.stat() for path in paths if path.is_file()}
-        for path in sorted(found, key=lambda path: -found[path].st_size)[: 2 * KEPT]:
-            if found[path].st_nlink == 1:  # not shared with a backup
+        stats = {path: path.stat() for path in paths if path.is_file()}
+        for path in sorted(stats, key=lambda path: -stats[path].st_size)[: 2 * KEPT]:
+            if stats[path].st_nlink == 1:  # not shared with a backup
                 os.truncate(path, 0)  # which needs no room, and keeps its number taken
                 yield True
 

@@ -19,7 +19,7 @@ POSITIONS = ("intermediate", "final", "answer", "last")
 
 
 class StateSpace(NamedTuple):
-    """What states must share for one direction to mean the same in them. No question mixes two spaces."""
+    """What states must share for one direction to mean the same in them. No query mixes two spaces."""
 
     weights_id: str
     site: str
@@ -104,8 +104,10 @@ class Dataset:
     def provenance(self) -> dict[str, Any]:
         """What a result records of the data that it was computed from."""
         row, whole = self.row(), self.metadata.excerpt_of
-        own = {key: row[key] for key in ("dataset", "model", "weights_id", "dtype", "site", "fingerprint")}
-        return own | {"excerpt_of": whole} if whole else own
+        identity = {
+            key: row[key] for key in ("dataset", "model", "weights_id", "dtype", "site", "fingerprint")
+        }
+        return identity | {"excerpt_of": whole} if whole else identity
 
     def slices(self) -> list[dict[str, Any]]:
         """The names that select part of it, with their label counts."""

@@ -149,15 +149,15 @@ class Folder(Storage):
             return []
 
     def sizes(self, prefix: str) -> dict[str, int]:
-        found: dict[str, int] = {}
+        sizes: dict[str, int] = {}
         if (self.root / prefix).is_symlink():
-            return found
+            return sizes
         for folder, _, names in os.walk(self.root / prefix):
             below = Path(folder).relative_to(self.root).as_posix()
             for name in names:
                 with suppress(FileNotFoundError):
-                    found[f"{below}/{name}"] = os.lstat(f"{folder}/{name}").st_size
-        return found
+                    sizes[f"{below}/{name}"] = os.lstat(f"{folder}/{name}").st_size
+        return sizes
 
     def delete(self, key: str) -> None:
         path = self.root / key
@@ -226,9 +226,9 @@ class S3(Storage):
             with self._explained(), suppress(AlreadyExistsError):
                 self._bucket.put(key, data, mode=mode)
                 return True
-            if mode == "create" and (found := self.get(key)) is not None:
+            if mode == "create" and (stored := self.get(key)) is not None:
                 # A retry whose first attempt landed unacknowledged collides with its own write.
-                return found == data
+                return stored == data
             time.sleep(0.02 * 2**attempt)
         raise FeatureStoreError(
             f"S3 kept answering that another request conflicts with writing {key}, so it was not written. "
@@ -237,12 +237,12 @@ class S3(Storage):
 
     def children(self, prefix: str) -> list[str]:
         with self._explained():
-            found = self._bucket.list_with_delimiter(prefix or None)
+            listed = self._bucket.list_with_delimiter(prefix or None)
         # The console makes a folder by writing an empty object with the prefix's own name.
         files = [
-            item["path"] for item in found["objects"] if item["size"] or item["path"].strip("/") != prefix
+            item["path"] for item in listed["objects"] if item["size"] or item["path"].strip("/") != prefix
         ]
-        paths = [*found["common_prefixes"], *files]
+        paths = [*listed["common_prefixes"], *files]
         return sorted(path.rstrip("/").rpartition("/")[2] for path in paths)
 
     def sizes(self, prefix: str) -> dict[str, int]:

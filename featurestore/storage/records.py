@@ -57,7 +57,7 @@ class StatesRecord(Record):
 
 
 class DefaultTarget(_Stored):
-    """The fields of `extra` that a question predicts in a dataset whose label is not binary."""
+    """The fields of `extra` that a query predicts in a dataset whose label is not binary."""
 
     task: str
     fields: list[str]

@@ -63,22 +63,22 @@ def label_map(
     """The label for each spelling among `values`. Raises unless they make at most two classes."""
     counts = Counter(text for text in map(spelling, values) if text is not None)
     classes = {text: SPELLINGS.get(text, text) for text in counts}
-    found = listing(f"{text[:40]!r} ({count})" for text, count in counts.most_common())
+    counted = listing(f"{text[:40]!r} ({count})" for text, count in counts.most_common())
     if len(set(classes.values())) > 2:
         raise InputError(
-            f"{column} has {len(counts)} different values, and a label takes two: {found}. Name another "
+            f"{column} has {len(counts)} different values, and a label takes two: {counted}. Name another "
             f"column, or correct the values; an empty one means unlabelled. {otherwise}".strip()
         )
     if positive is None:
         if not set(counts) <= set(SPELLINGS):
             raise InputError(
-                f"{column} holds {found}, and it is not clear which is the positive class. "
+                f"{column} holds {counted}, and it is not clear which is the positive class. "
                 "Name it with --positive VALUE."
             )
         return {None: None, **{text: SPELLINGS[text] for text in counts}}
     wanted = SPELLINGS.get(spelling(positive) or "", spelling(positive))
     if wanted not in classes.values():
-        raise InputError(f"--positive {positive!r} is not among the values of {column}: {found}.")
+        raise InputError(f"--positive {positive!r} is not among the values of {column}: {counted}.")
     return {None: None, **{text: int(kind == wanted) for text, kind in classes.items()}}
 
 

@@ -57,7 +57,11 @@ def _parsed(values: Sequence[Any], what: str) -> tuple[list[float | None], Count
     # 1,5 can only have a decimal comma, and 1,500 follows the cells that leave no doubt.
     certain = {mark for reading in readings.values() if len(reading) == 1 for mark in reading}
     usual = "," if certain == {","} else "."
-    known = {text: own.get(usual, next(iter(own.values()))) for text, own in readings.items() if own}
+    known = {
+        text: reading.get(usual, next(iter(reading.values())))
+        for text, reading in readings.items()
+        if reading
+    }
     doubtful = [text for text in known if len({*readings[text].values()}) > 1]
     if doubtful and len(certain) != 1 and (certain or any("," in text for text in doubtful)):
         raise InputError(
@@ -73,24 +77,26 @@ def _parsed(values: Sequence[Any], what: str) -> tuple[list[float | None], Count
         cautions.append(Caution(WarningCode.NUMBER_FORMAT_ASSUMED, message))
 
     def number(value: Any) -> float | None:
-        found = float(value) if isinstance(value, int | float | Decimal) else None
-        found = known.get(value) if isinstance(value, str) else found
-        return found if found is not None and math.isfinite(found) else None
+        parsed = float(value) if isinstance(value, int | float | Decimal) else None
+        parsed = known.get(value) if isinstance(value, str) else parsed
+        return parsed if parsed is not None and math.isfinite(parsed) else None
 
-    found = [number(value) for value in values]
-    odd = Counter(str(v) for v, own in zip(values, found, strict=True) if own is None and not _is_empty(v))
-    return found, odd, cautions
+    parsed = [number(value) for value in values]
+    odd = Counter(
+        str(v) for v, reading in zip(values, parsed, strict=True) if reading is None and not _is_empty(v)
+    )
+    return parsed, odd, cautions
 
 
 def numbers(values: Sequence[Any], what: str) -> tuple[list[float | None], list[Caution]]:
     """None for a cell that holds no finite number. `what` names the column."""
-    found, odd, cautions = _parsed(values, what)
-    if odd and all(value is None for value in found):
+    parsed, odd, cautions = _parsed(values, what)
+    if odd and all(value is None for value in parsed):
         raise InputError(f"{what} holds no numbers, but {_counted(odd)}. Set task to classes.")
     if odd:
         message = f"{what} is not a number in {odd.total()} rows, which are left out: {_counted(odd)}."
         cautions.append(Caution(WarningCode.VALUES_LEFT_OUT, message))
-    return found, cautions
+    return parsed, cautions
 
 
 def classes(values: Sequence[Any], what: str) -> tuple[list[str | None], list[Caution]]:
@@ -100,8 +106,8 @@ def classes(values: Sequence[Any], what: str) -> tuple[list[str | None], list[Ca
         text = labels.identifier(str(value).lower() if isinstance(value, bool) else value)
         return text and re.sub(r"^(-?\d+)\.0+$", r"\1", text)
 
-    found = [name(value) for value in values]
-    counts = Counter(text for text in found if text is not None)
+    names = [name(value) for value in values]
+    counts = Counter(text for text in names if text is not None)
     missing = {text for text in counts if text.casefold() in labels.MISSING}
     if all(len(text) <= 4 and text.isupper() for text in counts.keys() - missing):
         missing.discard("NA")  # among codes such as EU, it is one
@@ -113,13 +119,13 @@ def classes(values: Sequence[Any], what: str) -> tuple[list[str | None], list[Ca
         )
     message = f"{what} has no class in some rows, which are left out: {listing(map(repr, sorted(missing)))}."
     cautions = [Caution(WarningCode.VALUES_LEFT_OUT, message)] if missing else []
-    return [None if text in missing else text for text in found], cautions
+    return [None if text in missing else text for text in names], cautions
 
 
 def survey(values: Sequence[Any], task: str, what: str) -> tuple[str, list[str]]:
     """For a column that is about to be stored as a target: a sentence on what it holds, and warnings."""
-    found, cautions = classes(values, what) if task == "classes" else numbers(values, what)
-    known: list[Any] = [value for value in found if value is not None]
+    cells, cautions = classes(values, what) if task == "classes" else numbers(values, what)
+    known: list[Any] = [value for value in cells if value is not None]
     if not known:
         raise InputError(f"{what} is empty in every row, so there is nothing to predict. Name another.")
     holds = (
@@ -127,11 +133,10 @@ def survey(values: Sequence[Any], task: str, what: str) -> tuple[str, list[str]]
         if task == "classes"
         else f"numbers from {min(known):g} to {max(known):g}"
     )
-    empty = sum(map(_is_empty, values))
-    warnings = [f"{what} is empty in {empty} of {len(values)} rows, which questions will leave out."] * (
-        empty > 0
-    )
-    return f"{what} holds {holds}.", [caution.message for caution in cautions] + warnings
+    warnings = [caution.message for caution in cautions]
+    if empty := sum(map(_is_empty, values)):
+        warnings.append(f"{what} is empty in {empty} of {len(values)} rows, which queries will leave out.")
+    return f"{what} holds {holds}.", warnings
 
 
 def task_of(values: Sequence[Any], what: str, remedy: str) -> tuple[Task, list[Caution]]:
@@ -139,15 +144,15 @@ def task_of(values: Sequence[Any], what: str, remedy: str) -> tuple[Task, list[C
     if is_binary(values):
         return "binary", []
     parsed, odd, _ = _parsed(values, what)
-    found = [value for value in parsed if value is not None]
+    finite = [value for value in parsed if value is not None]
     n_words = sum(count for text, count in odd.items() if text.strip().casefold() not in labels.MISSING)
-    if not found or len(found) < _MOSTLY * (len(found) + n_words):
+    if not finite or len(finite) < _MOSTLY * (len(finite) + n_words):
         return "classes", []
-    distinct = set(found)
+    distinct = set(finite)
     if any(value % 1 for value in distinct):
         return "number", []
     low, high = min(distinct), max(distinct)
-    are_ids = low in (0, 1) and high - low < len(distinct) <= len(found) / _ROWS_OF_AN_ID
+    are_ids = low in (0, 1) and high - low < len(distinct) <= len(finite) / _ROWS_OF_AN_ID
     task: Task = "classes" if are_ids or len(distinct) <= _FEW_VALUES else "number"
     message = (
         f"{what} holds {len(distinct)} different whole numbers, from {low:.0f} to {high:.0f}, and they are read "

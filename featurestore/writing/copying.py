@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import hashlib
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from featurestore.catalog.snapshot import Snapshot
@@ -15,10 +16,10 @@ from featurestore.storage.commits import CollectedError, Commit
 from featurestore.storage.datasets import Dataset, find_dataset
 from featurestore.storage.entries import Claim, mend_files
 from featurestore.storage.objects import Storage
-from featurestore.storage.records import DerivedRecord, ProbeRecord, Record, StatesRecord
+from featurestore.storage.records import DerivedRecord, LensRecord, ProbeRecord, Record, StatesRecord
 from featurestore.storage.states import states_array
+from featurestore.utils.hashing import digest
 from featurestore.utils.layer_lists import format_layers
-from featurestore.writing.parts import Part, dataset_parts, whole_parts
 from featurestore.writing.small_entries import admit, free_probe_name
 from featurestore.writing.verifying import owner_of
 
@@ -35,6 +36,59 @@ class Cargo:
     def of(cls, source: Snapshot, datasets: list[Dataset], with_probes: bool) -> Cargo:
         probes = list(source.commit.records(ProbeRecord)) if with_probes else []
         return cls({item: set(item.layers) for item in datasets}, set(datasets), probes)
+
+
+@dataclass(frozen=True)
+class Part:
+    entry: str  # the source's entry that it is made from
+    stem: str  # its id in a store where `gc` has not ended that
+    record: Record
+    made: Mapping[str, bytes] = field(default_factory=dict)  # files that are not the source's
+
+
+def whole_parts(source: Snapshot, entries: list[str], with_derived: bool = True) -> list[Part]:
+    """These entries, then the measurements on the first."""
+    derived = source.derived(DerivedRecord, entries[0]) if with_derived else {}
+    return [
+        Part(entry, entry.partition("-")[0], source.commit.entries[entry]) for entry in (*entries, *derived)
+    ]
+
+
+def dataset_parts(source: Snapshot, dataset: Dataset, layers: Collection[int], with_lens: bool) -> list[Part]:
+    """Its states, its metadata and any lens. With fewer layers it is another dataset, with its own fingerprint."""
+    parts = whole_parts(source, [dataset.states_id, dataset.metadata_id], with_lens)
+    kept = [layer for layer in dataset.layers if layer in layers]
+    if len(kept) == len(dataset.layers):
+        return parts
+
+    def changed(part: Part, made: Mapping[str, bytes] | None = None, **fields: object) -> Part:
+        return Part(
+            part.entry, digest(part.stem, kept)[:20], part.record.model_copy(update=fields), made or {}
+        )
+
+    fields = {"layers": kept, "fingerprint": digest(dataset.states.fingerprint, kept), "sealed": True}
+    states = dataset.states.model_copy(update=fields)
+    made = states_array(source.storage, dataset.states_id, states, "").metadata_files(states)
+    files = states.files | {name: hashlib.sha256(data).hexdigest() for name, data in made.items()}
+    note = f"This is an excerpt, with layers {format_layers(kept)} of {format_layers(dataset.layers)}."
+    excerpt = [
+        changed(parts[0], made, **fields, files=files),
+        # No ingest may take it for the dataset that it asks for.
+        changed(
+            parts[1],
+            fingerprint=digest(dataset.whole, kept),
+            excerpt_of=dataset.whole,
+            request=None,
+            relabelled=None,
+            notes=[*dataset.metadata.notes, note],
+        ),
+    ]
+    names = {f"layer-{layer}.parquet" for layer in kept}
+    for part in parts[2:]:
+        layer_files = {name: checksum for name, checksum in part.record.files.items() if name in names}
+        if layer_files and isinstance(part.record, LensRecord):
+            excerpt.append(changed(part, files=layer_files))
+    return excerpt
 
 
 class _Job(NamedTuple):
@@ -111,7 +165,7 @@ def _ids_in(commit: Commit, parts: list[Part]) -> list[str]:
 
     def first_free(stem: str) -> str:
         ids = (f"{stem}-{number}" if number else stem for number in itertools.count())
-        return next(own for own in ids if not commit.has_collected(own))
+        return next(entry for entry in ids if not commit.has_collected(entry))
 
     return [first_free(part.stem) for part in parts]
 
@@ -124,12 +178,16 @@ class _Copier:
     def mend(self, job: _Job, before: Commit) -> bool:
         """Write what is missing or damaged in those of its parts that the target has. True if anything was."""
         ids = _ids_in(before, job.parts)
-        held = [(part, own) for part, own in zip(job.parts, ids, strict=True) if own in before.entries]
-        n_written = sum(self._fill(part, own, before.entries[own]) for part, own in held)
-        rewritten = {own: self._whole[own] for _, own in held if self._whole[own] != before.entries[own]}
+        held = [(part, entry) for part, entry in zip(job.parts, ids, strict=True) if entry in before.entries]
+        n_written = sum(self._fill(part, entry, before.entries[entry]) for part, entry in held)
+        rewritten = {
+            entry: self._whole[entry] for _, entry in held if self._whole[entry] != before.entries[entry]
+        }
 
         def change(commit: Commit) -> None:
-            commit.entries.update({own: record for own, record in rewritten.items() if own in commit.entries})
+            commit.entries.update(
+                {entry: record for entry, record in rewritten.items() if entry in commit.entries}
+            )
 
         if rewritten:  # the source's files have other bytes for the same content
             commits.append(self._target, f"mend {job.name}", change)
@@ -139,7 +197,7 @@ class _Copier:
         """True if the target lacked any of it."""
         ids, trial = _ids_in(before, job.parts), before.copy()
         job.place(trial, ids)
-        if trial == before and all(own in before.entries for own in ids):
+        if trial == before and all(entry in before.entries for entry in ids):
             return False
         try:
             return self._land(job)
@@ -150,41 +208,41 @@ class _Copier:
     def _land(self, job: _Job) -> bool:
         before = commits.latest(self._target)
         ids, records = _ids_in(before, job.parts), {}
-        absent = [own for own in ids if own not in before.entries]
-        claims = [Claim.make(self._target, f"copy of {job.name}", own, entry=own) for own in absent]
-        for part, own in zip(job.parts, ids, strict=True):
-            self._fill(part, own, before.entries.get(own, part.record))
-            record = self._whole[own]
-            records[own] = (
+        absent = [entry for entry in ids if entry not in before.entries]
+        claims = [Claim.make(self._target, f"copy of {job.name}", entry, entry=entry) for entry in absent]
+        for part, entry in zip(job.parts, ids, strict=True):
+            self._fill(part, entry, before.entries.get(entry, part.record))
+            record = self._whole[entry]
+            records[entry] = (
                 record.model_copy(update={"of": ids[0]}) if isinstance(record, DerivedRecord) else record
             )
 
         def change(commit: Commit) -> None:
             job.place(commit, ids)
-            for own, record in records.items():
-                admit(self._target, commit, own, record)
+            for entry, record in records.items():
+                admit(self._target, commit, entry, record)
 
         commits.append(self._target, f"copy {job.name}", change)
         for claim in claims:
             claim.release()
         return bool(claims)
 
-    def _fill(self, part: Part, own: str, record: Record) -> int:
+    def _fill(self, part: Part, entry: str, record: Record) -> int:
         """Write the files that the target's entry `own` lacks or has damaged. Returns their number."""
-        if own in self._whole:
+        if entry in self._whole:
             return 0
         source = self._source
 
         def content(name: str) -> bytes:
             return part.made.get(name) or source.file(part.entry, name, owner_of(source.commit, part.entry))
 
-        record, count = mend_files(self._target, own, record, content)
+        record, count = mend_files(self._target, entry, record, content)
         if isinstance(record, StatesRecord):
             owner = owner_of(source.commit, part.entry)
             theirs = states_array(
                 source.storage, part.entry, source.commit.record(part.entry, StatesRecord), owner
             )
-            ours = states_array(self._target, own, record, owner)
+            ours = states_array(self._target, entry, record, owner)
 
             def fill_chunk(place: tuple[int, int]) -> bool:
                 if fault := ours.chunk_fault(self._target.get(ours.chunk_key(*place)), *place):
@@ -193,5 +251,5 @@ class _Copier:
 
             with ThreadPoolExecutor(8) as pool:
                 count += sum(pool.map(fill_chunk, ours.places()))
-        self._whole[own] = record
+        self._whole[entry] = record
         return count

@@ -76,8 +76,8 @@ class NewDataset:
         """Rounding moves the values of confidence, so what decides them stands for them."""
         tables = (table.drop_columns(["dataset", "model"]) for table in (self.examples, self.chains))
         target = [self.notes["target"].stored()] if "target" in self.notes else []
-        own = digest(self.states.fingerprint, content_hash(*tables), self.label_means, *target)
-        return digest(own, self.confidence) if self.confidence and with_confidence else own
+        content = digest(self.states.fingerprint, content_hash(*tables), self.label_means, *target)
+        return digest(content, self.confidence) if self.confidence and with_confidence else content
 
     def tables(self) -> dict[str, bytes]:
         """The files of its metadata entry."""
@@ -120,7 +120,8 @@ class DatasetWriter:
             return None
         keys = ("weights_id", "dtype", "site", "layers", "prompt", "n_rows")
         changed = [key for key in keys if getattr(old.states, key) != getattr(new.states, key)]
-        changed += ["meaning of label 1"] * (old.metadata.label_means != new.label_means)
+        if old.metadata.label_means != new.label_means:
+            changed.append("meaning of label 1")
         what = ", ".join(changed).replace("n_rows", "number of rows") or "text, labels or metadata"
         raise ConflictError(
             f"{old.title} is already stored with other content or settings ({what}). "

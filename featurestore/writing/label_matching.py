@@ -33,33 +33,33 @@ def match(
     options: RelabelOptions,
 ) -> tuple[dict[int, int | None], list[str]]:
     """The new label of each row that the table speaks of, and warnings."""
-    places, cautions = _own_places(table, dataset)
+    places, cautions = _places_about(table, dataset)
     names = ["chain_id", *_columns_within_chain(table, dataset, examples, options.per)]
     rows = _rows_by_key(examples, names)
     keys = list(zip(*(_as_stored(table.columns[n], examples[n].to_pylist()) for n in names), strict=True))
-    found: dict[Key, set[int | None]] = defaultdict(set)
+    by_key: dict[Key, set[int | None]] = defaultdict(set)
     for place in places:
         if keys[place][0] is not None or labels[place] is not None:
-            found[keys[place]].add(labels[place])
+            by_key[keys[place]].add(labels[place])
 
     def described(some: list[Key]) -> str:
         return listing((" ".join(f"{n} {v!r:.60}" for n, v in zip(names, k, strict=True)) for k in some), 5)
 
-    unknown = [key for key in found if key not in rows]
-    contradictory = [key for key, given in found.items() if key in rows and {0, 1} <= given]
+    unknown = [key for key in by_key if key not in rows]
+    contradictory = [key for key, given in by_key.items() if key in rows and {0, 1} <= given]
     faults = []
     if unknown:
         faults.append(
-            f"{len(unknown)} of the table's {len(found)} ids are not in {dataset.name!r}: {described(unknown)}. "
+            f"{len(unknown)} of the table's {len(by_key)} ids are not in {dataset.name!r}: {described(unknown)}. "
             f"Its ids look like {described(list(rows)[:2])}."
         )
     if contradictory:
         by_row = len(names) == 1 and not table.columns.keys().isdisjoint(_WITHIN_CHAIN)
         faults.append(
             f"{len(contradictory)} id(s) are given both labels: {described(contradictory)}."
-            + " If each row is to have its own label, pass --per row." * by_row
+            + (" If each row is to have its own label, pass --per row." if by_row else "")
         )
-    usable = found.keys() - {*unknown, *contradictory}
+    usable = by_key.keys() - {*unknown, *contradictory}
     if faults and not (options.skip_bad and usable):
         remedy = "Correct them, or pass --skip-bad to go on without them." if usable else "Correct them."
         raise InputError(" ".join([*faults, "No label was changed.", remedy]))
@@ -68,24 +68,26 @@ def match(
     _check_groups(table, examples, matched)
     _check_ids(table, examples, chains, matched)
     # A judge may fill in just one of a chain's rows, so an empty label gives way to any other.
-    new = {row: max(found[key] - {None}, default=None, key=bool) for key in usable for row in rows[key]}
+    new = {row: max(by_key[key] - {None}, default=None, key=bool) for key in usable for row in rows[key]}
     return new, cautions + [f"Skipped: {fault}" for fault in faults]
 
 
-def _own_places(table: LabelTable, dataset: Dataset) -> tuple[list[int], list[str]]:
+def _places_about(table: LabelTable, dataset: Dataset) -> tuple[list[int], list[str]]:
     """The table's rows that are about this dataset. Chain ids repeat from one dataset to the next."""
     places = everything = list(range(len(table.columns["chain_id"])))
-    for column, own in (("dataset", dataset.name), ("model", dataset.model)):
-        values = _as_stored(table.columns.get(column, ()), [own])
-        if identifier(own) in values:
-            places = [place for place in places if values[place] in (identifier(own), None)]
+    for column, name in (("dataset", dataset.name), ("model", dataset.model)):
+        values = _as_stored(table.columns.get(column, ()), [name])
+        if identifier(name) in values:
+            places = [place for place in places if values[place] in (identifier(name), None)]
         elif table.is_export and (others := sorted(filter(None, set(values)))):
             raise InputError(
-                f"The table is an export of the {column} {listing(others, 5)}, not {own}. If the same ids "
+                f"The table is an export of the {column} {listing(others, 5)}, not {name}. If the same ids "
                 f"stand for the same chains in both, delete its `{column}` column."
             )
     n_others = len(everything) - len(places)
-    return places, [f"Passed over {n_others} row(s) of the table that name another dataset."] * bool(n_others)
+    return places, [
+        f"Passed over {n_others} row(s) of the table that name another dataset."
+    ] if n_others else []
 
 
 def _columns_within_chain(

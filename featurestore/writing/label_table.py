@@ -85,7 +85,7 @@ class LabelTable:
         """What 1 means in the new labels, and any warning. `stored` is what it has meant so far."""
         if means := stated_meaning(column, options.positive, options.label_means):
             changed = f"Label 1 meant {stored}, and means {means} from here on."
-            return means, [changed] * (stored not in (means, "unknown"))
+            return means, [] if stored in (means, "unknown") else [changed]
         if stored == "unknown":
             return stored, []
         if column != "label" or options.positive:

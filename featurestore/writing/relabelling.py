@@ -117,19 +117,19 @@ def _doubts(
     judged: dict[int, int | None], old: list[int | None], chain_ids: list[str], may_be_reversed: bool
 ) -> list[str]:
     """Warnings of changes that may not have been meant."""
-    found = []
+    doubts = []
     if emptied := [row for row, label in judged.items() if label is None]:
-        found.append(
+        doubts.append(
             f"The label is empty for {len(emptied)} rows of {len({chain_ids[row] for row in emptied})} chains, "
             f"so they are unlabelled; {sum(old[row] is not None for row in emptied)} of them had a label."
         )
     flips = [label != old[row] for row, label in judged.items() if None not in (label, old[row])]
     if may_be_reversed and sum(flips) >= _FEWEST_FLIPS and sum(flips) > len(flips) / 2:
-        found.append(
+        doubts.append(
             f"The table reverses {sum(flips)} of the {len(flips)} labels that it replaces. If its 1 means the "
             "opposite of the dataset's, run this again with --label-means."
         )
-    return found
+    return doubts
 
 
 def _commit(snapshot: Snapshot, old: Dataset, examples: pa.Table, means: str, note: str) -> None:

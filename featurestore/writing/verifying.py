@@ -33,7 +33,7 @@ def owner_of(commit: Commit, entry: str) -> str:
 
 def entry_damage(storage: Storage, commit: Commit, entry: str, chunks: bool = True) -> list[Damage]:
     record = commit.entries[entry]
-    found = [
+    bad_files = [
         (entry_key(entry, name), fault)
         for name, checksum in record.files.items()
         if (fault := file_fault(storage.get(entry_key(entry, name)), checksum))
@@ -43,17 +43,17 @@ def entry_damage(storage: Storage, commit: Commit, entry: str, chunks: bool = Tr
         blocks = range(array.n_blocks) if chunks else array.unwritten_blocks()
         with ThreadPoolExecutor(8) as pool:
             for faults in pool.map(lambda block: array.faults([block]), blocks):
-                found += [(key, fault) for _, key, fault in faults]
-    owner = owner_of(commit, entry) if found else ""
-    return [Damage(owner, key, fault) for key, fault in found]
+                bad_files += [(key, fault) for _, key, fault in faults]
+    owner = owner_of(commit, entry) if bad_files else ""
+    return [Damage(owner, key, fault) for key, fault in bad_files]
 
 
 def verify(storage: Storage, repair: bool) -> list[Damage]:
-    state, found = _check_log(storage, repair)
+    state, log_damage = _check_log(storage, repair)
     damaged = {entry: entry_damage(storage, state, entry) for entry in state.entries}
     with suppress(DamageError):  # what `gc` has deleted meanwhile is not damage
         state = commits.latest(storage)
-    return found + [item for entry, items in damaged.items() if entry in state.entries for item in items]
+    return log_damage + [item for entry, items in damaged.items() if entry in state.entries for item in items]
 
 
 def _check_log(storage: Storage, repair: bool) -> tuple[Commit, list[Damage]]:
@@ -67,26 +67,26 @@ def _check_log(storage: Storage, repair: bool) -> tuple[Commit, list[Damage]]:
         newest, is_whole = commits.newest_number(storage), False
         state = _last_readable(storage, newest, head)
     owner = ", ".join(sorted({item.dataset for item in state.datasets})) or "the store"
-    found = []
+    damage = []
     for number in range(1, newest + 1 - is_whole):
         data = storage.get(key := commits.commit_key(number))
         if number < newest and (commits.checked(data) or {}).get("number") == number:
             continue
         if not repair:
-            found.append(Damage(owner, key, "missing" if data is None else "truncated or corrupt"))
+            damage.append(Damage(owner, key, "missing" if data is None else "truncated or corrupt"))
         elif number < newest:  # only history
             storage.put(key, commits.abridged(number, {"action": "stand-in for a damaged commit"}))
         elif head_data and state == head and head.number == number:
             storage.put(key, head_data)
         else:
             storage.put(key, commits.encode(replace(state, number=number), "stand-in for a damaged commit"))
-            found.append(Damage(owner, key, "lost: the commit before it was restored"))
+            damage.append(Damage(owner, key, "lost: the commit before it was restored"))
     if head_data is not None and head is None:
         if repair:
             storage.put(commits.HEAD, storage.get(commits.commit_key(newest)) or b"")
         else:
-            found.append(Damage("the store", commits.HEAD, "truncated or corrupt"))
-    return state, found
+            damage.append(Damage("the store", commits.HEAD, "truncated or corrupt"))
+    return state, damage
 
 
 def _last_readable(storage: Storage, newest: int, head: Commit | None) -> Commit:

@@ -13,8 +13,8 @@ from featurestore.cli.common import JsonOption, ModelOption, StoreOption, print_
 from featurestore.cli.flags import with_flags
 from featurestore.errors import emit
 from featurestore.opening import open_local
+from featurestore.store_options import RelabelOptions
 from featurestore.utils.labels import MISSING, spelling
-from featurestore.writing.relabel.options import RelabelOptions
 from ingest.options import FileOptions
 
 _IDS = ("chain_id", "id")
@@ -77,7 +77,7 @@ def _export_without_states(file: str) -> Any:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    from featurestore.writing.relabel.columns import holds_states
+    from featurestore.writing.label_table import holds_states
 
     if file.lower().endswith(".parquet"):
         with suppress(pa.ArrowException, OSError), open(os.path.expanduser(file), "rb") as data:

@@ -1,1 +1,1 @@
-"""Computing answers to probe questions, and caching them."""
+"""Computing answers to probe queries, and caching them."""

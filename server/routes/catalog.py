@@ -15,10 +15,10 @@ from featurestore.probes.saved import to_bytes
 from featurestore.remote.connection import TRUNCATED
 from featurestore.remote.protocol import ARROW
 from featurestore.storage.records import SteeringRecord
-from server.routes.routing import route
 from server.routes.service import Service
 from server.routes.streams import BYTES, JSON, attachment
 from server.sandbox.runner import Format
+from server.web.routing import route
 from server.web.schemas import DatasetInfo, SqlAnswer
 
 routes = APIRouter(tags=["catalog"])

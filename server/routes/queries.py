@@ -13,12 +13,12 @@ from analyses.operations import OPERATIONS
 from featurestore.errors import ConflictError, InputError, listing
 from featurestore.options import Options
 from server.answers.jobs import Job, Jobs
-from server.routes.routing import route
 from server.routes.service import Service
 from server.routes.streams import JSON
 from server.web import schemas
 from server.web.pool import hung_up
 from server.web.problems import respond
+from server.web.routing import route
 
 routes = APIRouter(tags=["queries"])
 ACCEPTED = {202: {"model": schemas.Job, "description": "Not finished yet. Follow the job at Location."}}

@@ -18,10 +18,10 @@ from featurestore.options import Options
 from featurestore.store_options import HistoryOptions
 from featurestore.utils.hashing import digest
 from server.routes.queries import ACCEPTED, answer_to
-from server.routes.routing import route
 from server.routes.service import Service
 from server.routes.streams import JSON, attachment
 from server.web import schemas
+from server.web.routing import route
 
 routes = APIRouter(tags=["results"])
 _TYPES = {"json": JSON, "png": "image/png", "svg": "image/svg+xml", "pdf": "application/pdf"}
@@ -69,7 +69,7 @@ def _plot_response(drawn: bytes, format: str) -> Response:
     return Response(content, 200, {} if format == "json" else attachment(name.decode()), _TYPES[format])
 
 
-@route(routes, "/history", response_model=list[schemas.PastQuestion])
+@route(routes, "/history", response_model=list[schemas.PastQuery])
 def history(service: Service, asked: HistoryOptions) -> Any:
     """Past results, newest first."""
     return service.store.history_rows(asked)

@@ -23,8 +23,8 @@ from featurestore.store_options import SelectOptions
 from featurestore.utils.hashing import digest
 from featurestore.utils.layer_lists import format_layers
 from server.routes import streams
-from server.routes.routing import route
 from server.routes.service import Service
+from server.web.routing import route
 from server.web.schemas import ExamplesPage, Problem
 
 routes = APIRouter(tags=["rows"])

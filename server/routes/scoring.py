@@ -16,8 +16,8 @@ from featurestore.options import Options
 from featurestore.probes.collection import probe_entry, read_probe
 from featurestore.query import Name, Names
 from server.routes.service import Service
-from server.web.parameters import NoOptions, documented, parse, refuse_repeated_keys
 from server.web.pool import abandoned
+from server.web.routing import route
 
 _MONITORS = 8
 _MOST_TEXT = 20_000
@@ -74,7 +74,7 @@ def router(service: Service) -> APIRouter:
     monitors: dict[str, Any] = {}  # by entry, so that a replaced probe gets a new one
 
     def run(body: ScoreRequest) -> Any:
-        snapshot = service.repository.snapshot()
+        snapshot = service.store.snapshot()
         entry = probe_entry(snapshot, body.probe)
         if entry not in monitors:
             monitors[entry] = Monitor(read_probe(snapshot, body.probe), store=store)
@@ -85,11 +85,9 @@ def router(service: Service) -> APIRouter:
                 return monitors[entry].score(body.messages, read=body.read, roles=body.roles).to_dict()
             return monitors[entry].score_text(body.text, body.read, body.roles).to_dict()
 
-    @routes.post("/score", response_model=Scored, **documented(NoOptions))
+    @route(routes, "/score", method="POST", response_model=Scored)
     async def score(body: ScoreRequest, request: Request) -> Any:
         """Run a text or a conversation through a saved probe's model. The first call loads the model."""
-        parse(NoOptions, request)
-        await refuse_repeated_keys(request)
         if body.read and body.read.startswith(
             "regex:"
         ):  # a pattern that backtracks would hold the GIL for good

@@ -25,7 +25,7 @@ class Service:
     def __init__(self, location: str, limits: Limits) -> None:
         self.limits = limits
         self.sandbox = Sandbox(limits)
-        self.store = self.repository = Store(location, sql_runner=self.sandbox.table)
+        self.store = Store(location, sql_runner=self.sandbox.table)
         self.downloads = threading.Semaphore(limits.downloads)
         self._temporary: tempfile.TemporaryDirectory[str] | None = None
         folder = self._cache_folder()

@@ -56,7 +56,7 @@ def _load(path: str, checksum: str, memory: int) -> catalog.Connection | None:
     connection.execute(f"SET memory_limit = '{held + memory * 3 // 4}B'; SET secret_directory = 'none'")
     catalog.confine(connection)
     catalog.run(
-        connection, "FROM datasets", lambda found: _as_json(found, 1, 1)
+        connection, "FROM datasets", lambda relation: _as_json(relation, 1, 1)
     )  # imports, once for all forks
     return connection
 
@@ -124,7 +124,7 @@ def _query(connection: catalog.Connection, request: dict[str, Any]) -> tuple[dic
     encode = _ENCODERS[request["format"]]
     try:
         body, cut = catalog.run(
-            connection, request["sql"], lambda found: encode(found, request["rows"], request["size"])
+            connection, request["sql"], lambda relation: encode(relation, request["rows"], request["size"])
         )
     except (MemoryError, duckdb.OutOfMemoryException):
         return {"limit": "memory"}, b""

@@ -91,7 +91,7 @@ class Job(BaseModel):
     )
 
 
-class PastQuestion(BaseModel):
+class PastQuery(BaseModel):
     id: str = Field(examples=["9f3c1a7be204"])
     time: str = Field(examples=["2026-03-01T09:30:00+00:00"])
     operation: str = Field(examples=["auc"])
@@ -100,12 +100,10 @@ class PastQuestion(BaseModel):
     headline: str = Field(examples=["AUC 0.912 (0.861 to 0.954)"])
     test: list[str] = Field(description="Its test slices.", examples=[["cot_chains:final"]])
     datasets: list[dict[str, Any]] = Field(description="The name, weights and fingerprint of what was read.")
-    n_on_test: int | None = Field(
-        description="How many different questions have been tested on those slices."
-    )
+    n_on_test: int | None = Field(description="How many different queries have been tested on those slices.")
     changed: bool = Field(description="Whether something that it read has changed or gone since.")
     changes: list[str]
 
 
-class PastAnswer(PastQuestion):
+class PastAnswer(PastQuery):
     result: dict[str, Any] = Field(description="What the operation gave, less its rows for single examples.")

@@ -172,7 +172,7 @@ def test_a_png_carries_its_question(store, copy, tmp_path):
     ):
         assert analyses.replay(copy, resaved(kind, body)).matches
     for kind, body, cause in (
-        (b"tIME", b"", "carries no question"),
+        (b"tIME", b"", "carries no query"),
         (b"zTXt", b"\0spoilt", "damaged"),
         (b"zTXt", b"\0" + zlib.compress(text)[:200], "whole JSON"),
     ):

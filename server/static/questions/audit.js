@@ -47,8 +47,8 @@ export function verdict({ result, spec }) {
     ])}
     ${figure(spec)}
     <p class="hint">Every score is out of fold, and each fold chooses its own layer. The gain is what the probe's score adds
-      to the AUC of the baselines combined. 95% intervals count the luck of both the test and the training rows, except
-      with kinds held out.</p>
+      to the AUC of the baselines combined. 95% intervals cover the sampling of both the test and the training rows,
+      except with kinds held out.</p>
     ${warnings(result.warnings)}
     ${Object.entries(tables).map(([title, rows]) => folded(title, rows))}`;
 }

@@ -24,8 +24,8 @@ export const metricName = (/** @type {string} */ name) => METRICS[name] ?? name;
 export function intervalNote({ interval: kind, ci_low }) {
   if (ci_low == null) return "";
   return kind === "refit"
-    ? "95% intervals count the luck of both the test and the training rows."
-    : "95% intervals resample the test rows, and leave out the luck of the training rows.";
+    ? "95% intervals cover the sampling of both the test and the training rows."
+    : "95% intervals resample the test rows, and leave out the sampling of the training rows.";
 }
 
 /** @param {Row[]} cells */

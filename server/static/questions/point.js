@@ -49,7 +49,7 @@ export function pointCards(whole, options) {
   const canControl = layer !== "cv" && !test_layer;
   const actions = [
     when(
-      query.interval !== "refit",
+      query.interval === "test",
       button("Count the training rows too", () => go({ at_interval: "refit" })),
     ),
     when(

@@ -1,32 +1,29 @@
-"""Parameters, parsed and documented from an options model.
+"""From a plain function to a route, whose parameters are parsed and documented from an options model.
 
 FastAPI's own parsing keeps the last of a repeated parameter, and words its errors unlike Python's and the shell's.
 """
 
 from __future__ import annotations
 
+import inspect
 import json
-from collections.abc import Container, Iterable
-from functools import cache
-from typing import Any, TypeVar
+from collections.abc import Callable, Container, Iterable
+from functools import cache, partial
+from typing import Any
 
-from starlette.requests import Request
+from fastapi import APIRouter, Request
 
 from featurestore.errors import InputError
 from featurestore.options import Options, takes_list
 from server.web.schemas import Problem
 
-Model = TypeVar("Model", bound=Options)
+Handler = Callable[..., Any]
 _PROBLEMS = {
     401: "The bearer token is missing or wrong.",
     404: "No such dataset, slice, layer, model or job.",
     422: "A parameter is unknown, invalid or past a limit.",
     429: "Overloaded. Wait for Retry-After seconds.",
 }
-
-
-class NoOptions(Options):
-    pass
 
 
 @cache
@@ -45,15 +42,6 @@ def _grouped(pairs: Iterable[tuple[str, Any]], single: Container[str] | None = N
     return {name: values if len(values) > 1 else values[0] for name, values in given.items()}
 
 
-def parse(model: type[Model], request: Request) -> Model:
-    return model.of(_grouped(request.query_params.multi_items(), _single(model)))
-
-
-async def refuse_repeated_keys(request: Request) -> None:
-    """For a body that FastAPI has already parsed, keeping the last of each key."""
-    json.loads(await request.body(), object_pairs_hook=_grouped)
-
-
 def _parameter(name: str, schema: dict[str, Any], required: bool) -> dict[str, Any]:
     """A query string has no null: an option is left out instead."""
     schema = {key: value for key, value in schema.items() if value is not None and key != "title"}
@@ -65,7 +53,7 @@ def _parameter(name: str, schema: dict[str, Any], required: bool) -> dict[str, A
     return {**parameter, "schema": schema}
 
 
-def documented(model: type[Options], responses: dict[int, Any] | None = None) -> dict[str, Any]:
+def _documented(model: type[Options], responses: dict[int, Any] | None) -> dict[str, Any]:
     """A route's keyword arguments that put the model's fields, and the usual errors, in the schema."""
     schema = model.model_json_schema()
     parameters = [
@@ -77,3 +65,47 @@ def documented(model: type[Options], responses: dict[int, Any] | None = None) ->
         "openapi_extra": {"parameters": sorted(parameters, key=lambda item: not item["required"])},
         "responses": {**problems, **(responses or {})},
     }
+
+
+def route(
+    routes: APIRouter,
+    path: str,
+    responses: dict[int, Any] | None = None,
+    method: str = "GET",
+    **settings: Any,
+) -> Callable[[Handler], Handler]:
+    """Add a handler, which names what it needs: `service`, `request`, and `asked`, typed as its options model.
+
+    FastAPI fills its other parameters, from the path or the body. A handler that is not `async` runs in one of the
+    service's pools, and is abandoned if its caller hangs up.
+    """
+
+    def add(handler: Handler) -> Handler:
+        signature = inspect.signature(handler, eval_str=True)
+        wanted = signature.parameters
+        model = settings.pop("options", None) or (
+            wanted["asked"].annotation if "asked" in wanted else Options
+        )
+
+        async def endpoint(request: Request, **given: Any) -> Any:
+            service, asked = (
+                request.app.state.service,
+                model.of(_grouped(request.query_params.multi_items(), _single(model))),
+            )
+            if "body" in given:  # of which FastAPI has kept the last of each key
+                json.loads(await request.body(), object_pairs_hook=_grouped)
+            offered = {"service": service, "request": request, "asked": asked, **given}
+            call = partial(handler, **{name: offered[name] for name in wanted})
+            if inspect.iscoroutinefunction(handler):
+                return await call()
+            has_sql = hasattr(asked, "q") or getattr(asked, "where", None)
+            return await (service.sql if has_sql else service.reads).run(call, request)
+
+        request = inspect.Parameter("request", inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=Request)
+        others = [p for name, p in wanted.items() if name not in ("service", "request", "asked")]
+        endpoint.__signature__ = signature.replace(parameters=[request, *others])  # type: ignore[attr-defined]
+        about = {"name": handler.__name__, "description": inspect.getdoc(handler), **settings}
+        routes.add_api_route(path, endpoint, methods=[method], **about, **_documented(model, responses))
+        return handler
+
+    return add

@@ -1,1 +1,0 @@
-from featurestore.writing.label_table import holds_states as holds_states

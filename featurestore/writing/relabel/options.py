@@ -1,1 +1,0 @@
-from featurestore.store_options import RelabelOptions as RelabelOptions
