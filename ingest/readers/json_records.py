@@ -6,7 +6,6 @@ import io
 import json
 import re
 from collections.abc import Iterable, Iterator
-from functools import partial
 from itertools import chain, islice
 from typing import IO, Any
 
@@ -21,6 +20,7 @@ from ingest.readers.text import head, lines, too_long
 
 _DECODER = json.JSONDecoder(strict=False)  # a raw tab inside a string has only one meaning
 _GAP = re.compile(r"(?:[\s\ufeff,]+|//[^\r\n]*)*+")  # between records
+_HALF_OF_A_PAIR = re.compile(r"\\u(?<!\\\\u)[dD][89abAB]..(?!\\u[dD][c-fC-F])")
 
 Records = Iterable[tuple[int, Any]]
 
@@ -100,8 +100,17 @@ def _array(text: IO[str], table: Table) -> Iterator[tuple[int, Any]]:
         return _values(document, _after_gap(document, 0) + 1, "]")
     text.seek(0)
     table.place = f"{table.title} row"
-    pieces = (piece.encode() for piece in iter(partial(text.read, 1 << 16), ""))
-    return enumerate(ijson.items(ijson.from_iter(pieces), "item", use_float=True), 1)
+    return enumerate(ijson.items(ijson.from_iter(_pieces(text)), "item", use_float=True), 1)
+
+
+def _pieces(text: IO[str]) -> Iterator[bytes]:
+    """The text for ijson, which would turn half of an emoji into a question mark."""
+    while piece := text.read(1 << 16):
+        while "\\" in piece[-6:] and (more := text.read(1 << 10)):  # lest it end within an escape or a pair
+            piece += more
+        if half := _HALF_OF_A_PAIR.search(piece):
+            raise ValueError(f"{half[0]} is half of a character")
+        yield piece.encode()
 
 
 def _objects(text: IO[str], table: Table, expected: set[str]) -> Records:

@@ -31,6 +31,7 @@ def save(tmp_path):
     return saver(tmp_path)
 
 
+@pytest.mark.slow
 def test_readers_import_no_heavy_library():
     heavy = {"torch", "transformers", "pandas", "datasets"}
     code = f"import sys, ingest.layouts.registry; print({heavy} & {{*sys.modules}})"

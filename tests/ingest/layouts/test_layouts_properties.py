@@ -48,6 +48,7 @@ def test_spans_cover_their_steps(question, steps, data):
     assert [span.label for span in chain.spans] == expected
 
 
+@pytest.mark.slow
 @settings(seeded, max_examples=200)
 @given(
     st.lists(st.dictionaries(keys, values, max_size=5), max_size=3) | values, st.sampled_from([None, "none"])

@@ -75,6 +75,7 @@ def test_parquet_and_tables_in_memory(tmp_path):
         assert (summary(source), source.name) == (EXPECTED, None)
 
 
+@pytest.mark.slow
 def test_hugging_face_dataset():
     datasets = pytest.importorskip("datasets")
     dataset = datasets.Dataset.from_list(ROWS[::-1]).select([2, 1, 0])

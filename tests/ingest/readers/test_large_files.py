@@ -73,6 +73,7 @@ def test_a_file_too_large_for_memory_gives_the_same_sample(tmp_path, monkeypatch
         load_source(path, RunOptions(n=150))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.csv"])
 def test_sampling_holds_a_fraction_of_the_file(tmp_path, monkeypatch, name):
     path = write(tmp_path / name, traces(1000, 20_000))
@@ -121,8 +122,9 @@ def test_an_array_that_is_too_long_to_parse_at_once_gives_the_same_rows(save, mo
     assert [text for _, text, *_ in whole] == ['a"b😀é'] * 9
     monkeypatch.setattr(limits, "MAX_RECORD", 200)
     assert summary(load(path)) == whole
-    with pytest.raises(InputError, match="not valid JSON"):
-        load(broken)
+    for damaged in (broken, save("c.json", path.read_text().replace(r"\ude00", ""))):
+        with pytest.raises(InputError, match="not valid JSON"):
+            load(damaged)
 
 
 @seeded

@@ -88,6 +88,7 @@ def test_arrow_adds_no_keys_to_messages(tmp_path):
     assert "None" not in str(messages(table))
 
 
+@pytest.mark.slow
 def test_datasets_adds_no_keys_to_messages(tmp_path, save):
     datasets = pytest.importorskip("datasets")
     as_json = datasets.Dataset.from_json(str(save("a.jsonl", jsonl(CHATS))), cache_dir=str(tmp_path))
