@@ -19,18 +19,18 @@ from analyses.evaluation.evaluator import score_table
 from analyses.evaluation.metrics import AUC, Sample, all_metrics
 from analyses.evaluation.monitoring import Scored, flag_metrics
 from analyses.operations.recording import answered, probe_read
-from analyses.probes.fitted import NEVER
+from analyses.probes.probe import NEVER
 from analyses.results import ApplyResult
 from analyses.utils.arrays import Array
 from analyses.utils.execution import Execution
 from featurestore.catalog.snapshot import Snapshot
 from featurestore.errors import Caution, InputError, WarningCode, emit, warning_fields
-from featurestore.opening import StoreLike, open_repository
+from featurestore.opening import StoreLike, open_local
 from featurestore.options import takes
 from featurestore.probes import SavedProbe
 from featurestore.probes.checks import check_space, model_in, unfamiliar_tokens
 from featurestore.probes.collection import read_probe
-from featurestore.probes.saved import flagging
+from featurestore.probes.saved_probe import flagging
 from featurestore.query import ApplyQuery, described
 
 
@@ -48,7 +48,7 @@ def apply_probe(store: StoreLike, probe: str | SavedProbe, **options: Any) -> Ap
     Raises:
         InputError: If the rows are of another model, lack a column that the probe needs, or have opposite labels.
     """
-    asked, snapshot = ApplyQuery.of(options), open_repository(store).snapshot()
+    asked, snapshot = ApplyQuery.of(options), open_local(store).snapshot()
     saved = probe if isinstance(probe, SavedProbe) else read_probe(snapshot, probe)
     with Execution() as execution:
         examples, cautions = _examples(snapshot, saved, asked, execution)
@@ -70,8 +70,9 @@ def apply_probe(store: StoreLike, probe: str | SavedProbe, **options: Any) -> Ap
     target, scores = _in_probe_terms(saved, examples.target.take(rows), scored.scores)
     table = score_table(examples, rows, target, scores, np.full(len(rows), HELD_OUT)).drop_columns("fold")
     fields: dict[str, Any] = {"metrics": {}, "n_flagged": 0, "names": list(target.names)}
-    if (fair := target.known & ~seen).any():
-        cautions += small_sample(asked.test, target.take(fair), scored.groups[fair], asked.bootstrap > 0)
+    fair, units = target.known & ~seen, scored.groups if asked.resample == "groups" else rows
+    if fair.any():
+        cautions += small_sample(asked.test, target.take(fair), units[fair], asked.bootstrap > 0)
     if saved.task == "binary":
         table = table.append_column("probability", pa.array(saved.probability(scores)))
         table = table.append_column("flagged", pa.array(is_flagged := saved.prediction_of(scores)))
@@ -80,7 +81,6 @@ def apply_probe(store: StoreLike, probe: str | SavedProbe, **options: Any) -> Ap
         cautions += saved.threshold_cautions() + _unfamiliar_lengths(saved, scored.by_chain().lengths)
     elif fair.any():
         cautions += untrained(target.take(fair), target.strata[fair] >= len(saved.names), asked.test)
-        units = scored.groups if asked.resample == "groups" else rows
         sample = Sample(scores[fair], target.values[fair], units[fair])
         fields |= all_metrics(target.take(fair), [sample], asked.bootstrap, asked.seed)
     result = ApplyResult(
@@ -107,7 +107,7 @@ def _examples(
     conditions = [f"(\n{condition}\n)" for condition in (asked.test_where, probe.token_where) if condition]
     target, group_by = (
         probe.training["query"]["target"],
-        dict(asked).get("group_by") or probe.training["query"]["group_by"],
+        asked.group_by or probe.training["query"]["group_by"],
     )
     build = partial(
         Examples,

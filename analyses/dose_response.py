@@ -6,13 +6,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from analyses.evaluation.bootstrap import Resamples, mean, percentile_interval
+from analyses.evaluation.bootstrap import Resamples, estimates, mean
 from analyses.evaluation.metrics import AUC
 from analyses.operations.recording import marked, probe_read
 from analyses.results import Dose, SteeringResult
 from featurestore.catalog.snapshot import Snapshot
 from featurestore.errors import Caution, NotFoundError, WarningCode, emit, warning_fields
-from featurestore.opening import StoreLike, open_repository, opened
+from featurestore.opening import StoreLike, opened
 from featurestore.probes.collection import probe_entry, read_probe
 from featurestore.storage.records import SteeringRecord
 from featurestore.store import Store
@@ -21,14 +21,20 @@ _RESAMPLES = 2000
 
 
 def steering(store: StoreLike, probe: str) -> SteeringResult:
-    """The dose-response curve of what `ingest steer` measured, with intervals over groups."""
-    if isinstance(store := opened(store), Store):
-        result = dose_response(open_repository(store).snapshot(), probe)
-    else:
-        from featurestore.remote.store import connection_of
+    """The dose-response curve of what `ingest steer` measured, with intervals over groups.
 
+    Args:
+        store: A store, its location, or a server's URL.
+        probe: The name of a saved probe.
+
+    Raises:
+        NotFoundError: If there is no such probe, or it has not been steered.
+    """
+    if isinstance(store := opened(store), Store):
+        result = dose_response(store.snapshot(), probe)
+    else:
         result = SteeringResult.model_validate(
-            connection_of(store).request("GET", "steering", probe=probe).json()
+            store.connection.request("GET", "steering", probe=probe).json()
         )
     emit(result.warnings)
     return result
@@ -53,34 +59,34 @@ def _curve(probe: str, table: pa.Table, record: SteeringRecord) -> SteeringResul
     resamples = Resamples([groups], _RESAMPLES, record.options["seed"])
     doses = []
     for strength in [strength for direction, strength in runs if direction == "probe"]:
-        change = np.array(runs["probe", strength]) - base
-        drawn = resamples.apply(mean(change, groups))
-        others = [
-            float(np.mean(v - base))
-            for (name, at), v in runs.items()
-            if name[:6] == "random" and at == strength
+        effect = estimates({"effect": mean(runs["probe", strength] - base, groups)}, resamples)["effect"]
+        random = [
+            float(np.mean(log_odds - base))
+            for (name, at), log_odds in runs.items()
+            if name.startswith("random") and at == strength
         ]
-        others = [0.0] if strength == 0 and record.options["directions"] else others
-        low, high = percentile_interval(drawn)
+        random = [0.0] if strength == 0 and record.options["directions"] else random
         doses.append(
             Dose(
                 strength=strength,
-                effect=float(change.mean()),
-                ci_low=low,
-                ci_high=high,
-                random_mean=float(np.mean(others)) if others else None,
-                random_low=min(others, default=None),
-                random_high=max(others, default=None),
+                effect=effect.value,
+                ci_low=effect.ci_low,
+                ci_high=effect.ci_high,
+                random_mean=float(np.mean(random)) if random else None,
+                random_low=min(random, default=None),
+                random_high=max(random, default=None),
             )
         )
     labels = untouched["label"].cast(pa.int64()).fill_null(-1).to_numpy()
-    share = float(np.mean(untouched["answer_share"].to_numpy()))
-    rarely = (
-        f'The model puts only {share:.1%} on "yes" or "no", so it hardly answers. Try another --question.'
-    )
-    few = f"There are only {resamples.n_units} groups to resample, so the intervals are too narrow to trust."
-    cautions = [Caution(WarningCode.MODEL_HARDLY_ANSWERS, rarely)] * (share < 0.1)
-    cautions += [Caution(WarningCode.FEW_GROUPS, few)] * (resamples.n_units < 10)
+    share, cautions = float(np.mean(untouched["answer_share"].to_numpy())), []
+    if share < 0.1:
+        message = (
+            f'The model puts only {share:.1%} on "yes" or "no", so it hardly answers. Try another --question.'
+        )
+        cautions.append(Caution(WarningCode.MODEL_HARDLY_ANSWERS, message))
+    if doses and doses[0].ci_low is None:
+        message = f"There are no intervals, as the rows lie in only {resamples.n_units} groups. Raise --n."
+        cautions.append(Caution(WarningCode.FEW_GROUPS, message))
     return SteeringResult(
         query=record.options,
         datasets=record.datasets,

@@ -8,23 +8,22 @@ from typing import Any, cast
 import numpy as np
 
 from analyses.data.features import Features, TokenStates
-from analyses.data.kept_tokens import kept_tokens
 from analyses.data.splits import HELD_OUT, Fit, Subset
+from analyses.data.token_filter import token_filter
 from analyses.evaluation.engine import Probes
 from analyses.evaluation.experiment import Experiment
 from analyses.evaluation.metrics import AUC, all_metrics
 from analyses.evaluation.monitoring import Scored, flag_metrics
 from analyses.evaluation.thresholds import fit_calibration, fit_threshold
 from analyses.operations.recording import answered
-from analyses.probes.family import family_of
-from analyses.probes.fitted import LinearProbe, score
+from analyses.probes.probe import Probe, score
 from analyses.utils.arrays import Array
 from analyses.utils.execution import Execution
 from featurestore.errors import Caution, InputError, WarningCode, emit, listing, warning_fields
-from featurestore.opening import StoreLike, open_local, open_repository
+from featurestore.opening import StoreLike, open_local
 from featurestore.options import takes
 from featurestore.probes import SavedProbe
-from featurestore.probes.saved import weight_fields
+from featurestore.probes.saved_probe import weight_fields
 from featurestore.probes.scorer import Scorer
 from featurestore.query import PROBES, AucQuery, EvaluateQuery, FitQuery, described
 from featurestore.storage.commits import latest
@@ -55,23 +54,23 @@ def fit_probe(store: StoreLike, name: str, *, replace: bool = False, **options: 
         ConflictError: If the name is taken.
     """
     asked, opened = FitQuery.of(options), open_local(store)
-    if not family_of(asked).can_be_saved:
+    if not isinstance(asked.probe, str):
         raise InputError(f"A scikit-learn classifier cannot be saved. Choose one of {listing(PROBES)}.")
-    free_probe_name(latest(open_repository(opened).storage), name, replace)  # refuse before the work is done
+    free_probe_name(latest(opened.storage), name, replace)  # refuse before the work is done
     query = asked.model_dump(exclude={"fpr", "per"}, exclude_unset=True) | {"test_where": asked.train_where}
     if asked.per == "chain" and not asked.scores_chains:
         query["aggregate"] = "max"
     with Execution() as execution:
-        experiment = Experiment(open_repository(opened).snapshot(), EvaluateQuery.of(query), execution)
+        experiment = Experiment(opened.snapshot(), EvaluateQuery.of(query), execution)
         examples, engine, train = experiment.examples, experiment.engine, experiment.pair.train
         asked = asked.settled(examples.target.kind)
-        token_where, is_live, cautions = kept_tokens(examples, train, asked)
+        token_where, is_live, cautions = token_filter(examples, train, asked)
         is_held = held_out(experiment, asked)
         final = experiment.splitter.fit(train, subset=Subset(~is_held))
         pairs = [dataclasses.replace(experiment.pair, fits={HELD_OUT: final}), *experiment.evaluator.pairs]
         features = engine.features(examples.layers([asked.layer]), pairs)
         probes = engine.fit(features, pairs)
-        scorer = cast(LinearProbe, probes[final]).scorer
+        scorer = cast(Scorer, probes[final].scorer)
         aggregate = scorer.aggregate if asked.aggregate == "none" else asked.aggregate
         scorer = dataclasses.replace(scorer, pool=asked.pool, aggregate=aggregate)
         fields = _cross_fitted(experiment, asked, features, probes, cautions)
@@ -180,6 +179,7 @@ def _flagging(
     rows = np.union1d(part.rows, part.unlabelled)
     is_held = np.isin(examples.groups[rows], held_groups)
     per = "chain" if asked.scores_chains else asked.per
+    is_held &= ~examples.repeats(rows, rows[~is_held])
     if (examples.target.values[rows[is_held]] == 0).sum() < 2:
         raise InputError(
             f"{asked.train!r} has too few groups with label 0 to hold out two negatives for a threshold. "
@@ -226,5 +226,5 @@ def _spread(experiment: Experiment, features: Features, fit: Fit, scorer: Scorer
         return 0.0
     if isinstance(features, TokenStates):
         features, rows = features.stored, experiment.examples.stored_rows(rows)
-    along = LinearProbe(first.weight[0], 0.0)
+    along = Probe.linear(first.weight[0], 0.0)
     return float(score(features, rows, [along], experiment.engine.execution.tuning).std() / norm)

@@ -26,32 +26,29 @@ ReplaceOption = Annotated[bool, typer.Option("--replace", help="Replace what has
 probe = new_app("Fit, keep, apply and share probes.", name="probe")
 
 
-def _flagging_facts(saved: SavedProbe) -> dict[str, str]:
-    from featurestore.probes.saved import flagging
-
-    threshold, fpr, calibration = flagging(saved)
+def _task_facts(saved: SavedProbe) -> dict[str, str]:
+    if saved.threshold is None or saved.calibration is None:
+        return {
+            "predicts": saved.label_means,
+            **({"classes": listing(saved.names)} if saved.task == "classes" else {}),
+        }
     bound = "" if saved.threshold_cautions() else f"; at most {saved.fpr_bound:.1%}, with 95% confidence"
-    unit = "chains" if saved.per == "chain" else "rows"
+    unit, percent = "chains" if saved.per == "chain" else "rows", 100 * (saved.fpr or 0)
     facts = {
         "1 means": saved.label_means,
-        "threshold": f"{threshold:.3f}, for a false-positive rate of {100 * fpr:g}% of {unit}{bound}",
+        "threshold": f"{saved.threshold:.3f}, for a false-positive rate of {percent:g}% of {unit}{bound}",
     }
     if saved.live_threshold is not None:
         facts["live"] = (
             f"{saved.live_threshold:.3f}, for that rate of chains that are tested at each row as it comes"
         )
-    return facts | {"probability": "sigmoid({:.3f} × score {:+.3f})".format(*calibration)}
-
-
-def _predicting_facts(saved: SavedProbe) -> dict[str, str]:
-    classes = {"classes": listing(saved.names)} if saved.task == "classes" else {}
-    return {"predicts": saved.label_means, **classes}
+    return facts | {"probability": "sigmoid({:.3f} × score {:+.3f})".format(*saved.calibration)}
 
 
 def _describe(saved: SavedProbe, json: bool) -> None:
     if json:
         return print_json(saved.summary())
-    asked, read = saved.training["query"], saved.prompt.get("read", "tokens chosen elsewhere")
+    asked, read = dict[str, Any](saved.training["query"]), saved.prompt.get("read", "tokens chosen elsewhere")
     pooling = [f"{name} {asked[name]}" for name in ("pool", "aggregate") if asked.get(name, "none") != "none"]
     unit = "chains" if saved.scores_chains and asked.get("aggregate", "none") == "none" else "rows"
     facts = {
@@ -61,12 +58,12 @@ def _describe(saved: SavedProbe, json: bool) -> None:
         "trained on": f"{saved.training['n_train']} {unit} of {asked['train']}, read at {read}",
         **({"tokens": saved.token_where} if saved.token_where else {}),
         **({"erased": asked["erase"]} if asked.get("erase") else {}),
-        **(_flagging_facts(saved) if saved.task == "binary" else _predicting_facts(saved)),
+        **_task_facts(saved),
     }
     for key, value in facts.items():
         print(f"{key:12} {visible(value)}")
-    keys = ["value", "ci_low", "ci_high", *["chance"] * (saved.task != "binary")]
-    rows = [[name, *map(own.get, keys)] for name, own in saved.metrics.items()]
+    keys = ["value", "ci_low", "ci_high", *([] if saved.task == "binary" else ["chance"])]
+    rows = [[name, *map(metric.get, keys)] for name, metric in saved.metrics.items()]
     print("\n" + columns_text([f"held out, by {saved.level}", *keys], rows))
     if saved.by_length:
         print("\nBy the number of rows read in a chain:\n" + text_table(saved.by_length))

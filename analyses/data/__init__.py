@@ -1,1 +1,1 @@
-"""A question's examples, target, folds and features."""
+"""A query's examples, target, folds and features."""

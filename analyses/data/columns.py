@@ -1,20 +1,28 @@
-"""Columns and SQL expressions, read as a target or as a concept to erase."""
+"""Columns and SQL expressions, read as a target, as groups or as a concept to erase."""
 
 from __future__ import annotations
 
 import re
+import shlex
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from analyses.data.targets import Binary, Classes, Number, Target
 from analyses.utils.arrays import Array
+from featurestore.catalog import slices
+from featurestore.catalog.database import quoted
+from featurestore.catalog.snapshot import Snapshot
 from featurestore.errors import Caution, InputError, LimitError, WarningCode, listing
+from featurestore.selection import LocalSelection
+from featurestore.storage.datasets import Dataset
 from featurestore.utils import labels, target_values
 
 MAX_CLASSES = 1000
+_OPPOSITE = {"error": "true", "true": "error"}
 _PIECE = re.compile(r"""'[^']*'|"[^"]*"|--[^\n]*|/\*.*?\*/|.""", re.S)
 
 
@@ -55,10 +63,10 @@ def _classes(values: Sequence[Any], what: str) -> tuple[Classes, list[Caution]]:
 
 def _number(columns: Mapping[str, Sequence[Any]], role: str) -> tuple[Number, list[Caution]]:
     read = [target_values.numbers(values, f"{role} {name!r}") for name, values in columns.items()]
-    values = np.array([own for own, _ in read], dtype=np.float64).T
+    values = np.array([part for part, _ in read], dtype=np.float64).T
     if (np.abs(values) > 1e100).any():
         raise InputError(f"{role} holds numbers past 1e100, whose squares overflow. Take their logarithm.")
-    return Number(values, tuple(columns)), [caution for _, own in read for caution in own]
+    return Number(values, tuple(columns)), [caution for _, part in read for caution in part]
 
 
 def read(
@@ -84,7 +92,7 @@ def read(
 
 def left_out(what: str, name: str, n_unknown: int, n_rows: int, of: str = "") -> list[Caution]:
     message = f"{what} has no value in {n_unknown} of the {n_rows} rows of {name}, which are left out{of}."
-    return [Caution(WarningCode.VALUES_LEFT_OUT, message)] * (n_unknown > 0)
+    return [Caution(WarningCode.VALUES_LEFT_OUT, message)] if n_unknown else []
 
 
 def untrained(target: Target, is_new: Array, name: str) -> list[Caution]:
@@ -92,6 +100,127 @@ def untrained(target: Target, is_new: Array, name: str) -> list[Caution]:
     counts = Counter(target.names[label] for label in target.strata[is_new])
     message = (
         f"{counts.total()} of the {len(is_new)} test rows of {name} have a class that their probe was not trained on, "
-        f"and count as wrong: {listing((f'{own[:40]!r} ({count})' for own, count in counts.most_common()), 5)}."
+        f"and count as wrong: {listing((f'{text[:40]!r} ({count})' for text, count in counts.most_common()), 5)}."
     )
-    return [Caution(WarningCode.CLASS_NOT_TRAINED, message)] * bool(counts)
+    return [Caution(WarningCode.CLASS_NOT_TRAINED, message)] if counts else []
+
+
+class Columns:
+    """Those of some datasets, whose rows are numbered through. `target` and `flip` are the query's options."""
+
+    def __init__(self, snapshot: Snapshot, datasets: list[Dataset], target: str, flip: str | None) -> None:
+        self.snapshot, self.datasets, self.target_name = snapshot, datasets, target
+        self.selection = LocalSelection(snapshot, [(d, np.arange(d.states.n_rows)) for d in datasets])
+        self.meta = self.selection.meta
+        self.dataset_index = np.repeat(np.arange(len(datasets)), [d.states.n_rows for d in datasets])
+        self.model, self.last_layer = datasets[0].model, datasets[0].states.last_layer
+        self.flipped = {d.name for d in slices.narrow(snapshot.datasets, flip, None)} if flip else set()
+
+    def meaning(self, dataset: Dataset, of_label: bool = False) -> str:
+        """What label 1 means, after any flip."""
+        means = dataset.metadata.label_means if of_label or self.target_name == "label" else self.target_name
+        return _OPPOSITE.get(means, f"not {means}") if dataset.name in self.flipped else means
+
+    def _require_same_meaning(self, probe_means: str | None) -> None:
+        """Refuse labels that mean the opposite of each other, or of a saved probe's."""
+        # A target made from the label has the label's opposite meanings too, unless it tells the datasets apart.
+        words = set(re.findall(r"\w+", self.target_name.lower()))
+        of_label = "label" in words and "dataset" not in words
+        meanings = {dataset.name: self.meaning(dataset, of_label) for dataset in self.datasets}
+        if not set(_OPPOSITE) <= {*meanings.values(), probe_means}:
+            return
+        wanted = probe_means if probe_means in _OPPOSITE else "error"
+        opposed = {name for name, means in meanings.items() if means == _OPPOSITE[wanted]}
+        flips = ",".join(sorted(self.flipped ^ opposed))
+        facts = [f"{means} in {name}" for name, means in meanings.items()]
+        raise InputError(
+            f"Label 1 means {f'{probe_means} to the probe, ' if probe_means else ''}{', '.join(facts)}"
+            f"{', after the flip' if self.flipped else ''}, so an AUC would read backwards. "
+            + (f"Pass --flip {shlex.quote(flips)} (flip= in Python)." if flips else "Leave --flip out.")
+        )
+
+    def _evaluate(self, dataset: Dataset, expression: str) -> list[Any]:
+        is_column = expression in dataset.metadata.extra_types
+        return list(
+            self.snapshot.evaluate(dataset, quoted(expression) if is_column else expression).to_pylist()
+        )
+
+    def values(self, expression: str, datasets: Sequence[Dataset] | None = None) -> list[Any]:
+        """A column's or an SQL expression's value for each example, and None outside any `datasets`."""
+        return [
+            value
+            for item in self.datasets
+            for value in (
+                self._evaluate(item, expression)
+                if datasets is None or item in datasets
+                else [None] * item.states.n_rows
+            )
+        ]
+
+    def expressions(self, text: str) -> list[str]:
+        """Those that commas part, unless the whole is a field's name."""
+        is_field = any(text in dataset.metadata.extra_types for dataset in self.datasets)
+        return [text] if is_field else expressions(text)
+
+    def _target_columns(self, task: str) -> tuple[str, dict[str, list[Any]]]:
+        """The task, as far as the datasets say, and each expression's values."""
+        defaults = {dataset: dataset.target for dataset in self.datasets if dataset.target}
+        if self.target_name != "label" or not defaults:
+            names = self.expressions(self.target_name)
+            stored = {default.task for default in defaults.values() if set(names) <= set(default.fields)}
+            task = stored.pop() if task == "auto" and len(stored) == 1 else task
+            return task, {name: self.values(name) for name in names}
+        first, *others = defaults.values()
+        labelled = [
+            d for d in self.datasets if d.metadata.counts["n_positive"] + d.metadata.counts["n_negative"]
+        ]
+        if labelled or any(default != first for default in others):
+            held = (
+                f"{d.name} has {','.join(d.target.fields) if d.target else 'label'}" for d in self.datasets
+            )
+            raise InputError(f"The default targets differ: {listing(held)}. Name one for all with target.")
+        cells = {name: self.values(name, list(defaults)) for name in first.fields}
+        names = first.fields
+        self.target_name = (
+            names[0] if len(names) == 1 else ",".join(n if n.isidentifier() else quoted(n) for n in names)
+        )
+        return first.task if task == "auto" else task, cells
+
+    def _read_target(self, task: str, used: Array) -> tuple[Target, list[Caution]]:
+        """Only the `used` rows decide the task, and which classes there are."""
+        is_label = self.target_name == "label" and not any(dataset.target for dataset in self.datasets)
+        if task == "binary" or (task == "auto" and is_label):
+            target: Target = Binary(np.concatenate([self._labels(item) for item in self.datasets]))
+            cautions: list[Caution] = []
+        else:
+            task, cells = self._target_columns(task)
+            kept = {name: only(values, used) for name, values in cells.items()}
+            target, cautions = read(kept, task, "The target", "Set task to classes or number to choose.")
+        if not self.flipped:
+            return target, cautions
+        if target.kind != "binary":
+            raise InputError(f"flip inverts binary labels, and the task is {target.kind}. Leave it out.")
+        is_flipped = np.array([dataset.name in self.flipped for dataset in self.datasets])[self.dataset_index]
+        return Binary(np.where(is_flipped & target.known, 1 - target.values, target.values)), cautions
+
+    def _labels(self, dataset: Dataset) -> Array:
+        if self.target_name == "label":
+            column = self.snapshot.examples(dataset)["label"]
+        else:
+            what, remedy = f"The target {self.target_name!r}", "Or predict it as it is, with evaluate."
+            column = pa.array(
+                labels.binary(self._evaluate(dataset, self.target_name), what, remedy), pa.int32()
+            )
+        return column.fill_null(-1).to_numpy().astype(np.int64)
+
+    def _group_ids(self, expression: str | None) -> pa.ChunkedArray:
+        if expression is None:
+            return self.meta["group_id"]
+        parts = [[labels.identifier(value) for value in self._evaluate(d, expression)] for d in self.datasets]
+        for dataset, part in zip(self.datasets, parts, strict=True):
+            if None in part:
+                raise InputError(
+                    f"group_by is empty in row {part.index(None)} of {dataset.name}. Give every row a group, "
+                    f"for instance by coalesce(({expression})::VARCHAR, group_id)."
+                )
+        return pa.chunked_array(parts, pa.string())

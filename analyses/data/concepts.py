@@ -21,12 +21,12 @@ def _centred(target: Target) -> Array:
     known, values = target.known, target.values
     if target.kind == "number":
         origin = values[known.argmax()]
-        found = np.column_stack([np.where(known[:, None], values - origin, 0), ~known])
+        centred = np.column_stack([np.where(known[:, None], values - origin, 0), ~known])
     else:
-        found = (values[:, None] == np.unique(values)).astype(np.float64)
-    found -= found.mean(axis=0)
-    lengths = np.linalg.norm(found, axis=0)
-    return found / np.where(lengths > 0, lengths, 1)
+        centred = (values[:, None] == np.unique(values)).astype(np.float64)
+    centred -= centred.mean(axis=0)
+    lengths = np.linalg.norm(centred, axis=0)
+    return centred / np.where(lengths > 0, lengths, 1)
 
 
 class Concept:
@@ -61,14 +61,14 @@ class Concept:
     def bases(self, rows: Array) -> tuple[Array, Array]:
         """On these rows, orthonormal bases of the target with the constant, and of the concept beyond those."""
         where = f"the {len(rows)} rows of {self._source.name!r} that an eraser is fitted on"
-        if len(rows) < 2 or not (own := self._columns(rows)).any():
+        if len(rows) < 2 or not (concept := self._columns(rows)).any():
             raise InputError(
                 f"The concept {self._name!r} does not vary in {where}, so there is nothing to erase. "
                 "Set erase_on to a slice where it varies, with groups that are not tested."
             )
         constant = np.full(len(rows), len(rows) ** -0.5)
         classes = np.column_stack([constant, span(_centred(self._examples.target.take(rows)))])
-        within = span(beyond(own, classes), own.shape[1])
+        within = span(beyond(concept, classes), concept.shape[1])
         if not within.shape[1]:
             raise InputError(
                 f"The target decides the concept {self._name!r} in {where}, so one cannot be erased without the "

@@ -37,10 +37,10 @@ def _facts_of(examples: Examples, dataset: Dataset) -> dict[WarningCode, str | N
 
 def between_slices(examples: Examples, train: Slice, test: Slice) -> list[Caution]:
     facts = {d.name: _facts_of(examples, d) for d in examples.datasets if d in train.datasets + test.datasets}
-    found = [
-        Caution(code, f"The {name} differs: {listing(f'{d} has {own[code]}' for d, own in facts.items())}.")
+    cautions = [
+        Caution(code, f"The {name} differs: {listing(f'{d} has {fact[code]}' for d, fact in facts.items())}.")
         for code, name in _NAMES.items()
-        if len({own[code] for own in facts.values()}) > 1
+        if len({fact[code] for fact in facts.values()}) > 1
     ]
     ours, theirs = examples.token_kinds(train), examples.token_kinds(test)
     if ours and theirs and sum(min(share, theirs.get(kind, 0)) for kind, share in ours.items()) < 0.5:
@@ -49,22 +49,22 @@ def between_slices(examples: Examples, train: Slice, test: Slice) -> list[Cautio
             f"{max(theirs, key=lambda k: theirs[k])}. A weak transfer may come from the kind of token "
             "alone; --read at ingest chooses the token."
         )
-        found.append(Caution(WarningCode.TOKEN_KIND_DIFFERS, message))
-    return found
+        cautions.append(Caution(WarningCode.TOKEN_KIND_DIFFERS, message))
+    return cautions
 
 
 def from_probe(examples: Examples, dataset: Dataset, probe: SavedProbe) -> list[Caution]:
-    found, fitted_on = [], _facts(probe.dtype, probe.prompt, probe.label_means)
+    cautions, fitted_on = [], _facts(probe.dtype, probe.prompt, probe.label_means)
     for code, value in _facts_of(examples, dataset).items():
         if value == fitted_on[code]:
             continue
         if code != WarningCode.LABEL_MEANING_DIFFERS:
             message = f"{dataset.name} has another {_NAMES[code]} than the probe was fitted on"
-            found.append(Caution(code, f"{message}, so the threshold may not hold."))
+            cautions.append(Caution(code, f"{message}, so the threshold may not hold."))
         elif value != "NULL" and probe.task == "binary":  # the rows have no target at all
-            found.append(
+            cautions.append(
                 Caution(
                     code, f"Label 1 means {probe.label_means} to the probe and {value} in {dataset.name}."
                 )
             )
-    return found
+    return cautions

@@ -1,10 +1,8 @@
-"""The rows that one question is about: their target, groups and chains."""
+"""The rows that one query is about: their target, groups and chains."""
 
 from __future__ import annotations
 
 import copy
-import re
-import shlex
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,22 +15,18 @@ import pyarrow.compute as pc
 
 from analyses.data import columns, duplicates
 from analyses.data.sequences import Runs, Sequences
-from analyses.data.targets import Binary, Target, require_one_value
+from analyses.data.targets import require_one_value
 from analyses.utils.arrays import Array
 from analyses.utils.execution import Execution
 from featurestore.catalog import slices
-from featurestore.catalog.database import quoted
 from featurestore.catalog.snapshot import Snapshot
-from featurestore.errors import Caution, InputError, listing
+from featurestore.errors import InputError, listing
 from featurestore.probes import SavedProbe
 from featurestore.query import Fitting
-from featurestore.selection import LocalSelection, chosen_rows
+from featurestore.selection import chosen_rows
 from featurestore.storage.datasets import Dataset
-from featurestore.utils import labels as spelling
 from featurestore.utils.hashing import text_hash
 from featurestore.utils.token_kinds import token_kind
-
-_OPPOSITE = {"error": "true", "true": "error"}
 
 # A slice's name, and the condition on its rows.
 SliceKey = tuple[str, str | None]
@@ -67,8 +61,8 @@ def but_last(layers: list[int], last: int | None) -> list[int]:
     return [layer for layer in layers if layer != last] or layers
 
 
-class Examples:
-    """Every row of the question's datasets, numbered through. The keywords are the question's options.
+class Examples(columns.Columns):
+    """Every row of the query's datasets, numbered through. The keywords are the query's options.
 
     After `by_chain`, an example is a sequence, which `sequences` makes of the examples of `stored`.
     """
@@ -92,7 +86,6 @@ class Examples:
         task: str = "binary",
         probe_means: str | None = None,
     ) -> None:
-        self.snapshot, self.target_name = snapshot, target
         chosen = {
             key: dict(chosen_rows(snapshot, key[0], dataset, model, None, key[1]))
             for key in dict.fromkeys(wanted)
@@ -105,19 +98,13 @@ class Examples:
                 name, sum(map(len, parts.values())), sum(map(len, chains)) if counts_chains else None
             )
         used = {dataset for parts in chosen.values() for dataset in parts}
-        self.datasets = [dataset for dataset in snapshot.datasets if dataset in used]
-        sizes = [dataset.states.n_rows for dataset in self.datasets]
-        self.selection = LocalSelection(
-            snapshot, [(d, np.arange(n)) for d, n in zip(self.datasets, sizes, strict=True)]
+        super().__init__(
+            snapshot, [dataset for dataset in snapshot.datasets if dataset in used], target, flip
         )
-        self.meta = self.selection.meta
-        self.dataset_index = np.repeat(np.arange(len(sizes)), sizes)
-        self.model = self.datasets[0].model
-        self.last_layer: int | None = self.datasets[0].states.last_layer
-
-        self.flipped = {d.name for d in slices.narrow(snapshot.datasets, flip, None)} if flip else set()
         self._require_same_meaning(probe_means)
-        starts = dict(zip(self.datasets, np.cumsum([0, *sizes]), strict=False))
+        starts = dict(
+            zip(self.datasets, np.cumsum([0, *(d.states.n_rows for d in self.datasets)]), strict=False)
+        )
         members = {
             key: np.sort(np.concatenate([starts[dataset] + part for dataset, part in parts.items()]))
             for key, parts in chosen.items()
@@ -137,8 +124,8 @@ class Examples:
         for key, parts in chosen.items():
             rows = members[key]
             known = self.target.take(rows).known
-            own = tuple(dataset for dataset in self.datasets if dataset in parts)
-            self.slices[key] = Slice(key[0], own, rows[known], rows[~known])
+            datasets = tuple(dataset for dataset in self.datasets if dataset in parts)
+            self.slices[key] = Slice(key[0], datasets, rows[known], rows[~known])
             if self.target.kind != "binary":
                 self.cautions += columns.left_out("The target", key[0], int((~known).sum()), len(rows))
 
@@ -146,24 +133,22 @@ class Examples:
     def of(
         cls,
         snapshot: Snapshot,
-        question: Fitting,
+        query: Fitting,
         wanted: Sequence[SliceKey],
         model: str | None,
         execution: Execution,
     ) -> Examples:
-        options = {name: getattr(question, name) for name in ("dataset", "flip", "target", "group_by")}
-        options["task"] = dict(question).get("task", "binary")
-        wanted = [*wanted, *([(question.erase_on, None)] if question.erase_on else [])]
-        examples = cls(
-            snapshot, wanted, execution, model=model, counts_chains=question.scores_chains, **options
-        )
-        for part in examples.slices.values() if question.target == "label" else ():
-            if not len(part.rows) and part.name != question.erase_on and (own := part.datasets[0].target):
+        options = {name: getattr(query, name) for name in ("dataset", "flip", "target", "group_by")}
+        options["task"] = dict(query).get("task", "binary")
+        wanted = [*wanted, *([(query.erase_on, None)] if query.erase_on else [])]
+        examples = cls(snapshot, wanted, execution, model=model, counts_chains=query.scores_chains, **options)
+        for part in examples.slices.values() if query.target == "label" else ():
+            if not len(part.rows) and part.name != query.erase_on and (default := part.datasets[0].target):
                 raise InputError(
-                    f"{part.name!r} has no binary labels: its target is {listing(own.fields)} ({own.task}). "
+                    f"{part.name!r} has no binary labels: its target is {listing(default.fields)} ({default.task}). "
                     "Ask evaluate, or give a comparison as the target."
                 )
-        return examples.by_chain() if question.fits_chains else examples
+        return examples.by_chain() if query.fits_chains else examples
 
     @property
     def stored(self) -> Examples:
@@ -178,7 +163,7 @@ class Examples:
 
     def _sequences_of(self, rows: Array) -> dict[tuple[int, bytes], Array]:
         order, runs = self.in_order(rows)
-        return {(int(self.chains[own[0]]), own.tobytes()): own for own in runs.split(rows[order])}
+        return {(int(self.chains[run[0]]), run.tobytes()): run for run in runs.split(rows[order])}
 
     def by_chain(self) -> Examples:
         """An example for each sequence of each slice, labelled by any of its rows and described by its last.
@@ -189,7 +174,7 @@ class Examples:
         of_slice = {
             key: self._sequences_of(np.union1d(s.rows, s.unlabelled)) for key, s in self.slices.items()
         }
-        members = whole | {key: rows for own in of_slice.values() for key, rows in own.items()}
+        members = whole | {key: rows for chosen in of_slice.values() for key, rows in chosen.items()}
         numbers = {key: number for number, key in enumerate(sorted(members))}
         sequences, pooled = Sequences([members[key] for key in numbers]), copy.copy(self)
         rows, runs = sequences.members(np.arange(len(numbers)))
@@ -200,17 +185,17 @@ class Examples:
             setattr(pooled, name, getattr(self, name)[sequences.last])
         is_mixed = runs.max(self.groups[rows] != runs.spread(pooled.groups))
         for key, part in self.slices.items():
-            own = np.array([numbers[sequence] for sequence in of_slice[key]])
-            if is_mixed[own].any():
-                chain = pooled.meta["chain_id"][int(own[is_mixed[own]][0])].as_py()
+            chosen = np.array([numbers[sequence] for sequence in of_slice[key]])
+            if is_mixed[chosen].any():
+                chain = pooled.meta["chain_id"][int(chosen[is_mixed[chosen]][0])].as_py()
                 raise InputError(
                     f"The rows of chain {chain!r} lie in several groups, so it cannot be pooled and kept on one side "
                     "of a split. Give each chain one group, for instance by group_by=chain_id."
                 )
-            stored, own_runs = sequences.members(own)
-            require_one_value(self.target.take(stored), own_runs, part.name)
-            known = pooled.target.take(own).known
-            pooled.slices[key] = Slice(part.name, part.datasets, own[known], own[~known])
+            stored, chosen_runs = sequences.members(chosen)
+            require_one_value(self.target.take(stored), chosen_runs, part.name)
+            known = pooled.target.take(chosen).known
+            pooled.slices[key] = Slice(part.name, part.datasets, chosen[known], chosen[~known])
         return pooled
 
     def stored_rows(self, rows: Array) -> Array:
@@ -220,119 +205,9 @@ class Examples:
     def __len__(self) -> int:
         return len(self.meta)
 
-    def meaning(self, dataset: Dataset, of_label: bool = False) -> str:
-        """What label 1 means, after any flip."""
-        means = dataset.metadata.label_means if of_label or self.target_name == "label" else self.target_name
-        return _OPPOSITE.get(means, f"not {means}") if dataset.name in self.flipped else means
-
-    def _require_same_meaning(self, probe_means: str | None) -> None:
-        """Refuse labels that mean the opposite of each other, or of a saved probe's."""
-        # A target made from the label has the label's opposite meanings too, unless it tells the datasets apart.
-        words = set(re.findall(r"\w+", self.target_name.lower()))
-        of_label = "label" in words and "dataset" not in words
-        meanings = {dataset.name: self.meaning(dataset, of_label) for dataset in self.datasets}
-        if not set(_OPPOSITE) <= {*meanings.values(), probe_means}:
-            return
-        wanted = probe_means if probe_means in _OPPOSITE else "error"
-        opposed = {name for name, means in meanings.items() if means == _OPPOSITE[wanted]}
-        flips = ",".join(sorted(self.flipped ^ opposed))
-        facts = [f"{means} in {name}" for name, means in meanings.items()]
-        raise InputError(
-            f"Label 1 means {f'{probe_means} to the probe, ' if probe_means else ''}{', '.join(facts)}"
-            f"{', after the flip' if self.flipped else ''}, so an AUC would read backwards. "
-            + (f"Pass --flip {shlex.quote(flips)} (flip= in Python)." if flips else "Leave --flip out.")
-        )
-
-    def _evaluate(self, dataset: Dataset, expression: str) -> list[Any]:
-        is_column = expression in dataset.metadata.extra_types
-        return list(
-            self.snapshot.evaluate(dataset, quoted(expression) if is_column else expression).to_pylist()
-        )
-
     def values(self, expression: str, datasets: Sequence[Dataset] | None = None) -> list[Any]:
-        """A column's or an SQL expression's value for each example, and None outside any `datasets`."""
-        values = [
-            value
-            for item in self.datasets
-            for value in (
-                self._evaluate(item, expression)
-                if datasets is None or item in datasets
-                else [None] * item.states.n_rows
-            )
-        ]
+        values = super().values(expression, datasets)
         return [values[row] for row in self.sequences.last] if self.sequences else values
-
-    def expressions(self, text: str) -> list[str]:
-        """Those that commas part, unless the whole is a field's name."""
-        is_field = any(text in dataset.metadata.extra_types for dataset in self.datasets)
-        return [text] if is_field else columns.expressions(text)
-
-    def _target_columns(self, task: str) -> tuple[str, dict[str, list[Any]]]:
-        """The task, as far as the datasets say, and each expression's values."""
-        defaults = {dataset: dataset.target for dataset in self.datasets if dataset.target}
-        if self.target_name != "label" or not defaults:
-            names = self.expressions(self.target_name)
-            stored = {own.task for own in defaults.values() if set(names) <= set(own.fields)}
-            task = stored.pop() if task == "auto" and len(stored) == 1 else task
-            return task, {name: self.values(name) for name in names}
-        first, *others = defaults.values()
-        labelled = [
-            d for d in self.datasets if d.metadata.counts["n_positive"] + d.metadata.counts["n_negative"]
-        ]
-        if labelled or any(own != first for own in others):
-            held = (
-                f"{d.name} has {','.join(d.target.fields) if d.target else 'label'}" for d in self.datasets
-            )
-            raise InputError(f"The default targets differ: {listing(held)}. Name one for all with target.")
-        found = {name: self.values(name, list(defaults)) for name in first.fields}
-        names = first.fields
-        self.target_name = (
-            names[0] if len(names) == 1 else ",".join(n if n.isidentifier() else quoted(n) for n in names)
-        )
-        return first.task if task == "auto" else task, found
-
-    def _read_target(self, task: str, used: Array) -> tuple[Target, list[Caution]]:
-        """Only the `used` rows decide the task, and which classes there are."""
-        is_label = self.target_name == "label" and not any(dataset.target for dataset in self.datasets)
-        if task == "binary" or (task == "auto" and is_label):
-            target: Target = Binary(np.concatenate([self._labels(item) for item in self.datasets]))
-            cautions: list[Caution] = []
-        else:
-            task, found = self._target_columns(task)
-            own = {name: columns.only(values, used) for name, values in found.items()}
-            target, cautions = columns.read(
-                own, task, "The target", "Set task to classes or number to choose."
-            )
-        if not self.flipped:
-            return target, cautions
-        if target.kind != "binary":
-            raise InputError(f"flip inverts binary labels, and the task is {target.kind}. Leave it out.")
-        is_flipped = np.array([dataset.name in self.flipped for dataset in self.datasets])[self.dataset_index]
-        return Binary(np.where(is_flipped & target.known, 1 - target.values, target.values)), cautions
-
-    def _labels(self, dataset: Dataset) -> Array:
-        if self.target_name == "label":
-            column = self.snapshot.examples(dataset)["label"]
-        else:
-            what, remedy = f"The target {self.target_name!r}", "Or predict it as it is, with evaluate."
-            column = pa.array(
-                spelling.binary(self._evaluate(dataset, self.target_name), what, remedy), pa.int32()
-            )
-        return column.fill_null(-1).to_numpy().astype(np.int64)
-
-    def _group_ids(self, expression: str | None) -> pa.ChunkedArray:
-        if expression is None:
-            return self.meta["group_id"]
-        parts = [
-            [spelling.identifier(value) for value in self._evaluate(d, expression)] for d in self.datasets
-        ]
-        for dataset, part in zip(self.datasets, parts, strict=True):
-            if None in part:
-                raise InputError(
-                    f"group_by is empty in row {part.index(None)} of {dataset.name}. Give every row a group, "
-                    f"for instance by coalesce(({expression})::VARCHAR, group_id)."
-                )
-        return pa.chunked_array(parts, pa.string())
 
     def _within_dataset(self, column: str) -> Array:
         codes, distinct = duplicates.codes(self.meta[column])

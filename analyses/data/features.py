@@ -46,7 +46,8 @@ class Features:
 
 def _pooled(states: Array, runs: Runs, how: str) -> list[Array]:
     return [
-        own.max(axis=0) if how == "max" else own.mean(axis=0, dtype=np.float64) for own in runs.split(states)
+        chain.max(axis=0) if how == "max" else chain.mean(axis=0, dtype=np.float64)
+        for chain in runs.split(states)
     ]
 
 
@@ -141,14 +142,14 @@ class TokenStates(Features):
         return Runs(self._sequences.sizes[rows]).pieces(self.width)
 
     def take(self, rows: Array, part: slice | None = None) -> Array:
-        means = [own for cut in self.pieces(rows) for own in _pooled(*self.ragged(rows[cut]), "mean")]
+        means = [mean for cut in self.pieces(rows) for mean in _pooled(*self.ragged(rows[cut]), "mean")]
         return np.array(means, dtype=np.float32)[:, part or slice(None)]
 
     def chains(self, rows: Array) -> Iterator[Array]:
         """Each one's (tokens, width) states in turn, in float64."""
         for cut in self.pieces(rows):
             states, runs = self.ragged(rows[cut])
-            yield from (own.astype(np.float64) for own in runs.split(states))
+            yield from (chain.astype(np.float64) for chain in runs.split(states))
 
 
 class TokenProbabilities(Features):

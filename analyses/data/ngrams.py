@@ -43,7 +43,7 @@ class Contexts:
         keys = zip(
             *(examples.meta[name].take(rows).to_pylist() for name in ("dataset", "chain_id")), strict=True
         )
-        pieces, found, chain, total, before, digits = [], [], None, 0, 0, 0
+        pieces, records, chain, total, before, digits = [], [], None, 0, 0, 0
         for key, end in zip(keys, ends[rows].tolist(), strict=True):
             if (prompt := prompts[key]) is None:
                 return None
@@ -59,8 +59,8 @@ class Contexts:
             stripped = window.rstrip()
             line, start = stripped[-_LINE_CHARACTERS:].rpartition("\n")[2], total - len(window)
             bounds = start, total, start + len(stripped) - len(line), start + len(stripped)
-            found.append((*bounds, end, digits, len(line), _digits(line)))
-        table = np.array(found)
+            records.append((*bounds, end, digits, len(line), _digits(line)))
+        table = np.array(records)
         text = "".join(pieces).replace("İ", "I").lower()  # the one letter that grows in lower case
         return cls(rows, text, table[:, :2], np.maximum.accumulate(table[:, 2:4]), table[:, 4:])
 
@@ -92,8 +92,8 @@ def word_changes(contexts: Contexts) -> sparse.csc_array:
     def number(word: str) -> int:
         return numbers.setdefault(word, len(numbers))
 
-    found = ((*match.span(), number(match[0])) for match in _WORD.finditer(text))
-    starts, ends, words = np.fromiter(found, (np.int64, 3)).T
+    matches = ((*match.span(), number(match[0])) for match in _WORD.finditer(text))
+    starts, ends, words = np.fromiter(matches, (np.int64, 3)).T
     previous, pair_starts = np.roll(words, 1), np.append(-1, starts)[:-1]
     occurrences = [
         (words, *_rows_that_see(starts, ends, windows)),

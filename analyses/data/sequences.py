@@ -49,7 +49,7 @@ class Runs:
 
 
 class Sequences:
-    """For each example of a question about whole chains, the stored rows that it is made of, in order."""
+    """For each example of a query about whole chains, the stored rows that it is made of, in order."""
 
     def __init__(self, members: Sequence[Array]) -> None:
         self._rows, self._runs = np.concatenate(members), Runs(np.array(list(map(len, members))))

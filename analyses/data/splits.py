@@ -67,18 +67,18 @@ class Pair:
     def gathered(self, values: Callable[[Fit, Array], Array]) -> Array:
         """`values(fit, the rows that it scores)` of all fits, in the order of `rows`."""
         places = [np.flatnonzero(self.folds == fold) for fold in self.fits]
-        parts = [values(fit, self.rows[own]) for fit, own in zip(self.fits.values(), places, strict=True)]
+        parts = [values(fit, self.rows[place]) for fit, place in zip(self.fits.values(), places, strict=True)]
         return np.concatenate(parts)[np.argsort(np.concatenate(places))]
 
     def only(self, fits: list[Fit]) -> Pair:
         """The part of it that these fits score."""
         kept = {fold: fit for fold, fit in self.fits.items() if fit in fits}
-        own = np.isin(self.folds, list(kept))
-        return Pair(self.train, self.test, self.rows[own], self.folds[own], kept, 0)
+        is_scored = np.isin(self.folds, list(kept))
+        return Pair(self.train, self.test, self.rows[is_scored], self.folds[is_scored], kept, 0)
 
 
 class Splitter:
-    """Makes a question's folds, fits and pairs. Pairs that need the same fit share it."""
+    """Makes a query's folds, fits and pairs. Pairs that need the same fit share it."""
 
     def __init__(self, examples: Examples, options: Question) -> None:
         self.examples, self.options = examples, options.settled(examples.target.kind)
@@ -305,8 +305,8 @@ class Splitter:
             np.argsort(self.group_hashes[groups], kind="stable"),
         )
         for kind in np.unique(kinds):
-            own = order[np.asarray(kinds)[order] == kind]
-            is_held[own[: min(math.ceil(share * len(own)), len(own) - 1)]] = True
+            members = order[np.asarray(kinds)[order] == kind]
+            is_held[members[: min(math.ceil(share * len(members)), len(members) - 1)]] = True
         return is_held[index]
 
     def fold_map(self, pair: Pair) -> dict[str, int]:
@@ -349,34 +349,34 @@ class Splitter:
             f"{count} of the {len(pair.rows)} test rows of {pair.test.name} have a value of {self.options.erase!r} "
             "that their eraser never saw, and it may be left in their states."
         )
-        return concept.cautions + [Caution(WarningCode.ERASURE_INCOMPLETE, message)] * (count > 0)
+        return concept.cautions + ([Caution(WarningCode.ERASURE_INCOMPLETE, message)] if count else [])
 
     def cautions(self, pairs: Iterable[Pair]) -> list[Caution]:
-        options, found = self.options, list(self.examples.cautions)
+        options, cautions = self.options, list(self.examples.cautions)
         if options.split == "rows":
             message = (
                 "split=rows ignores groups, so related rows may lie on both the train and the test side."
             )
-            found.append(Caution(WarningCode.SPLIT_IGNORES_GROUPS, message))
+            cautions.append(Caution(WarningCode.SPLIT_IGNORES_GROUPS, message))
         if options.center != "none":
             message = f"center={options.center} takes its means over test rows too, without their labels."
-            found.append(Caution(WarningCode.CENTER_SEES_TEST_ROWS, message))
+            cautions.append(Caution(WarningCode.CENTER_SEES_TEST_ROWS, message))
         if unused := self.examples.flipped - {dataset.name for dataset in self.examples.datasets}:
             message = f"flip has no effect on {listing(sorted(unused))}, which these slices do not use."
-            found.append(Caution(WarningCode.OPTION_HAS_NO_EFFECT, message))
+            cautions.append(Caution(WarningCode.OPTION_HAS_NO_EFFECT, message))
         for pair in pairs:
             if options.split == "rows" and (leaked := self._leaked(pair)):
                 message = (
                     f"{leaked} of the {len(pair.rows)} test rows of {pair.test.name} share a group with their "
                     f"probe's training rows from {pair.train.name}."
                 )
-                found.append(Caution(WarningCode.GROUPS_LEAK, message))
-            found += differences.between_slices(self.examples, pair.train, pair.test)
-            found += self._untrained(pair) + self._unerased(pair)
+                cautions.append(Caution(WarningCode.GROUPS_LEAK, message))
+            cautions += differences.between_slices(self.examples, pair.train, pair.test)
+            cautions += self._untrained(pair) + self._unerased(pair)
             if pair.n_dropped:
                 message = (
                     f"{pair.n_dropped} rows of {pair.test.name} were dropped because they repeat the text, states or "
                     f"question of their probe's training rows from {pair.train.name}."
                 )
-                found.append(Caution(WarningCode.TRAINED_ROWS_LEFT_OUT, message))
-        return found
+                cautions.append(Caution(WarningCode.TRAINED_ROWS_LEFT_OUT, message))
+        return cautions

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import ClassVar, Protocol, Self
+from typing import ClassVar, Self
 
 import numpy as np
 
@@ -12,60 +12,9 @@ from analyses.utils.arrays import Array
 from featurestore.errors import InputError
 
 
-class Target(Protocol):
-    kind: ClassVar[str]
-
-    @property
-    def values(self) -> Array: ...
-
-    @property
-    def names(self) -> tuple[str, ...]:
-        """Of the classes, or of the numeric columns. A row has a score for each, or just one if there are none."""
-
-    @property
-    def strata(self) -> Array:
-        """Each row's class, which a split should share out evenly. A number has one class."""
-
-    @property
-    def known(self) -> Array:
-        """Whether each row has a value. No other row is trained on or counted in a metric."""
-
-    def take(self, rows: Array) -> Self: ...
-
-    def pooled(self, runs: Runs) -> Self:
-        """One value for each chain, where the rows are chains laid end to end."""
-
-    def conflicts(self, runs: Runs) -> Array:
-        """Whether each of those chains has rows whose values cannot be made one."""
-
-    def balanced(self, weights: Array) -> Array:
-        """The rows' weights with the same total, of which each class has an equal share."""
-
-    def require_variation(self, what: str, remedy: str) -> None:
-        """Refuse known values that leave nothing to predict. `what` names the rows."""
-
-
-def with_values(target: Target, values: Array) -> Target:
-    """Of the same kind, and with the same names."""
-    return type(target)(values, target.names)  # type: ignore[call-arg]
-
-
-def require_one_value(target: Target, runs: Runs, name: str) -> None:
-    if count := int(target.conflicts(runs).sum()):
-        raise InputError(
-            f"The target differs between the rows of {count} chains of {name!r}, so they cannot be pooled. "
-            "Leave out pool and aggregate, or choose a target that holds for a whole chain."
-        )
-
-
-def score_shape(target: Target) -> tuple[int, ...]:
-    """Of one row's scores."""
-    return (len(target.names),) if target.names else ()
-
-
 @dataclass(frozen=True, eq=False)
 class Classes:
-    """Each row's place in `names`, and -1 where it has no class."""
+    """Each row's place in `names`, and -1 where it has no class. A row has a score for each of `names`."""
 
     kind: ClassVar[str] = "classes"
     values: Array
@@ -73,26 +22,28 @@ class Classes:
 
     @property
     def known(self) -> Array:
+        """Whether each row has a value. No other row is trained on or counted in a metric."""
         return self.values >= 0
 
     @property
     def strata(self) -> Array:
+        """Each row's class, which a split should share out evenly."""
         return self.values
 
     def take(self, rows: Array) -> Self:
         return replace(self, values=self.values[rows].astype(np.int64, copy=False))
 
     def pooled(self, runs: Runs) -> Self:
+        """One value for each chain, where the rows are chains laid end to end."""
         return replace(self, values=runs.max(self.values))
 
-    def conflicts(self, runs: Runs) -> Array:
-        return runs.max(self.known & (self.values != runs.spread(self.pooled(runs).values)))
-
     def balanced(self, weights: Array) -> Array:
+        """The rows' weights with the same total, of which each class has an equal share."""
         totals = np.bincount(self.values, weights)
         return weights * (weights.sum() / np.count_nonzero(totals) / totals[self.values])
 
     def require_variation(self, what: str, remedy: str) -> None:
+        """Refuse known values that leave nothing to predict. `what` names the rows."""
         labels = self.values
         if not len(labels):
             raise InputError(f"{what} has no labelled rows. {remedy}")
@@ -102,17 +53,14 @@ class Classes:
 
 
 class Binary(Classes):
-    """Labels 0 and 1, with one score for both."""
+    """Labels 0 and 1, with one score for both. A chain is positive if any of its rows is."""
 
     kind: ClassVar[str] = "binary"
-
-    def conflicts(self, runs: Runs) -> Array:
-        return np.zeros(len(runs.sizes), dtype=bool)  # a chain is positive if any of its rows is
 
 
 @dataclass(frozen=True, eq=False)
 class Number:
-    """(rows, columns) quantities, and NaN where there is none."""
+    """(rows, columns) quantities, and NaN where there is none. It has the methods of `Classes`, and one class."""
 
     kind: ClassVar[str] = "number"
     values: Array
@@ -132,9 +80,6 @@ class Number:
     def pooled(self, runs: Runs) -> Number:
         return self.take(runs.argmax(self.known))
 
-    def conflicts(self, runs: Runs) -> Array:
-        return runs.max(self.known & (runs.spread(self.pooled(runs).values.T) != self.values.T).any(axis=0))
-
     def balanced(self, weights: Array) -> Array:
         return weights
 
@@ -146,3 +91,26 @@ class Number:
                 raise InputError(
                     f"{what} has one value of {name}: {column[0]:g} in {len(column)} rows. {remedy}"
                 )
+
+
+Target = Classes | Number
+
+
+def with_values(target: Target, values: Array) -> Target:
+    """Of the same kind, and with the same names."""
+    return replace(target, values=values)
+
+
+def require_one_value(target: Target, runs: Runs, name: str) -> None:
+    """Refuse chains whose rows have different classes or numbers."""
+    differs = np.atleast_2d(runs.spread(target.pooled(runs).values.T) != target.values.T).any(axis=0)
+    if target.kind != "binary" and (count := int(runs.max(target.known & differs).sum())):
+        raise InputError(
+            f"The target differs between the rows of {count} chains of {name!r}, so they cannot be pooled. "
+            "Leave out pool and aggregate, or choose a target that holds for a whole chain."
+        )
+
+
+def score_shape(target: Target) -> tuple[int, ...]:
+    """Of one row's scores."""
+    return (len(target.names),) if target.names else ()

@@ -14,9 +14,9 @@ from analyses.data.targets import Target, score_shape
 from analyses.evaluation.metrics import HEADLINE
 from analyses.probes.descent import schedule
 from analyses.probes.descent.network import Architecture
-from analyses.probes.erased import Erased
+from analyses.probes.erasure import Erased
 from analyses.probes.family import family_named, family_of
-from analyses.probes.fitted import NetworkProbe, Probe, score
+from analyses.probes.probe import Probe, score
 from analyses.probes.training import TrainingSet
 from analyses.solvers.reduction import Reduction
 from analyses.solvers.shared_gram import SharedGram
@@ -202,10 +202,10 @@ class Engine:
             fit.rows, own.values, weights, self.splitter.stopping_rows(fit.rows, own.values)
         )
 
-    def train_networks(self, features: Features, jobs: Sequence[tuple[Fit, Target]]) -> list[NetworkProbe]:
+    def train_networks(self, features: Features, jobs: Sequence[tuple[Fit, Target]]) -> list[Probe]:
         """A probe for each fit, with its target of all examples. Those of a slice share their passes over it."""
         network = cast(Architecture, self.family.network)
-        found: dict[tuple[Fit, Target], NetworkProbe] = {}
+        found: dict[tuple[Fit, Target], Probe] = {}
         sharing: dict[object, list[tuple[Fit, Target]]] = {}
         for job in jobs:  # with erase, each fit sees other states
             sharing.setdefault(job[0] if self.options.erase else job[0].train, []).append(job)
@@ -215,7 +215,7 @@ class Engine:
             probes = schedule.train(
                 network, erased or features, fit.train.rows, lessons, self.options, self.execution
             )
-            probes = list(map(erased.network_on_raw, probes)) if erased else probes
+            probes = list(map(erased.on_raw, probes)) if erased else probes
             found.update(zip(own, probes, strict=True))
             self.execution.advance(len(own))
         if not all(probe.converged for (_, target), probe in found.items() if target is self.examples.target):

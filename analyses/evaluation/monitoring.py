@@ -13,7 +13,7 @@ from analyses.data.features import HiddenStates, TokenStates
 from analyses.data.sequences import Runs
 from analyses.evaluation.bootstrap import mean
 from analyses.evaluation.metrics import AUC, Metric, Sample, estimate
-from analyses.probes.fitted import NetworkProbe, score
+from analyses.probes.probe import Probe, score
 from analyses.results import Estimate
 from analyses.utils.arrays import Array
 from analyses.utils.execution import Execution
@@ -44,7 +44,7 @@ class Scored:
                 np.array, zip(*((len(s), s[-1], s.max()) for s in so_far), strict=True)
             )
         else:
-            scores = score(HiddenStates(*arguments), rows, [NetworkProbe(scorer)], execution.tuning)[:, 0]
+            scores = score(HiddenStates(*arguments), rows, [Probe.of(scorer)], execution.tuning)[:, 0]
             lengths, peaks = np.ones(len(rows), dtype=np.int64), scores
         return cls(
             examples.chains[rows], examples.groups[rows], examples.target.values[rows], lengths, scores, peaks

@@ -66,7 +66,8 @@ def fit_calibration(scores: Array, labels: Array, execution: Execution) -> tuple
         row_weights=np.concatenate([1 - soft, soft]),
     )
     line = twice.fit_penalised(Binary(np.repeat([0, 1], n)), 100.0, squared=False)
-    if line.weights[0] > 0:
-        return float(line.weights[0]), line.bias
+    intercept, at_one = line.score(np.array([[0.0], [1.0]])).tolist()
+    if at_one > intercept:
+        return at_one - intercept, intercept
     # A falling line would call the flagged rows the safest. With no signal, every row gets the base rate.
     return 0.0, float(np.log(soft.sum() / (1 - soft).sum()))

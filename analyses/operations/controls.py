@@ -9,7 +9,7 @@ from analyses.evaluation import baselines
 from analyses.evaluation.diagnostics import REVERSAL, is_reversed
 from analyses.evaluation.experiment import Experiment
 from analyses.evaluation.shuffling import against_chance, shuffles
-from analyses.probes.fitted import LinearProbe, Probe, score
+from analyses.probes.probe import Probe, score
 from analyses.probes.training import TrainingSet
 from analyses.results import Control, ControlsResult
 from analyses.solvers.panels import Standardised
@@ -52,7 +52,7 @@ def _random_directions(experiment: Experiment, features: Features) -> list[float
         np.random.default_rng([query.seed, 4]).normal(size=(query.directions, features.width)) / scale
     )
     scores = score(
-        features, pair.rows, [LinearProbe(direction, 0.0) for direction in directions], execution.tuning
+        features, pair.rows, [Probe.linear(direction, 0.0) for direction in directions], execution.tuning
     )
     return list(experiment.evaluator.values(list(scores.T)))
 

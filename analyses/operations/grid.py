@@ -5,7 +5,7 @@ from typing import Any
 
 from analyses.evaluation.engine import fits_of
 from analyses.evaluation.experiment import Experiment
-from analyses.probes.fitted import Probe
+from analyses.probes.probe import Probe
 from analyses.results import Cell, MatrixResult, SweepResult
 from analyses.utils.execution import Execution
 from featurestore.catalog.snapshot import Snapshot

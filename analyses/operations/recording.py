@@ -17,7 +17,7 @@ from featurestore.history.listing import tested_slices
 from featurestore.options import Options
 from featurestore.probes import SavedProbe
 from featurestore.probes.collection import probe_entry, read_probe
-from featurestore.probes.saved import to_bytes
+from featurestore.probes.saved_probe import to_bytes
 from featurestore.utils.version import versions
 
 R = TypeVar("R", bound=Result)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-from dataclasses import dataclass, field
 
 import numpy as np
 from scipy.special import log_softmax
@@ -12,46 +11,42 @@ from sklearn.utils.validation import has_fit_parameter
 
 from analyses.data.targets import Target
 from analyses.probes.family import Family
-from analyses.probes.fitted import NEVER
+from analyses.probes.probe import NEVER, Probe
 from analyses.probes.training import TrainingSet
 from analyses.solvers.reduction import Reduction
 from analyses.utils.arrays import Array
 from featurestore.errors import InputError
 
 
-@dataclass(frozen=True, eq=False)
-class _ClassifierProbe:
-    classifier: BaseEstimator
-    mean: Array
-    scale: Array
-    axes: Array | None
-    target: Target  # that it was fitted to
-    C: None = None
-    _first_scores: dict[bytes, object] = field(default_factory=dict)
+def _decisions(classifier: BaseEstimator, target: Target, reduced: Array) -> Array:
+    """The scores of a classifier that was fitted to this target."""
+    if target.kind == "number":
+        return np.asarray(classifier.predict(reduced), dtype=np.float64).reshape(len(reduced), -1)
+    if hasattr(classifier, "decision_function") and (
+        target.kind == "binary" or not hasattr(classifier, "predict_proba")
+    ):
+        logs = np.asarray(classifier.decision_function(reduced), dtype=np.float64)
+        logs = np.column_stack([np.zeros(len(logs)), logs]) if logs.ndim == 1 else logs
+    else:
+        logs = np.log(np.maximum(classifier.predict_proba(reduced).astype(np.float64), 1e-300))
+    if target.kind == "binary":
+        return logs[:, 1] - logs[:, 0]
+    every = np.full((len(logs), len(target.names)), NEVER)
+    every[:, np.unique(target.values)] = logs
+    return log_softmax(every, axis=1)
 
-    def score(self, raw: Array) -> Array:
+
+def _probe(classifier: BaseEstimator, target: Target, mean: Array, scale: Array, axes: Array | None) -> Probe:
+    first_scores: dict[bytes, object] = {}
+
+    def score(raw: Array) -> Array:
+        scaled = (raw - mean) / scale
+        scores = _decisions(classifier, target, scaled if axes is None else scaled @ axes)
         # A classifier may round a row by where it lies in the batch, so equal rows take the first one's score.
         keys = (hashlib.sha256(row + 0.0).digest() for row in raw)  # adding 0 drops the sign of a zero
-        return np.array(list(map(self._first_scores.setdefault, keys, self._decide(raw).tolist())))
+        return np.array(list(map(first_scores.setdefault, keys, scores.tolist())))
 
-    def _decide(self, raw: Array) -> Array:
-        scaled = (raw - self.mean) / self.scale
-        reduced = scaled if self.axes is None else scaled @ self.axes
-        target = self.target
-        if target.kind == "number":
-            return np.asarray(self.classifier.predict(reduced), dtype=np.float64).reshape(len(raw), -1)
-        if hasattr(self.classifier, "decision_function") and (
-            target.kind == "binary" or not hasattr(self.classifier, "predict_proba")
-        ):
-            logs = np.asarray(self.classifier.decision_function(reduced), dtype=np.float64)
-            logs = np.column_stack([np.zeros(len(raw)), logs]) if logs.ndim == 1 else logs
-        else:
-            logs = np.log(np.maximum(self.classifier.predict_proba(reduced).astype(np.float64), 1e-300))
-        if target.kind == "binary":
-            return logs[:, 1] - logs[:, 0]
-        every = np.full((len(raw), len(target.names)), NEVER)
-        every[:, np.unique(target.values)] = logs
-        return log_softmax(every, axis=1)
+    return Probe(score)
 
 
 def _seeded(prototype: BaseEstimator, seed: int) -> BaseEstimator:
@@ -76,22 +71,18 @@ def family(prototype: BaseEstimator) -> Family:
             f"{prototype!r:.80} gives no scores. Use one with decision_function or predict_proba."
         )
 
-    def fit(data: TrainingSet, target: Target, C: float) -> _ClassifierProbe:
+    def fit(data: TrainingSet, target: Target, C: float) -> Probe:
         if data.row_weights is not None and not has_fit_parameter(prototype, "sample_weight"):
             raise InputError(
                 f"{prototype!r:.80} takes no sample_weight, so chains cannot weigh equally. Use another."
             )
         extra = {} if data.row_weights is None else {"sample_weight": data.row_weights}
 
-        def on(reduction: Reduction) -> _ClassifierProbe:
+        def on(reduction: Reduction) -> Probe:
             values = target.values[:, 0] if target.values.shape[1:] == (1,) else target.values
             fitted = _seeded(prototype, data.options.seed).fit(reduction.matrix.whole(), values, **extra)
-            return _ClassifierProbe(
-                fitted, reduction.scaled.mean, reduction.scaled.scale, reduction.axes, target
-            )
+            return _probe(fitted, target, reduction.scaled.mean, reduction.scaled.scale, reduction.axes)
 
         return data.reduced(on)
 
-    return Family(
-        fit, can_be_saved=False, uses_seed=True, gives_logits=hasattr(prototype, "predict_proba"), tasks=tasks
-    )
+    return Family(fit, uses_seed=True, gives_logits=hasattr(prototype, "predict_proba"), tasks=tasks)

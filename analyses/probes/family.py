@@ -15,8 +15,8 @@ import numpy as np
 from analyses.data.features import TokenProbabilities
 from analyses.data.targets import Target
 from analyses.probes.descent.network import Architecture
-from analyses.probes.erased import Erased
-from analyses.probes.fitted import Probe, TokenProbe
+from analyses.probes.erasure import Erased
+from analyses.probes.probe import Probe
 from analyses.probes.training import TrainingSet
 from featurestore.query import Fitting
 
@@ -30,7 +30,6 @@ class Family:
 
     fit: Callable[[TrainingSet, Target, float], Probe] | None
     network: Architecture | None = None
-    can_be_saved: bool = True  # `fit` returns a LinearProbe, a MatrixProbe or a NetworkProbe
     takes_C: bool = False
     uses_pca: bool = True  # it fits on `TrainingSet.reduced`, and not on raw features
     ignores_rotation: bool = False  # it needs no principal components where all of them would be kept
@@ -59,7 +58,7 @@ class Family:
             row_weights=data.row_weights,
             rotate=not self.ignores_rotation,
         )
-        return TokenProbe(columns, self.fit(chosen, target, C))
+        return self.fit(chosen, target, C).after(lambda sparse: sparse[:, columns].toarray())
 
 
 def family_named(name: str) -> Family:

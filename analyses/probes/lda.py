@@ -6,7 +6,7 @@ import numpy as np
 
 from analyses.data.targets import Target
 from analyses.probes.family import Family
-from analyses.probes.fitted import LinearProbe, MatrixProbe, Probe
+from analyses.probes.probe import Probe
 from analyses.probes.training import TrainingSet
 from analyses.solvers.lapack import Cholesky
 from analyses.utils.arrays import Array
@@ -27,11 +27,11 @@ def _discriminant(features: Array, labels: Array, weights: Array) -> tuple[Array
     means, priors, parts = [], [], []
     diagonal = np.zeros(features.shape[1])
     for label in np.unique(labels):
-        own = weights[labels == label]
+        shares = weights[labels == label]
         rows = features[labels == label]
-        means.append(own @ rows / own.sum())
-        priors.append(own.sum() / weights.sum())
-        rows = (rows - means[-1]) * np.sqrt(own / own.mean())[:, None]
+        means.append(shares @ rows / shares.sum())
+        priors.append(shares.sum() / weights.sum())
+        rows = (rows - means[-1]) * np.sqrt(shares / shares.mean())[:, None]
         variance = np.einsum("ij,ij->j", rows, rows) / len(rows)
         varies = variance > 1e-24 * (1 + means[-1] ** 2)
         variance[~varies] = 1
@@ -59,9 +59,7 @@ def fit(data: TrainingSet, target: Target, C: float) -> Probe:
     weights, biases = data.reduced(
         lambda r: r.from_weights(*_discriminant(r.matrix.whole(), target.values, data.weights(target)))
     )
-    if target.kind == "binary":
-        return LinearProbe(weights[1], float(biases[1]))
-    return MatrixProbe.of_classes(weights, biases, np.unique(target.values), len(target.names))
+    return Probe.of_classes(weights, biases, target)
 
 
 FAMILY = Family(fit, gives_logits=True, tasks=("binary", "classes"))

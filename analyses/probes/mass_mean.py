@@ -4,7 +4,7 @@ import numpy as np
 
 from analyses.data.targets import Target
 from analyses.probes.family import Family
-from analyses.probes.fitted import LinearProbe, MatrixProbe, Probe
+from analyses.probes.probe import Probe
 from analyses.probes.training import TrainingSet
 from analyses.solvers.panels import row_panels
 
@@ -22,9 +22,7 @@ def fit(data: TrainingSet, target: Target, C: float) -> Probe:
     gaps = means - means[0]
     gaps[np.abs(gaps) < 1e-13 * reach] = 0  # means that differ only by their sums' rounding
     biases = -np.einsum("ij,ij->i", gaps, origin + (means + means[0]) / 2)
-    if target.kind == "binary":
-        return LinearProbe(gaps[1], float(biases[1]))
-    return MatrixProbe.of_classes(gaps, biases, present, len(target.names))
+    return Probe.of_classes(gaps, biases, target)
 
 
 FAMILY = Family(fit, uses_pca=False, tasks=("binary", "classes"))

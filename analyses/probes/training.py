@@ -10,7 +10,7 @@ import numpy as np
 
 from analyses.data.features import Features
 from analyses.data.targets import Target
-from analyses.probes.fitted import LinearProbe, MatrixProbe
+from analyses.probes.probe import Probe
 from analyses.solvers import quasi_newton
 from analyses.solvers.newton import Solution, minimise
 from analyses.solvers.panels import ImpreciseError, Panels
@@ -56,7 +56,7 @@ class TrainingSet:
         self._path: RidgePath | None = None
 
     def weights(self, target: Target) -> Array:
-        """Each row's weight in the fit, with the classes balanced if the question asks for that."""
+        """Each row's weight in the fit, with the classes balanced if the query asks for that."""
         weights = np.ones(len(self.rows)) if self.row_weights is None else self.row_weights
         return target.balanced(weights) if self.options.balanced else weights
 
@@ -77,9 +77,9 @@ class TrainingSet:
     def _next_attempt(self) -> None:
         self._attempts, self._reduction, self._path = self._attempts[1:], None, None
 
-    def fit_linear(self, solve: Callable[[Array], tuple[Array, float]]) -> LinearProbe:
+    def fit_linear(self, solve: Callable[[Array], tuple[Array, float]]) -> Probe:
         """`solve` takes the reduced rows as one float64 matrix, and returns weights on it and an intercept."""
-        return self.reduced(lambda r: LinearProbe(*r.from_weights(*solve(r.matrix.whole()))))
+        return self.reduced(lambda r: Probe.linear(*r.from_weights(*solve(r.matrix.whole()))))
 
     def _on_components(self, use: Callable[[Reduction, Panels], R]) -> R:
         """The solvers for several outputs want a tall matrix of orthogonal columns, even where none is dropped."""
@@ -105,12 +105,21 @@ class TrainingSet:
         )
         return Cs[int(np.argmin((errors / target.values.var(axis=0) / len(groups)).sum(axis=1).round(10)))]
 
-    def fit_outputs(self, target: Target, C: float, squared: bool) -> MatrixProbe:
-        """`fit_penalised` for classes or numbers."""
-        weights = self.weights(target)
-        present, labels = np.unique(target.strata, return_inverse=True)
+    def fit_penalised(self, target: Target, C: float, squared: bool) -> Probe:
+        """The optimum of the L2-penalised logistic or squared loss, in bounded memory."""
+        labels, weights = target.values, self.weights(target)
         if C > _FLOAT32_C and self._attempts[0][0] == np.float32:
             self._next_attempt()
+        if target.kind != "binary":
+            return self._fit_outputs(target, weights, C, squared)
+        if self._shared_gram and C <= _FLOAT32_C:
+            with suppress(ImpreciseError):
+                return Probe.linear(*self._shared_gram.fit(self.rows, labels, C * weights, squared), C)
+        line = self.reduced(lambda r: r.from_solution(minimise(r.space(), labels, C * weights, squared)))
+        return Probe.linear(*line, C)
+
+    def _fit_outputs(self, target: Target, weights: Array, C: float, squared: bool) -> Probe:
+        present, labels = np.unique(target.strata, return_inverse=True)
 
         def solve(matrix: Panels) -> Solution:
             if not squared:
@@ -118,19 +127,9 @@ class TrainingSet:
             values = target.values if target.kind == "number" else 2 * np.eye(len(present))[labels] - 1
             return self._ridge_path(matrix, weights).solve(values, 1 / C)
 
-        found = self._on_components(lambda reduction, matrix: reduction.from_solution(solve(matrix)))
-        if target.kind == "number":
-            return MatrixProbe(*found, False, C)
-        return MatrixProbe.of_classes(*found, present, len(target.names), C)
-
-    def fit_penalised(self, target: Target, C: float, squared: bool) -> LinearProbe:
-        """The optimum of the L2-penalised logistic or squared loss, in bounded memory."""
-        labels, costs = target.values, C * self.weights(target)
-        if C > _FLOAT32_C and self._attempts[0][0] == np.float32:
-            self._next_attempt()
-        if self._shared_gram and C <= _FLOAT32_C:
-            with suppress(ImpreciseError):
-                return LinearProbe(*self._shared_gram.fit(self.rows, labels, costs, squared), C)
-        return self.reduced(
-            lambda r: LinearProbe(*r.from_solution(minimise(r.space(), labels, costs, squared)), C)
+        lines = self._on_components(lambda reduction, matrix: reduction.from_solution(solve(matrix)))
+        return (
+            Probe.linear(*lines, C, "number")
+            if target.kind == "number"
+            else Probe.of_classes(*lines, target, C)
         )

@@ -20,42 +20,43 @@ class ApplyResult(Predictions, Result):
     n_scored: int
     n_flagged: int
     n_seen: int = Field(
-        description="Rows whose group or text the probe was trained on. Metrics leave them out."
+        description="Rows that share a group, text, states or question with its training slice. Metrics leave them out."
     )
     metrics: dict[str, Estimate]
     scored: Literal["row", "chain"] = Field("row", description="What gets a score, and is counted.")
     level: Literal["row", "chain"] = Field("row", description="What the AUC and the rates are of.")
-    by_length: list[dict[str, Any]] = Field([], description="Figures for chains of each range of lengths.")
+    by_length: list[dict[str, Any]] = Field([], description="Metrics of chains of each range of lengths.")
     scores: Table | None = Field(None, description="Each row's score, probability, flagged and seen.")
 
     def _rows(self) -> list[dict[str, Any]]:
+        row: dict[str, Any] = {"probe": self.probe, "test": self.test, "n_scored": self.n_scored}
+        for name, metric in self.metrics.items():
+            row |= {name: metric.value, f"{name}_ci_low": metric.ci_low, f"{name}_ci_high": metric.ci_high}
+        return [row]
+
+    def _brief(self) -> list[dict[str, Any]]:
         chances = {name: {"chance": chance} for name, chance in self.chance_levels.items()}
         return [
-            {"metric": name, **own.model_dump(), **chances.get(name, {})}
-            for name, own in self.metrics.items()
+            {"metric": name, **metric.model_dump(), **chances.get(name, {})}
+            for name, metric in self.metrics.items()
         ]
 
     def _remarks(self) -> list[str]:
-        if self.names:
-            return [f"Probe {self.probe} predicts the {self.n_scored} {self.scored}s of {self.test}."]
-        lines = [
-            f"Probe {self.probe} flags {self.n_flagged} of the {self.n_scored} {self.scored}s of {self.test}."
-        ]
-        lines += ["The AUC and the rates are of whole chains."] * bool(self.by_length)
-        return lines + [
-            "Chains of {shortest} to {longest} rows, {n_positive} positive and {n_negative} negative: ".format(
-                **own
+        verb = "predicts" if self.names else f"flags {self.n_flagged} of"
+        lines = [f"Probe {self.probe} {verb} the {self.n_scored} {self.scored}s of {self.test}."]
+        if self.level == "chain":
+            lines.append("The AUC and the rates are of whole chains.")
+        for band in self.by_length:
+            rates = (
+                f"{key} {band[key]:.3f}" for key in ("auc", "tpr", "fpr", "live_fpr") if band[key] is not None
             )
-            + ", ".join(
-                f"{key} {own[key]:.3f}" for key in ("auc", "tpr", "fpr", "live_fpr") if own[key] is not None
-            )
-            + "."
-            for own in self.by_length
-        ]
+            counts = "Chains of {shortest} to {longest} rows, {n_positive} positive and {n_negative} negative"
+            lines.append(f"{counts.format(**band)}: {', '.join(rates)}.")
+        return lines
 
     def _interval_note(self) -> list[str]:
-        is_shown = any(figure.ci_low is not None for figure in self.metrics.values())
-        return ["95% intervals resample the test rows under this one probe."] * is_shown
+        is_shown = any(metric.ci_low is not None for metric in self.metrics.values())
+        return ["95% intervals resample the test rows under this one probe."] if is_shown else []
 
     def _chart(self) -> Any:
         if not self.names:
@@ -104,11 +105,11 @@ class SteeringResult(Result):
         ]
 
     def _remarks(self) -> list[str]:
-        own = "" if self.answer_auc is None else f", and its answer has AUC {self.answer_auc:.3f}"
+        answer = "" if self.answer_auc is None else f", and its answer has AUC {self.answer_auc:.3f}"
         return [
             f"On {self.n_rows} rows of {self.test}, the model was asked {self.query['question']!r}",
             f'The effect is the change in log-odds of "no". Untouched, the model gives '
-            f'{self.log_odds:+.2f}, puts {self.answer_share:.0%} on "yes" or "no"{own}.',
+            f'{self.log_odds:+.2f}, puts {self.answer_share:.0%} on "yes" or "no"{answer}.',
         ]
 
     def _chart(self) -> Any:

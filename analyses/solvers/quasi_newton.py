@@ -39,17 +39,6 @@ class Design(Protocol):
         """`transposed_dot` of the squared entries, or anything of about that size."""
 
 
-class Loss(Protocol):
-    start: Array  # the best intercepts without any weights
-    total: float  # of the costs
-
-    def derivatives(self, scores: Array) -> tuple[Array, Array]:
-        """The first and second, by each of the (rows, outputs) scores."""
-
-    def free(self, step: Array) -> Array:
-        """A step without the part that changes no prediction."""
-
-
 class CrossEntropy:
     """Multinomial logistic regression. `labels` number the classes from 0, and each class has some cost."""
 
@@ -57,7 +46,7 @@ class CrossEntropy:
         totals = np.bincount(labels, costs)
         # For two classes scikit-learn fits one vector, and two opposite ones would pay half of its penalty.
         costs = costs / 2 if len(totals) == 2 else costs
-        self._own, self._costs = (np.arange(len(labels)), labels), costs[:, None]
+        self._labelled, self._costs = (np.arange(len(labels)), labels), costs[:, None]
         self.start, self.total = np.log(totals) - np.log(totals).mean(), float(costs.sum())
 
     def derivatives(self, scores: Array) -> tuple[Array, Array]:
@@ -66,8 +55,8 @@ class CrossEntropy:
         shares /= shares.sum(axis=1, keepdims=True)
         slope = shares * self._costs.astype(scores.dtype)
         curvature = slope * (1 - shares)
-        slope[self._own] = 0
-        slope[self._own] = -slope.sum(axis=1)  # exact where the row's own share rounds to 1
+        slope[self._labelled] = 0
+        slope[self._labelled] = -slope.sum(axis=1)  # exact where the row's own share rounds to 1
         return slope, curvature
 
     def free(self, step: Array) -> Array:
@@ -87,6 +76,11 @@ class Squares:
 
     def free(self, step: Array) -> Array:
         return step
+
+
+# Each has the best intercepts without any weights as `start`, and the `total` of its costs. `derivatives` gives the
+# first and second by each of the (rows, outputs) scores, and `free` a step without what changes no prediction.
+Loss = CrossEntropy | Squares
 
 
 def _inner(one: Array, other: Array) -> float:
@@ -147,15 +141,15 @@ def minimise(design: Design, loss: Loss, tolerance: float | None = None) -> Solu
     """(width, outputs) weights. The design's columns should be roughly centred."""
     dtype = np.dtype(design.dtype)
     tolerance, floor = tolerance or _TOLERANCE[dtype.name], (10 * np.finfo(dtype).eps) ** 2 * loss.total
-    found = np.zeros((design.width + 1, len(loss.start)), dtype)  # the last row holds the intercepts
-    found[-1] = loss.start
-    scores = design.dot(found[:-1]) + found[-1]
+    solution = np.zeros((design.width + 1, len(loss.start)), dtype)  # the last row holds the intercepts
+    solution[-1] = loss.start
+    scores = design.dot(solution[:-1]) + solution[-1]
     slope, curvature = loss.derivatives(scores)
     is_small = max(len(scores), _EXACT_ROWS * len(loss.start)) * design.width <= _EXACT_VALUES
     n_exact = min(_EXACT_ROWS, len(scores)) if is_small and isinstance(design, Panels) else 0
 
     def gradient_at(slope: Array) -> Array:
-        return np.vstack([design.transposed_dot(slope) + found[:-1], slope.sum(axis=0)], dtype=dtype)
+        return np.vstack([design.transposed_dot(slope) + solution[:-1], slope.sum(axis=0)], dtype=dtype)
 
     gradient, history = gradient_at(slope), deque[tuple[Array, Array, float]](maxlen=_MEMORY)
     for count in range(_MOST_STEPS):
@@ -167,10 +161,12 @@ def minimise(design: Design, loss: Loss, tolerance: float | None = None) -> Solu
         gain = -_inner(gradient, step)
         if gain < -floor:  # rounding has spoilt the preconditioner
             break
-        if gain <= tolerance * _inner(found[:-1], found[:-1]) + floor:
-            return Solution(found[:-1].astype(np.float64), found[-1].astype(np.float64), scores - found[-1])
+        if gain <= tolerance * _inner(solution[:-1], solution[:-1]) + floor:
+            return Solution(
+                solution[:-1].astype(np.float64), solution[-1].astype(np.float64), scores - solution[-1]
+            )
         move, length = design.dot(step[:-1]) + step[-1], 1.0
-        linear, quadratic = _inner(found[:-1], step[:-1]), _inner(step[:-1], step[:-1])
+        linear, quadratic = _inner(solution[:-1], step[:-1]), _inner(step[:-1], step[:-1])
         for _ in range(40):
             slope, curvature = loss.derivatives(reached := scores + length * move)
             if (rise := _inner(slope, move) + linear + length * quadratic) <= gain / 2:
@@ -179,7 +175,7 @@ def minimise(design: Design, loss: Loss, tolerance: float | None = None) -> Solu
         else:
             break
         step *= length
-        found += step
+        solution += step
         scores, before, gradient = reached, gradient, gradient_at(slope)
         if (product := _inner(step, change := gradient - before)) > 0:
             history.append((step, change, product))

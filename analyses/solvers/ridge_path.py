@@ -56,8 +56,8 @@ class RidgePath:
         rows = np.flatnonzero((np.cumsum(sizes) - sizes)[groups] < _CHECKED_ROWS)
 
         def of_panel(cut: slice, panel: Array) -> Array:
-            own = rows[(cut.start <= rows) & (rows < cut.stop)]
-            return self._scaled(own, panel[own - cut.start]) @ self._axes
+            part = rows[(cut.start <= rows) & (rows < cut.stop)]
+            return self._scaled(part, panel[part - cut.start]) @ self._axes
 
         # The last column is the intercept, which no penalty shrinks.
         constant = self._roots[rows] / np.sqrt(self.weights.sum())
@@ -75,9 +75,9 @@ class RidgePath:
         errors, order = np.zeros((len(alphas), values.shape[1])), np.argsort(groups[rows], kind="stable")
         for size in np.unique(sizes[groups[rows]]).tolist():
             members = order[sizes[groups[rows[order]]] == size].reshape(-1, size)
-            own = basis[members]
+            part = basis[members]
             for index, shares in enumerate(lost):
-                missed = _missed(own, shares, residuals[index][members], is_complete)
+                missed = _missed(part, shares, residuals[index][members], is_complete)
                 errors[index] += np.square(missed).sum(axis=(0, 1))
         return errors
 

@@ -54,8 +54,8 @@ class SharedGram:
     def fit(self, rows: Array, labels: Array, costs: Array, squared: bool) -> tuple[Array, float]:
         """Weights on raw states, and the bias. Raises ImpreciseError if these rows need a Gram matrix of their own."""
         scaled, products = self._made_once()
-        own = np.searchsorted(self._rows, rows)
-        fold = _Fold(scaled, own, products[own].take(own, axis=1))
+        places = np.searchsorted(self._rows, rows)
+        fold = _Fold(scaled, places, products[places].take(places, axis=1))
         solution = minimise(fold, labels, costs, squared)
         weights = solution.weights / scaled.scale
         return weights, float(solution.intercept - weights @ scaled.mean)
@@ -64,15 +64,15 @@ class SharedGram:
 class _Fold(Dual):
     """Weights are on the slice's standardised states. The free intercept makes up for the fold's own mean."""
 
-    def __init__(self, scaled: Standardised, own: Array, products: Array) -> None:
+    def __init__(self, scaled: Standardised, places: Array, products: Array) -> None:
         super().__init__(scaled, products)
-        self._own, others = own, np.setdiff1d(np.arange(scaled.n), own, assume_unique=True)
+        self._places, others = places, np.setdiff1d(np.arange(scaled.n), places, assume_unique=True)
 
         def variance(_: slice, panel: Array) -> Array:
             # A standardised column sums to 0 and its squares to n, so the few other rows give the fold's moments.
             rest = panel[others]
             squares = scaled.n - np.einsum("ij,ij->j", rest, rest, dtype=np.float64)
-            return squares / len(own) - (rest.sum(axis=0, dtype=np.float64) / len(own)) ** 2
+            return squares / len(places) - (rest.sum(axis=0, dtype=np.float64) / len(places)) ** 2
 
         self._variance = np.concatenate(list(scaled.map(variance)))
         if self._variance.min() < _LEAST_SHARE:
@@ -80,12 +80,12 @@ class _Fold(Dual):
 
     def _weights(self, coefficients: Array) -> Array:
         spread = np.zeros(self.rows.n)
-        spread[self._own] = coefficients
+        spread[self._places] = coefficients
         return self.rows.transposed_dot(spread) / self._variance
 
     def scores(self, coefficients: Array) -> Array:
-        return self.rows.dot(self._weights(coefficients))[self._own].astype(np.float64)
+        return self.rows.dot(self._weights(coefficients))[self._places].astype(np.float64)
 
     def weights(self, coefficients: Array, scores: Array) -> tuple[Array, Array]:
         weights = self._weights(coefficients)
-        return weights, self.rows.dot(weights)[self._own].astype(np.float64)
+        return weights, self.rows.dot(weights)[self._places].astype(np.float64)

@@ -1,4 +1,4 @@
-"""Threads, progress, cancellation and limits for one question."""
+"""Threads, progress, cancellation and limits for one query."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from featurestore.utils.machine import cpu_count
 T = TypeVar("T")
 R = TypeVar("R")
 
-_CHAIN_ROWS = 100  # times `max_rows`, in a question about whole chains
+_CHAIN_ROWS = 100  # times `max_rows`, in a query about whole chains
 
 _lock = threading.Lock()
 _running: list[Execution] = []
@@ -46,7 +46,7 @@ class Tuning:
 class Execution:
     """Inside `with`, BLAS has one thread, and whole fits run side by side: that is several times faster.
 
-    `report(done, total)` is called from any thread, often, and may raise to cancel the question. `max_rows`
+    `report(done, total)` is called from any thread, often, and may raise to cancel the query. `max_rows`
     refuses larger slices. `client` is a Dask client for a sweep's or matrix's layers.
     """
 
@@ -60,12 +60,12 @@ class Execution:
     ) -> None:
         self.threads = threads or cpu_count()
         self.client, self.tuning = client, tuning or Tuning()
-        self.fitted: dict[str, Any] | None = None  # a study keeps its probes here, for its later questions
+        self.fitted: dict[str, Any] | None = None  # a study keeps its probes here, for its later queries
         self._report, self._max_rows = report, max_rows
         self._done = self._total = 0
 
     def __enter__(self) -> Self:
-        with _lock:  # the limit is the whole process's, so the last question to finish lifts it
+        with _lock:  # the limit is the whole process's, so the last query to finish lifts it
             if not _running:
                 _limits.append(_blas().limit(limits=1, user_api="blas"))
             _running.append(self)
@@ -78,7 +78,7 @@ class Execution:
                 _limits.pop().restore_original_limits()
 
     def admit(self, name: str, n_rows: int, n_chains: int | None = None) -> None:
-        """A question about whole chains gives their number. It is those that count, and its rows are streamed."""
+        """A query about whole chains gives their number. It is those that count, and its rows are streamed."""
         sizes = (
             [(n_rows, "rows", 1)]
             if n_chains is None
@@ -117,8 +117,8 @@ class Execution:
             return list(self._run(function, items, most, ahead=len(items)))
         offered = [spare.submit(self._step, function, item) for item in items]
         try:
-            own = {i: self._step(function, items[i]) for i, future in enumerate(offered) if future.cancel()}
-            return [own[i] if i in own else future.result() for i, future in enumerate(offered)]
+            done = {i: self._step(function, items[i]) for i, future in enumerate(offered) if future.cancel()}
+            return [done[i] if i in done else future.result() for i, future in enumerate(offered)]
         finally:
             for future in offered:
                 future.cancel()

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from featurestore.errors import InputError
 from featurestore.probes.aggregates import Doubles
-from featurestore.probes.saved import SavedProbe
+from featurestore.probes.saved_probe import SavedProbe
 from featurestore.storage.datasets import Dataset, StateSpace
 from featurestore.utils.token_kinds import token_kind
 
@@ -34,14 +34,14 @@ def model_in(probe: SavedProbe, datasets: Sequence[Dataset]) -> str | None:
 
 def check_space(probe: SavedProbe, model: str, space: StateSpace) -> None:
     """Refuse states of `model` that do not lie in the probe's own space."""
-    own = space_of(probe)
-    if space._replace(width=own.width) != own:
+    expected = space_of(probe)
+    if space._replace(width=expected.width) != expected:
         raise InputError(
-            f"Probe {probe.name!r} was fitted on {probe.model} (weights {own.weights_id}, {own.site}), and "
+            f"Probe {probe.name!r} was fitted on {probe.model} (weights {expected.weights_id}, {expected.site}), and "
             f"means nothing on {model} (weights {space.weights_id}, {space.site}). Fit a probe for that model."
         )
-    if space != own:
-        raise InputError(f"The probe is {own.width} wide and the states {space.width}. Use its model.")
+    if space != expected:
+        raise InputError(f"The probe is {expected.width} wide and the states {space.width}. Use its model.")
 
 
 def unfamiliar_tokens(probe: SavedProbe, tokens: Sequence[str]) -> list[str]:

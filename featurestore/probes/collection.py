@@ -9,7 +9,7 @@ import numpy as np
 from featurestore.catalog.snapshot import Snapshot
 from featurestore.errors import NotFoundError, listing, suggestion
 from featurestore.probes.checks import check_space, direction_of, space_of
-from featurestore.probes.saved import SavedProbe, from_bytes, readable, to_bytes
+from featurestore.probes.saved_probe import SavedProbe, from_bytes, readable, to_bytes
 from featurestore.storage import commits
 from featurestore.storage.records import ProbeRecord
 from featurestore.writing.repository import Repository
@@ -62,7 +62,19 @@ class Probes:
         return read_probe(self._repository.snapshot(), name)
 
     def add(self, probe: SavedProbe, *, name: str | None = None, replace: bool = False) -> SavedProbe:
-        """Save a probe, under its own name or another."""
+        """Save a probe in the store.
+
+        Args:
+            probe: Such as one from `SavedProbe.load`.
+            name: By default, the probe's own.
+            replace: Replace a probe of that name, and drop its steering measurement.
+
+        Returns:
+            The probe under that name.
+
+        Raises:
+            ConflictError: If the name is taken.
+        """
         named = probe.model_copy(update={"name": name or probe.name})
         write_entry(
             self._repository.storage,
@@ -86,7 +98,11 @@ class Probes:
         self._repository.refresh()
 
     def cosine(self, first: str, second: str) -> float:
-        """The cosine between two directions of one model."""
+        """The cosine between the directions of the probes with these names.
+
+        Raises:
+            InputError: If they are of different models, or one has no single direction.
+        """
         one, other = self[first], self[second]
         check_space(one, other.model, space_of(other))
         ours, theirs = direction_of(one), direction_of(other)

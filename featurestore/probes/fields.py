@@ -1,32 +1,48 @@
-"""What the dictionaries of a saved probe must hold. Other keys are allowed, and kept."""
+"""The types of a saved probe's fields. A record keeps keys that are not named here."""
 
-from __future__ import annotations
+from functools import partial
+from typing import Annotated, Any, NotRequired
 
-from functools import cache
-from typing import Annotated, Any
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import ConfigDict, Field, PlainSerializer, PlainValidator, WrapValidator, with_config
+from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, create_model
-
-HEADLINES = {"binary": "auc", "classes": "accuracy", "number": "r2"}
-
-
-class _Keys(BaseModel):
-    model_config = ConfigDict(strict=True, allow_inf_nan=False, defer_build=True)
-
-    @classmethod
-    def check(cls, value: dict[str, Any]) -> dict[str, Any]:
-        cls.model_validate(value)
-        return value
+_record = with_config(ConfigDict(strict=True, extra="allow", allow_inf_nan=False))
 
 
-class _Source(_Keys):
+def _array(dtype: type, dimensions: tuple[int, ...], value: Any) -> NDArray[Any]:
+    """A read-only copy."""
+    array = np.asarray(value)
+    if array.ndim not in dimensions or not (array.size or dtype is np.int64):
+        raise ValueError(f"must be an array of {' or '.join(map(str, dimensions))} dimensions")
+    if array.size and not (np.can_cast(array.dtype, dtype, "same_kind") and np.isfinite(array).all()):
+        raise ValueError(f"must hold finite numbers that fit {dtype.__name__}")
+    array = array.astype(dtype, order="C")
+    array.flags.writeable = False
+    return array
+
+
+_as_list = PlainSerializer(lambda array: array.tolist(), return_type=list)
+Vector = Annotated[NDArray[np.float64], PlainValidator(partial(_array, np.float64, (1,))), _as_list]
+Tensor = Annotated[NDArray[np.float64], PlainValidator(partial(_array, np.float64, (1, 2))), _as_list]
+Hashes = Annotated[NDArray[np.int64], PlainValidator(partial(_array, np.int64, (1,))), _as_list]
+
+
+@_record
+class Source(TypedDict):
+    """How to load the model."""
+
     model: str
     revision: str | None
     adapter: str | None
     adapter_revision: str | None
 
 
-class _Prompt(_Keys):
+@_record
+class Prompt(TypedDict):
+    """How the training texts were read."""
+
     kind: str
     read: str
     template: str | None
@@ -34,11 +50,17 @@ class _Prompt(_Keys):
     chat_args: dict[str, Any] | None
     roles: list[str] | None
     preamble: str | None
-    date: str | None = None
-    stop: list[str] | None = None
+    date: NotRequired[str | None]
+    stop: NotRequired[list[str] | None]
 
 
-class _Query(_Keys):
+PromptOrEmpty = Annotated[Prompt, WrapValidator(lambda value, check: value if value == {} else check(value))]
+
+
+@_record
+class Query(TypedDict):
+    """The options of `fit_probe`."""
+
     probe: str
     train: str
     train_where: str | None
@@ -46,58 +68,39 @@ class _Query(_Keys):
     group_by: str | None
 
 
-class _Dataset(_Keys):
+@_record
+class TrainingDataset(TypedDict):
     dataset: str
 
 
-class _Training(_Keys):
-    query: _Query
+@_record
+class Training(TypedDict):
+    query: Query
     n_train: int
-    datasets: list[_Dataset] = Field(min_length=1)
+    n_held_out: NotRequired[
+        int
+    ]  # the examples that set its thresholds. Probes up to release 0.2.0 held out none.
+    datasets: Annotated[list[TrainingDataset], Field(min_length=1)]
     token_kinds: dict[str, float]
     has_line_breaks: bool
 
 
-class _Figure(_Keys):
+@_record
+class MetricValue(TypedDict):
     value: float
-    ci_low: float | None = None
-    ci_high: float | None = None
+    ci_low: NotRequired[float | None]
+    ci_high: NotRequired[float | None]
 
 
-class _Headline(_Figure):
-    ci_low: float | None
+@_record
+class LengthBand(TypedDict):
+    """The metrics of chains from `shortest` to `longest` rows."""
 
-
-class _Metrics(_Keys):
-    model_config = ConfigDict(extra="allow")
-    __pydantic_extra__: dict[str, _Figure]
-
-
-def headed(metrics: dict[str, Any], task: str) -> dict[str, Any]:
-    """They must have the task's headline, with its interval."""
-    _headed(HEADLINES[task]).model_validate(metrics)
-    return metrics
-
-
-@cache
-def _headed(name: str) -> type[_Keys]:
-    return create_model("_Headed", __base__=_Keys, **{name: (_Headline, ...)})  # type: ignore[call-overload]
-
-
-class _Lengths(_Keys):
     shortest: int
     longest: int
     n_positive: int
     n_negative: int
     auc: float | None
-    tpr: float | None = None
+    tpr: NotRequired[float | None]
     fpr: float | None
-    live_fpr: float | None = None
-
-
-ByLength = list[Annotated[dict[str, Any], AfterValidator(_Lengths.check)]]
-Source = Annotated[dict[str, Any], AfterValidator(_Source.check)]
-# It is empty for a probe of states that were made elsewhere.
-Prompt = Annotated[dict[str, Any], AfterValidator(lambda value: value and _Prompt.check(value))]
-Training = Annotated[dict[str, Any], AfterValidator(_Training.check)]
-Metrics = Annotated[dict[str, Any], AfterValidator(_Metrics.check)]
+    live_fpr: NotRequired[float | None]

@@ -1,6 +1,4 @@
-"""The arithmetic of every probe that can be saved, in NumPy: on rows, on a whole chain, or a token at a time."""
-
-from __future__ import annotations
+"""The one scorer of probes, fitted or saved, in NumPy: on rows, on a whole chain, or a token at a time."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -41,13 +39,11 @@ class Scorer:
     layers: tuple[Layer, ...]
     pool: str = "none"
     aggregate: str = "none"
-    task: str = (
-        "binary"  # for any other, a score is a vector: log-probabilities of classes, or predicted numbers
-    )
+    task: str = "binary"  # for any other, a score is a vector: log-probabilities of classes, or numbers
 
     @property
     def width(self) -> int:
-        return self.layers[0].weight.shape[1]
+        return self.layers[0].weight.shape[-1]
 
     def checked(self, states: Any) -> Doubles:
         array = np.asarray(states, dtype=np.float64)
@@ -58,21 +54,30 @@ class Scorer:
             )
         return array
 
+    def chain(self, states: Any) -> Doubles:
+        """`checked`, for one chain's."""
+        states = self.checked(states)
+        if states.ndim != 2 or not len(states):
+            raise InputError(
+                f"A chain's states are (tokens, {self.width}), with at least one token, not {states.shape}."
+            )
+        return states
+
     def outputs(self, states: Doubles) -> Doubles:
-        """From (…, width) to (…, outputs)."""
+        """From (…, width) to (…, outputs). For classes they are log-probabilities."""
         for index, (weight, bias) in enumerate(self.layers):
             states = (np.maximum(states, 0) if index else states) @ weight.T + bias
+        if self.task == "classes":
+            states = states - states.max(axis=-1, keepdims=True)
+            return states - np.log(np.exp(states).sum(axis=-1, keepdims=True))
         return states
 
     def rows(self, states: Doubles) -> Doubles:
         """Each row's own score, by a product of its own, so that equal rows get exactly equal scores."""
-        return self._own(self.outputs(states[..., None, :])[..., 0, :])
+        return self._alone(self.outputs(states[..., None, :])[..., 0, :])
 
-    def _own(self, outputs: Doubles) -> Doubles:
-        if self.task == "classes":
-            shifted = outputs - outputs.max(axis=-1, keepdims=True)
-            return shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
-        if self.task == "number":
+    def _alone(self, outputs: Doubles) -> Doubles:
+        if self.task != "binary":
             return outputs
         return outputs.sum(axis=-1) if self.aggregate == "multimax" else outputs[..., 0]
 
@@ -85,27 +90,20 @@ class Scorer:
         states = self.chain(states)
         running, outputs = RunningScore(self), self.outputs(states)
         values = outputs if self.pool == "none" else states
-        return Trace(running.advance(values), self._own(outputs), running.aggregate.weights(values))
-
-    def chain(self, states: Any) -> Doubles:
-        """`checked`, for one chain's."""
-        states = self.checked(states)
-        if states.ndim != 2 or not len(states):
-            raise InputError(
-                f"A chain's states are (tokens, {self.width}), with at least one token, not {states.shape}."
-            )
-        return states
+        return Trace(running.advance(values), self._alone(outputs), running.aggregate.weights(values))
 
 
 class RunningScore:
-    """One chain's score as its tokens arrive. A token costs the same, however many came before it."""
+    """One chain's score as its tokens arrive. A token costs the same, however many came before it.
+
+    A `copy.copy` of it goes on by itself.
+    """
 
     def __init__(self, scorer: Scorer) -> None:
-        self._scorer = scorer
         name = scorer.aggregate if scorer.pool == "none" else scorer.pool
-        self.aggregate = AGGREGATES[
-            name if name != "none" else "max" if scorer.task == "binary" else "last"
-        ]()
+        of_rows = "max" if scorer.task == "binary" else "last"
+        self._scorer, self.aggregate = scorer, AGGREGATES[of_rows if name == "none" else name]
+        self._kept: tuple[Any, ...] = ()
 
     def push(self, states: Any) -> Doubles:
         """From the next token's (width,) state, or several tokens' (n, width): the chain's score after each."""
@@ -113,16 +111,11 @@ class RunningScore:
         states = scorer.checked(states).reshape(-1, scorer.width)
         if not len(states):
             return np.empty(0)
-        if scorer.task != "binary":
-            pools = scorer.pool != "none"
-            return (
-                scorer.rows(self.aggregate.push(states))
-                if pools
-                else self.aggregate.push(scorer.rows(states))
-            )
         return self.advance(scorer.outputs(states) if scorer.pool == "none" else states)
 
     def advance(self, values: Doubles) -> Doubles:
         """`push`, from what is combined: the tokens' outputs or, with `pool`, their states."""
-        combined = self.aggregate.push(values)
-        return (combined if self._scorer.pool == "none" else self._scorer.outputs(combined)).sum(axis=1)
+        scorer = self._scorer
+        combined, self._kept = self.aggregate.push(values, *self._kept)
+        outputs = combined if scorer.pool == "none" else scorer.outputs(combined)
+        return outputs.sum(axis=1) if scorer.task == "binary" else outputs

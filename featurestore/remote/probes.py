@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any, NoReturn
 
 from featurestore.probes.collection import Probes
-from featurestore.probes.saved import SavedProbe, from_bytes
+from featurestore.probes.saved_probe import SavedProbe, from_bytes
 from featurestore.remote.connection import Connection
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from featurestore.errors import InputError
-from featurestore.probes.saved import Doubles, SavedProbe
+from featurestore.probes.saved_probe import Doubles, SavedProbe
 from ingest.models.anatomy import Anatomy
 
 

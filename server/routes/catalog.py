@@ -11,7 +11,7 @@ from starlette.concurrency import run_in_threadpool
 
 from featurestore.options import Options
 from featurestore.probes.collection import probe_entries, read_probe
-from featurestore.probes.saved import to_bytes
+from featurestore.probes.saved_probe import to_bytes
 from featurestore.remote.connection import TRUNCATED
 from featurestore.remote.protocol import ARROW
 from featurestore.storage.records import SteeringRecord

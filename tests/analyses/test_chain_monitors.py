@@ -7,6 +7,7 @@ from chain_stores import add_chains, chain_store
 from sklearn.metrics import roc_auc_score
 from store_tools import command
 from support import planted_store
+from tuned import auc
 
 import analyses
 from featurestore import SavedProbe
@@ -40,11 +41,13 @@ def planted(tmp_path_factory):
     return store, add_chains(store, "new", n=40, shift=1, seed=1)
 
 
-@pytest.mark.parametrize("way", WAYS, ids=str)
+@pytest.mark.parametrize(
+    "way", [way if way in WAYS[4::2] else pytest.param(way, marks=pytest.mark.slow) for way in WAYS], ids=str
+)
 def test_a_saved_probe_scores_its_own_tokens_by_the_plain_formula(planted, way, tmp_path):
     (store, chains), where = planted, "role = 'assistant' AND topic < 2"
     saved = fit(store, train_where=where, fpr=0.3, **way)
-    asked = analyses.auc(store, train="chats", layer=1, folds=3, train_where=where, test_where=where, **way)
+    asked = auc(store, train="chats", layer=1, folds=3, train_where=where, test_where=where, **way)
     assert (saved.level, saved.per) == ("chain", "chain")
     assert saved.metrics["auc"]["value"] == pytest.approx(asked.auc, abs=0.005)
     assert saved.token_choice.columns == ["role"]
@@ -70,7 +73,7 @@ def test_a_saved_probe_scores_its_own_tokens_by_the_plain_formula(planted, way, 
 
 def test_a_probe_of_rows_that_flags_chains_reports_the_auc_of_chains(planted):
     store, asked = planted[0], {"train": "chats", "layer": 1, "folds": 3}
-    rows, chains = analyses.auc(store, **asked).auc, analyses.auc(store, aggregate="max", **asked).auc
+    rows, chains = auc(store, **asked).auc, analyses.auc(store, aggregate="max", **asked).auc
     by_step, by_chain = fit(store), fit(store, per="chain")
     assert (by_step.level, values(by_step.metrics)["auc"]) == ("row", pytest.approx(rows))
     assert [values(by_chain.metrics)[name] for name in ("auc", "step_auc")] == pytest.approx([chains, rows])

@@ -24,7 +24,7 @@ def store(tmp_path):
 
 
 def test_a_saved_probe_is_the_pipeline_folded_into_one_direction(store):
-    saved = analyses.fit_probe(store, "p", train="intermediate", layer=3, pca=20, fpr=0.1)
+    saved = analyses.fit_probe(store, "p", train="intermediate", layer=3, pca=20, fpr=0.1, bootstrap=0)
     train, test, is_fitted = (
         Side(store, "intermediate", 3),
         Side(store, "facts", 3),
@@ -39,7 +39,10 @@ def test_a_saved_probe_is_the_pipeline_folded_into_one_direction(store):
     along = train.states[is_fitted] @ saved.direction
     assert saved.spread == pytest.approx(along.std() / np.linalg.norm(saved.direction))
 
-    assert saved.metrics["auc"]["value"] == analyses.auc(store, train="intermediate", layer=3, pca=20).auc
+    assert (
+        saved.metrics["auc"]["value"]
+        == analyses.auc(store, train="intermediate", layer=3, pca=20, bootstrap=0).auc
+    )
     scores, labels = model.decision_function(train.states[~is_fitted]), train.labels[~is_fitted]
     assert (scores[labels == 0] > saved.threshold).mean() == pytest.approx(0.1, abs=0.03)
     assert saved.metrics["tpr_at_threshold"]["value"] == (scores[labels == 1] > saved.threshold).mean()
@@ -49,6 +52,7 @@ def test_a_saved_probe_is_the_pipeline_folded_into_one_direction(store):
     applied = analyses.apply_probe(store, "p", test="facts")
     assert applied.scores["score"].to_numpy() == pytest.approx(expected, abs=1e-3)
     assert applied.metrics["auc"].value == pytest.approx(roc_auc_score(test.labels, expected), abs=0.002)
+    assert applied.to_pandas()["auc"].tolist() == [applied.metrics["auc"].value]
     assert applied.metrics["fpr_at_threshold"].value == (expected[test.labels == 0] > saved.threshold).mean()
 
 
@@ -62,7 +66,7 @@ def test_too_few_negatives_give_a_high_threshold_or_none(store):
 
 
 def test_a_probe_with_no_signal_says_so_and_its_probability_never_falls(store):
-    asked = {"train": "final", "layer": 1, "bootstrap": 100}
+    asked = {"train": "final", "layer": 1, "bootstrap": 100, "folds": 2}
     probes = [analyses.fit_probe(store, f"p{seed}", seed=seed, **asked) for seed in range(4)]
     assert all("not_above_chance" in saved.warning_codes for saved in probes)
     flattest = min(probes, key=lambda saved: saved.calibration[0])
@@ -87,7 +91,7 @@ def test_a_probe_of_an_earlier_release_keeps_its_fields_and_promises_no_bound():
 
 
 def test_seen_rows_stay_out_of_the_metrics_and_other_models_are_refused(store):
-    analyses.fit_probe(store, "p", train="intermediate", train_where="even", layer=2)
+    analyses.fit_probe(store, "p", train="intermediate", train_where="even", layer=2, bootstrap=0)
     applied = analyses.apply_probe(store, "p", test="final")
     unseen = applied.scores.to_pandas().query("not seen")
     assert (applied.n_scored, applied.n_seen, set(unseen.chain_id.astype(int) % 2)) == (120, 60, {1})
@@ -102,13 +106,13 @@ def test_seen_rows_stay_out_of_the_metrics_and_other_models_are_refused(store):
 
 def test_a_probe_is_applied_with_its_own_target_and_groups_and_remembers_its_rows(store):
     asked = {"layer": 2, "target": "label = 0", "group_by": "chain_id::INT % 40", "train_where": "row < 100"}
-    analyses.fit_probe(store, "p", train="chains:intermediate", **asked)
+    analyses.fit_probe(store, "p", train="chains:intermediate", bootstrap=0, **asked)
     applied = analyses.apply_probe(store, "p", test="final")
     assert applied.n_seen == 60  # 20 chains, and two more in each one's group
     assert applied.scores["label"].to_pylist() == (1 - Side(store, "final", 2).labels).tolist()
     assert applied.metrics["auc"].value > 0.8
 
-    analyses.fit_probe(store, "q", train="chains:intermediate", layer=2, target="even")
+    analyses.fit_probe(store, "q", train="chains:intermediate", layer=2, target="even", bootstrap=0)
     assert analyses.apply_probe(store, "q", test="facts").metrics == {}
     rows = store.select("chains")
     store.add("copy", rows.array(), rows.meta, model="toy")
@@ -116,6 +120,7 @@ def test_a_probe_is_applied_with_its_own_target_and_groups_and_remembers_its_row
     assert analyses.apply_probe(store, "q", test="copy").n_seen == 600
 
 
+@pytest.mark.slow
 def test_probes_from_the_shell(store, tmp_path):
     def probe(*words, run=command, **settings):
         return run("featurestore", "probe", *words, "--store", store.location, **settings)

@@ -12,7 +12,6 @@ from threadpoolctl import threadpool_limits
 from analyses.evaluation.experiment import Experiment
 from analyses.probe_fitting import held_out
 from analyses.utils.execution import Execution
-from featurestore.opening import open_repository
 from featurestore.query import EvaluateQuery, FitQuery
 
 
@@ -85,5 +84,5 @@ def fitted_rows(store, probe):
     asked = FitQuery.of(probe.training["query"])
     query = asked.model_dump(exclude={"fpr", "per"}) | {"test_where": asked.train_where}
     query |= {"aggregate": "max"} if asked.per == "chain" and not asked.scores_chains else {}
-    experiment = Experiment(open_repository(store).snapshot(), EvaluateQuery.of(query), Execution())
+    experiment = Experiment(store.snapshot(), EvaluateQuery.of(query), Execution())
     return ~held_out(experiment, asked)[experiment.pair.train.rows]

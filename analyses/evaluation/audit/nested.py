@@ -16,7 +16,7 @@ from analyses.data.features import Features
 from analyses.data.splits import Fit, Pair
 from analyses.data.targets import Target
 from analyses.evaluation.engine import Engine, fits_of, validation_score
-from analyses.probes.fitted import LinearProbe, Probe, score
+from analyses.probes.probe import Probe, score
 from analyses.probes.training import TrainingSet
 from analyses.solvers.reduction import Reduction
 from analyses.utils.arrays import Array
@@ -57,7 +57,7 @@ class NestedProbes:
             steps, shifts = zip(*(space.step(slope, np.zeros(space.size)) for slope in slopes), strict=True)
             found = np.array(steps)
             found = reduction.matrix.transposed_dot(found.T).T if reduction.matrix.is_wide else found
-            return [[LinearProbe(*reduction.from_weights(*own))] for own in zip(found, shifts, strict=True)]
+            return [[Probe.linear(*reduction.from_weights(*own))] for own in zip(found, shifts, strict=True)]
 
         return data.reduced(solve)
 

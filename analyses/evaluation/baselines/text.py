@@ -13,7 +13,7 @@ from analyses.data.splits import Fit
 from analyses.data.targets import Target
 from analyses.evaluation.baselines.base import Baseline, UnavailableError
 from analyses.evaluation.experiment import Experiment
-from analyses.probes.fitted import NEVER
+from analyses.probes.probe import NEVER
 from analyses.solvers import quasi_newton
 from analyses.utils.arrays import Array
 

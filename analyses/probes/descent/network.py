@@ -42,7 +42,7 @@ class Networks:
         self, architecture: Architecture, mean: Array, inverse_scale: Array, rates: Array, seed: int
     ) -> None:
         self._architecture, (count, width) = architecture, mean.shape
-        self._mean, self._inverse = (own[:, None].astype(np.float32) for own in (mean, inverse_scale))
+        self._mean, self._inverse = (array[:, None].astype(np.float32) for array in (mean, inverse_scale))
         rng, shapes = np.random.default_rng([seed, 5]), list(pairwise([width, *architecture.units]))
         self.parameters: list[Array] = []
         self._rates: list[Array] = []
@@ -54,8 +54,8 @@ class Networks:
                 (rates[:, :, None] / np.sqrt(size)).astype(np.float32)
                 for size in (inputs, 1 if len(shapes) == 1 else inputs)
             ]
-        self.averaged = [own.copy() for own in self.parameters]
-        self._moments = [np.zeros((2, *own.shape), np.float32) for own in self.parameters]
+        self.averaged = [array.copy() for array in self.parameters]
+        self._moments = [np.zeros((2, *array.shape), np.float32) for array in self.parameters]
         self._steps = 0
 
     def on_raw_states(self, parameters: Sequence[Array]) -> list[Array]:
@@ -65,12 +65,12 @@ class Networks:
     def _activations(self, raw: Sequence[Array], states: Array) -> list[Array]:
         """Each layer's, as (networks, units, tokens)."""
         count, units, width = raw[0].shape
-        found = [(raw[0].reshape(-1, width) @ states.T).reshape(count, units, -1)]
-        found[0] += raw[1]
+        layers = [(raw[0].reshape(-1, width) @ states.T).reshape(count, units, -1)]
+        layers[0] += raw[1]
         for weights, biases in zip(raw[2::2], raw[3::2], strict=True):
-            found.append(weights @ np.maximum(found[-1], 0, out=found[-1]))
-            found[-1] += biases
-        return found
+            layers.append(weights @ np.maximum(layers[-1], 0, out=layers[-1]))
+            layers[-1] += biases
+        return layers
 
     def losses(self, raw: Sequence[Array], states: Array, runs: Runs, labels: Array, weights: Array) -> Array:
         """Each network's logistic loss. `labels` and `weights` are (networks, chains)."""
@@ -86,13 +86,13 @@ class Networks:
         slopes *= runs.spread((weights * (expit(scores) - labels)).astype(np.float32))[:, None]
         slopes[np.abs(slopes) < 1e-20] = 0  # products of subnormal numbers are very slow
         if 2 * len(used := np.flatnonzero(slopes.any(axis=(0, 1)))) < len(states):  # as under a maximum
-            states, slopes, hidden = states[used], slopes[..., used], [own[..., used] for own in hidden]
-        found: list[Array] = []
+            states, slopes, hidden = states[used], slopes[..., used], [units[..., used] for units in hidden]
+        later: list[Array] = []
         for inputs, layer in zip(hidden[::-1], raw[-2:0:-2], strict=True):
-            found = [slopes @ inputs.swapaxes(1, 2), slopes.sum(axis=2, keepdims=True), *found]
+            later = [slopes @ inputs.swapaxes(1, 2), slopes.sum(axis=2, keepdims=True), *later]
             slopes = (layer.swapaxes(1, 2) @ slopes) * (inputs > 0)
         first = slopes.reshape(slopes.shape[0] * slopes.shape[1], -1) @ states
-        return [first.reshape(raw[0].shape), slopes.sum(axis=2, keepdims=True), *found]
+        return [first.reshape(raw[0].shape), slopes.sum(axis=2, keepdims=True), *later]
 
     def step(self, gradients: Sequence[Array]) -> None:
         """Adam's, on standardised states."""
@@ -101,7 +101,7 @@ class Networks:
         # The moments are kept as decaying sums, and these are the sums of their weights.
         sums = [(1 - kept**self._steps) / (1 - kept) for kept in (_MOMENTUM, _SQUARES)]
         correction = sums[1] ** 0.5 / sums[0]
-        for own, mean, gradient, (first, second), rate in zip(
+        for parameter, mean, gradient, (first, second), rate in zip(
             self.parameters, self.averaged, gradients, self._moments, self._rates, strict=True
         ):
             # In place, since for short chains this is most of the work. The small terms keep out subnormal numbers.
@@ -111,13 +111,13 @@ class Networks:
             second *= _SQUARES
             second += np.square(np.add(np.abs(work, out=work), 1e-10, out=work), out=work)
             np.divide(first, np.add(np.sqrt(second, out=work), 1e-6, out=work), out=work)
-            own -= np.multiply(work, rate * correction, out=work)
-            mean += np.multiply(np.subtract(own, mean, out=work), 1 - _AVERAGE, out=work)
+            parameter -= np.multiply(work, rate * correction, out=work)
+            mean += np.multiply(np.subtract(parameter, mean, out=work), 1 - _AVERAGE, out=work)
 
     def scorer(self, index: int) -> Scorer:
         """One network's `averaged` parameters, on raw states."""
-        first, bias, *rest = (own[index].astype(np.float64) for own in self.averaged)
+        first, bias, *rest = (arrays[index].astype(np.float64) for arrays in self.averaged)
         first *= self._inverse[index]
-        own = [first, bias - first @ self._mean[index].T, *rest]
-        layers = (Layer(weight, bias[:, 0]) for weight, bias in zip(own[::2], own[1::2], strict=True))
+        arrays = [first, bias - first @ self._mean[index].T, *rest]
+        layers = (Layer(weight, bias[:, 0]) for weight, bias in zip(arrays[::2], arrays[1::2], strict=True))
         return Scorer(tuple(layers), aggregate=self._architecture.aggregate)

@@ -14,7 +14,7 @@ import numpy as np
 from analyses.data.features import Features
 from analyses.data.sequences import Runs
 from analyses.probes.descent.network import Architecture, Networks
-from analyses.probes.fitted import NetworkProbe
+from analyses.probes.probe import Probe
 from analyses.utils.arrays import Array
 from analyses.utils.execution import Execution
 from featurestore.probes.scorer import Scorer
@@ -48,10 +48,10 @@ class _Cohort:
         for index, lesson in enumerate(lessons):
             places, held = np.searchsorted(rows, lesson.rows), lesson.held_out
             labels[index, places] = lesson.labels
-            for weights, own in ((training, ~held), (stopping, held if held.any() else ~held)):
-                weights[index, places[own]] = lesson.weights[own] / lesson.weights[own].sum()
+            for weights, part in ((training, ~held), (stopping, held if held.any() else ~held)):
+                weights[index, places[part]] = lesson.weights[part] / lesson.weights[part].sum()
         self.labels, self.training, self.stopping = (
-            np.repeat(own, len(architecture.rates), axis=0) for own in (labels, training, stopping)
+            np.repeat(part, len(architecture.rates), axis=0) for part in (labels, training, stopping)
         )
         self._can_stop = [bool(lesson.held_out.any()) for lesson in lessons]
         count = len(self.labels)
@@ -80,11 +80,11 @@ class _Cohort:
         self._mark, self._waited = np.where(fell, losses, self._mark), np.where(fell, 0, self._waited + 1)
         self.is_running &= self._waited < patience
 
-    def probes(self) -> list[NetworkProbe]:
+    def probes(self) -> list[Probe]:
         count = len(self._architecture.rates)
         best = self._least.reshape(-1, count).argmin(axis=1) + np.arange(0, len(self._least), count)
         return [
-            NetworkProbe(self._best[index], converged=can_stop and not self.is_running[index])
+            Probe.of(self._best[index], converged=can_stop and not self.is_running[index])
             for index, can_stop in zip(best.tolist(), self._can_stop, strict=True)
         ]
 
@@ -113,23 +113,23 @@ class _Trainer:
 
         The states are read once, in pieces, whose results are added in order whatever the number of threads.
         """
-        used = np.array([own[:, places].any(axis=0) for own in weights])
+        used = np.array([part[:, places].any(axis=0) for part in weights])
         places, used = places[used.any(axis=0)], used[:, used.any(axis=0)]
 
         def of_piece(cut: slice) -> list[Sequence[Array] | None]:
             states, runs = self._features.ragged(self._rows[places[cut]])
 
             def of_one(index: int) -> Sequence[Array] | None:
-                own = used[index, cut]
-                return function(index, *runs.only(states, own), places[cut][own]) if own.any() else None
+                part = used[index, cut]
+                return function(index, *runs.only(states, part), places[cut][part]) if part.any() else None
 
             return self._execution.map(of_one, range(len(weights)))  # side by side if there is just one piece
 
         totals: list[list[Array] | None] = [None] * len(weights)
-        for found in self._execution.stream(of_piece, self._features.pieces(self._rows[places]), most=8):
-            for index, (total, own) in enumerate(zip(totals, found, strict=True)):
-                if own is not None:
-                    totals[index] = list(own if total is None else map(np.add, total, own))
+        for results in self._execution.stream(of_piece, self._features.pieces(self._rows[places]), most=8):
+            for index, (total, part) in enumerate(zip(totals, results, strict=True)):
+                if part is not None:
+                    totals[index] = list(part if total is None else map(np.add, total, part))
         return totals
 
     def _start(self, cohorts: Sequence[_Cohort]) -> None:
@@ -143,37 +143,39 @@ class _Trainer:
 
         sums = np.array(self._summed(np.arange(len(self._rows)), [shares], moments)[0])
         cuts = np.cumsum([len(cohort.labels) for cohort in cohorts])[:-1]
-        for cohort, own in zip(cohorts, np.split(sums, cuts, axis=1), strict=True):
-            cohort.start(own, origin, self._seed)
+        for cohort, part in zip(cohorts, np.split(sums, cuts, axis=1), strict=True):
+            cohort.start(part, origin, self._seed)
 
     def _step(self, cohorts: Sequence[_Cohort], places: Array) -> None:
-        raw = [own.networks.on_raw_states(own.networks.parameters) for own in cohorts]
+        raw = [cohort.networks.on_raw_states(cohort.networks.parameters) for cohort in cohorts]
 
         def gradients(index: int, states: Array, runs: Runs, at: Array) -> list[Array]:
-            own = cohorts[index]
-            weights = own.training[:, at] * self._n_batches
-            return own.networks.gradients(raw[index], states, runs, own.labels[:, at], weights)
+            cohort = cohorts[index]
+            weights = cohort.training[:, at] * self._n_batches
+            return cohort.networks.gradients(raw[index], states, runs, cohort.labels[:, at], weights)
 
-        found = self._summed(places, [own.training for own in cohorts], gradients)
+        sums = self._summed(places, [cohort.training for cohort in cohorts], gradients)
 
         def step(index: int) -> None:
             networks = cohorts[index].networks
-            networks.step(found[index] or [np.zeros_like(part) for part in networks.parameters])
+            networks.step(sums[index] or [np.zeros_like(part) for part in networks.parameters])
 
         self._execution.map(step, range(len(cohorts)))
 
     def _judge(self, cohorts: Sequence[_Cohort]) -> None:
-        raw = [own.networks.on_raw_states(own.networks.averaged) for own in cohorts]
+        raw = [cohort.networks.on_raw_states(cohort.networks.averaged) for cohort in cohorts]
 
         def losses(index: int, states: Array, runs: Runs, at: Array) -> list[Array]:
-            own = cohorts[index]
-            return [own.networks.losses(raw[index], states, runs, own.labels[:, at], own.stopping[:, at])]
+            cohort = cohorts[index]
+            return [
+                cohort.networks.losses(raw[index], states, runs, cohort.labels[:, at], cohort.stopping[:, at])
+            ]
 
-        found = self._summed(np.arange(len(self._rows)), [own.stopping for own in cohorts], losses)
-        for cohort, own in zip(cohorts, found, strict=True):
-            cohort.judge(np.ravel(own or []), max(_PATIENCE_EPOCHS, _PATIENCE_STEPS // self._n_batches))
+        sums = self._summed(np.arange(len(self._rows)), [cohort.stopping for cohort in cohorts], losses)
+        for cohort, total in zip(cohorts, sums, strict=True):
+            cohort.judge(np.ravel(total or []), max(_PATIENCE_EPOCHS, _PATIENCE_STEPS // self._n_batches))
 
-    def run(self, cohorts: Sequence[_Cohort]) -> list[NetworkProbe]:
+    def run(self, cohorts: Sequence[_Cohort]) -> list[Probe]:
         self._start(cohorts)
         for epoch in range(MOST_EPOCHS):
             if not (running := [cohort for cohort in cohorts if cohort.is_running.any()]):
@@ -191,7 +193,7 @@ def train(
     lessons: Sequence[Lesson],
     options: Fitting,
     execution: Execution,
-) -> list[NetworkProbe]:
+) -> list[Probe]:
     """A probe for each of the lessons, whose rows all lie among a slice's `rows`."""
     units, count = architecture.units[0], len(architecture.rates)
     size = max(1, _FIRST_UNITS // (units * count))

@@ -10,6 +10,7 @@ import ingest
 pytestmark = pytest.mark.filterwarnings("ignore::featurestore.FeatureStoreWarning")
 
 
+@pytest.mark.slow
 def test_a_template_and_a_read_rule_differ(tmp_path):
     model, store = save_model(tmp_path / "model"), featurestore.open(tmp_path / "store", create=True)
     for name, settings in (("a", {}), ("b", {"template": "Q: {text}", "read": "mean"})):

@@ -73,6 +73,7 @@ def test_one_text_in_every_group_does_not_make_them_one(store):
     assert (n_groups(result), result.n_dropped) == (10, 10)
 
 
+@pytest.mark.slow
 def test_replies_to_one_question_are_joined_whatever_their_groups_and_greeting(store, tmp_path):
     model = save_model(tmp_path / "model")
     for name, questions in (("a", range(15)), ("b", range(12, 24))):

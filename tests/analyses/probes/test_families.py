@@ -13,9 +13,8 @@ from sklearn.model_selection import GridSearchCV, PredefinedSplit, StratifiedKFo
 from sklearn.preprocessing import StandardScaler
 from sklearn.svm import SVC
 from support import add
-from tuned import FLOAT32, FLOAT64, STREAMED, tuned
+from tuned import FLOAT32, FLOAT64, STREAMED, auc, tuned
 
-import analyses
 import featurestore
 
 pytestmark = pytest.mark.filterwarnings("ignore::featurestore.FeatureStoreWarning")
@@ -25,14 +24,16 @@ pytestmark = pytest.mark.filterwarnings("ignore::featurestore.FeatureStoreWarnin
 @pytest.mark.parametrize(
     ("train", "test"), [("capitals", "capitals"), ("intermediate", "final"), ("arithmetic", "capitals")]
 )
+@pytest.mark.slow
 def test_logistic_on_real_states(real, train, test, pca):
-    result = analyses.auc(real, layer=18, train=train, test=test, pca=pca)
+    result = auc(real, layer=18, train=train, test=test, pca=pca)
     sides = Side(real, train, 18), Side(real, test, 18)
     assert_scores(result, oracle.cross_fit(*sides, result.folds, lambda x, y: oracle.fitted(x, y, pca)))
     assert result.protocol == ("held-out" if train == "arithmetic" else "cross-fit")
 
 
 @pytest.mark.parametrize("pca", [0, 256])
+@pytest.mark.slow
 def test_float32_path_on_real_states(real, pca):
     result = tuned(FLOAT32, real, layer=18, train="capitals", pca=pca)
     side = Side(real, "capitals", 18)
@@ -42,6 +43,7 @@ def test_float32_path_on_real_states(real, pca):
     assert result.auc > 0.8
 
 
+@pytest.mark.slow
 def test_nearly_collinear_real_layers_are_solved_in_float32_to_the_same_scores(real, tmp_path):
     rows, store = real.select("cot_chains"), featurestore.open(tmp_path, create=True)
     states = rows.array(layer=9)
@@ -54,8 +56,9 @@ def test_nearly_collinear_real_layers_are_solved_in_float32_to_the_same_scores(r
     assert_scores(found[0], found[np.inf].scores["score"].to_numpy(), 1e-2)
 
 
+@pytest.mark.slow
 def test_layer_zero_of_real_states_has_exact_ties(real):
-    result = analyses.auc(real, layer=0, train="final", test="intermediate")
+    result = auc(real, layer=0, train="final", test="intermediate")
     tokens = real.select("intermediate").meta["token"].to_pylist()
     assert len(result.scores["score"].unique()) == len(
         set(zip(tokens, result.scores["fold"].to_pylist(), strict=True))
@@ -64,8 +67,9 @@ def test_layer_zero_of_real_states_has_exact_ties(real):
     assert_scores(result, expected.round(9))
 
 
+@pytest.mark.slow
 def test_another_test_layer(real):
-    result = analyses.auc(real, layer=18, test_layer=9, train="capitals", pca=0)
+    result = auc(real, layer=18, test_layer=9, train="capitals", pca=0)
     sides = Side(real, "capitals", 18), Side(real, "capitals", 9)
     assert_scores(result, oracle.cross_fit(*sides, result.folds, lambda x, y: oracle.fitted(x, y, 0)))
 
@@ -82,11 +86,10 @@ def test_another_test_layer(real):
         ({"probe": SVC()}, SVC()),
     ],
 )
+@pytest.mark.slow
 def test_other_probes(real, options, classifier, pca):
     where = "label = 1 OR row % 3 > 0"  # unbalanced, so that the weights matter
-    result = analyses.auc(
-        real, layer=18, train="capitals", train_where=where, test="arithmetic", pca=pca, **options
-    )
+    result = auc(real, layer=18, train="capitals", train_where=where, test="arithmetic", pca=pca, **options)
     train = Side(real, "capitals", 18, where=where)
     expected = oracle.fitted(train.states, train.labels, pca, classifier).decision_function(
         Side(real, "arithmetic", 18).states
@@ -96,14 +99,15 @@ def test_other_probes(real, options, classifier, pca):
 
 def test_classifier_with_only_probabilities(planted):
     forest = RandomForestClassifier(20, min_samples_leaf=5, random_state=0)
-    result = analyses.auc(planted, layer=2, train="facts", test="final", probe=forest, pca=0)
+    result = auc(planted, layer=2, train="facts", test="final", probe=forest, pca=0)
     train, test = Side(planted, "facts", 2), Side(planted, "final", 2)
     chances = oracle.fitted(train.states, train.labels, 0, forest).predict_proba(test.states)[:, 1]
     assert result.auc == pytest.approx(roc_auc_score(test.labels, chances), abs=0.002)
 
 
+@pytest.mark.slow
 def test_mass_mean_is_on_raw_states(real):
-    result = analyses.auc(real, layer=18, train="capitals", test="arithmetic", probe="mass-mean")
+    result = auc(real, layer=18, train="capitals", test="arithmetic", probe="mass-mean")
     train = Side(real, "capitals", 18)
     right, wrong = (train.states[train.labels == label].mean(axis=0) for label in (0, 1))
     assert_scores(result, (Side(real, "arithmetic", 18).states - (right + wrong) / 2) @ (wrong - right), 1e-9)
@@ -148,8 +152,9 @@ def test_extreme_scales_fall_back_to_float64(tmp_path, scale):
     assert_scores(scaled, plain.scores["score"].to_numpy(), 5e-3)
 
 
+@pytest.mark.slow
 def test_pca_fitted_on_all_rows(real):
-    result = analyses.auc(real, layer=18, train="final", test="intermediate", pca=30, pca_fit="all")
+    result = auc(real, layer=18, train="final", test="intermediate", pca=30, pca_fit="all")
     everything = Side(real, "cot_chains", 18).states
     scaler = StandardScaler().fit(everything)
     pca = PCA(30, svd_solver="full").fit(scaler.transform(everything))
@@ -160,8 +165,9 @@ def test_pca_fitted_on_all_rows(real):
     assert any("pca_fit=all" in warning for warning in result.warnings)
 
 
+@pytest.mark.slow
 def test_split_by_rows_is_scikit_learns_stratified_one(real):
-    result = analyses.auc(real, layer=18, train="capitals", split="rows", pca=0, seed=3)
+    result = auc(real, layer=18, train="capitals", split="rows", pca=0, seed=3)
     side, folds = Side(real, "capitals", 18), StratifiedKFold(5, shuffle=True, random_state=3)
     model = oracle.pipeline(side.states, 0)
     assert_scores(
@@ -171,7 +177,7 @@ def test_split_by_rows_is_scikit_learns_stratified_one(real):
 
 
 def test_centring_by_step(planted):
-    result = analyses.auc(planted, layer=3, train="final", test="intermediate", center="step", pca=0)
+    result = auc(planted, layer=3, train="final", test="intermediate", center="step", pca=0)
     sides = Side(planted, "final", 3), Side(planted, "intermediate", 3)
     for side in sides:
         steps = side.meta["step"].to_numpy()
@@ -181,7 +187,7 @@ def test_centring_by_step(planted):
 
 
 def test_C_is_chosen_inside_the_folds(planted):
-    result = analyses.auc(planted, layer=3, train="final", C="cv", pca=0)
+    result = auc(planted, layer=3, train="final", C="cv", pca=0)
     side, choices = Side(planted, "final", 3), []
     folds, expected = side.folds(result.folds), np.empty(len(side.labels))
     for fold in range(5):
@@ -198,7 +204,7 @@ def test_C_is_chosen_inside_the_folds(planted):
 
 def test_layer_is_chosen_inside_the_folds(planted):
     # Neither layer holds the answer's label for this target, so the choice varies and only nesting is right.
-    result = analyses.auc(planted, layer="cv", layers="1,4", train="final", pca=0)
+    result = auc(planted, layer="cv", layers="1,4", train="final", pca=0)
     sides = {layer: Side(planted, "final", layer) for layer in (1, 4)}
     folds, labels = sides[1].folds(result.folds), sides[1].labels
     expected, choices = np.empty(len(labels)), []
@@ -219,4 +225,4 @@ def test_layer_is_chosen_inside_the_folds(planted):
         )
     assert result.chosen_layers == choices
     assert_scores(result, expected)
-    assert analyses.auc(planted, layer="cv", train="final").layer == 2
+    assert auc(planted, layer="cv", train="final").layer == 2

@@ -16,7 +16,7 @@ from analyses.probes.descent import schedule
 from analyses.probes.descent.network import Networks
 from analyses.probes.family import family_named
 from analyses.utils.execution import Execution
-from featurestore.probes.saved import weight_fields
+from featurestore.probes.saved_probe import weight_fields
 from featurestore.query import CHAIN_PROBES
 
 pytestmark = pytest.mark.filterwarnings("ignore::featurestore.FeatureStoreWarning")
@@ -59,6 +59,7 @@ def test_training_follows_the_plain_formula_and_its_slope(name):
         assert (gradient * step).sum(axis=(1, 2)) == pytest.approx((up - down) / 2, rel=1e-4, abs=1e-13)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CHAIN_PROBES)
 def test_one_token_is_found_where_the_mean_cannot(tmp_path, name):
     # A window shrinks a token by a fixed factor, so the rest of the chain must hide it from the mean.
@@ -68,6 +69,7 @@ def test_one_token_is_found_where_the_mean_cannot(tmp_path, name):
     assert analyses.auc(store, probe=name, **ASKED).auc > 0.95
 
 
+@pytest.mark.slow
 def test_an_mlp_learns_what_no_line_can(tmp_path):
     states, store = np.random.default_rng(0).normal(size=(400, 4)), featurestore.open(tmp_path, create=True)
     add(store, "chats", states * [1e3, 1e-3, 1, 0] + 5, label=(states[:, 0] * states[:, 1] > 0).astype(int))

@@ -66,13 +66,13 @@ def test_awkward_problems(seed, precision):
     for case in range(60):
         states, labels, C = awkward(rng)
         with Execution(tuning=tuning) as execution:
-            probe = logistic.fit(
+            probe = logistic.FAMILY.fit(
                 TrainingSet(Features(states), np.arange(len(labels)), Fitting(pca=0), execution),
                 Binary(labels),
                 C,
             )
             expected = plain_newton(states, labels, C)
-        error = np.abs(states.astype(float) @ probe.weights + probe.bias - expected).max()
+        error = np.abs(probe.score(states.astype(float)) - expected).max()
         assert error <= (1e-2 if precision == "float32" else 1e-4) * np.abs(expected).max() + 1e-8, (
             case,
             states.shape,
@@ -90,13 +90,13 @@ def test_rare_rows_among_many_repeats_do_not_stall_a_tall_fit(is_kept, monkeypat
     states, labels = rng.normal(size=(60, 60)).astype("float32")[kinds], rng.integers(0, 2, len(kinds))
     labels[6000::4], labels[6001::4] = 0, 1
     with Execution(tuning=tuning) as execution:
-        probe = logistic.fit(
+        probe = logistic.FAMILY.fit(
             TrainingSet(Features(states), np.arange(len(labels)), Fitting(pca=0), execution),
             Binary(labels),
             1.0,
         )
         expected = plain_newton(states, labels, 1.0)
-    assert np.abs(states.astype(float) @ probe.weights + probe.bias - expected).max() < 1e-3
+    assert np.abs(probe.score(states.astype(float)) - expected).max() < 1e-3
     assert len(steps) <= 15
 
 
@@ -128,12 +128,12 @@ def test_float32_components_score_new_rows_as_exact_ones_do(seed):
     states, labels = steep_spectrum(rng, 500, 700), rng.integers(0, 2, 400)
     with Execution(tuning=tuning) as execution:
         trainer = TrainingSet(Features(states), np.arange(400), Fitting(pca=120), execution)
-        probe = logistic.fit(trainer, Binary(labels), 1.0)
+        probe = logistic.FAMILY.fit(trainer, Binary(labels), 1.0)
         assert trainer.reduced(lambda used: used.scaled.dtype) == np.float32
     wanted = oracle.fitted(states[:400].astype(float), labels, 120).decision_function(
         states[400:].astype(float)
     )
-    assert np.abs(states[400:] @ probe.weights + probe.bias - wanted).max() < 2e-3 * wanted.std()
+    assert np.abs(probe.score(states[400:].astype(float)) - wanted).max() < 2e-3 * wanted.std()
 
 
 def spectra():

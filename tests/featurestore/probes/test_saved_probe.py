@@ -40,7 +40,8 @@ def test_a_faulty_field_is_named(tmp_path, fields, place, fault):
     del holder[name]
     if fault == "mistyped":
         holder[name] = [{}]
-    with pytest.raises(InputError, match=rf"\({re.escape(place)}\b.*Export the probe again"):
+    named = "lack auc" if fault == "missing" and "auc" in place else rf"\({re.escape(place)}\b"
+    with pytest.raises(InputError, match=f"{named}.*Export the probe again"):
         loaded(tmp_path, fields)
 
 

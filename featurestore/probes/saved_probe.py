@@ -13,24 +13,24 @@ from typing import Any, Literal, NamedTuple, Self
 import numpy as np
 import safetensors
 import safetensors.numpy
-from numpy.typing import NDArray
-from pydantic import (
-    BaseModel,
-    ConfigDict,
-    Field,
-    ValidationError,
-    ValidationInfo,
-    field_serializer,
-    field_validator,
-    model_validator,
-)
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from featurestore.errors import Caution, InputError, WarningCode
 from featurestore.probes.aggregates import Doubles
-from featurestore.probes.fields import HEADLINES, ByLength, Metrics, Prompt, Source, Training, headed
+from featurestore.probes.fields import (
+    Hashes,
+    LengthBand,
+    MetricValue,
+    PromptOrEmpty,
+    Source,
+    Tensor,
+    Training,
+    Vector,
+)
 from featurestore.probes.scorer import Layer, RunningScore, Scorer, Trace
 from featurestore.probes.token_choice import TokenChoice
 
+_HEADLINES = {"binary": "auc", "classes": "accuracy", "number": "r2"}
 # A probe's file may hold warnings without codes. These are the openings of those that affect how it is applied.
 _UNCODED = {
     "The template differs": WarningCode.TEMPLATE_DIFFERS,
@@ -41,32 +41,15 @@ _UNCODED = {
 _token_choice = cache(TokenChoice)  # which remembers its answers
 
 
-def _numbers(value: Any, dimensions: tuple[int, ...], shape: str) -> Doubles:
-    """A read-only copy."""
-    array = np.asarray(value)
-    if (
-        array.dtype.kind not in "iuf"
-        or array.ndim not in dimensions
-        or not array.size
-        or not np.isfinite(array).all()
-    ):
-        raise ValueError(f"must be {shape} of finite numbers")
-    array = array.astype(np.float64, order="C")
-    array.flags.writeable = False
-    return array
-
-
 class SavedProbe(BaseModel):
     """A probe of raw states of one layer of one model. A linear one scores a row as `state @ direction + bias`."""
 
-    model_config = ConfigDict(frozen=True, arbitrary_types_allowed=True, allow_inf_nan=False)
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
     name: str
-    direction: np.ndarray | None = Field(
-        repr=False, description="None for a network, or for several outputs."
-    )
+    direction: Vector | None = Field(repr=False, description="None for a network, or for several outputs.")
     bias: float
-    tensors: dict[str, np.ndarray] = Field(
+    tensors: dict[str, Tensor] = Field(
         {},
         repr=False,
         description="An attention probe's `query`, or a network's `0.weight`, `0.bias` and so on.",
@@ -84,12 +67,16 @@ class SavedProbe(BaseModel):
     site: str
     dtype: str
     source: Source | None = Field(description="How to load the model: id, revision and adapter.")
-    prompt: Prompt = Field(description="Template, chat and read settings of the training data.")
+    prompt: PromptOrEmpty = Field(
+        description="Template, chat and read settings. Empty for states made elsewhere."
+    )
     label_means: str
     task: Literal["binary", "classes", "number"] = "binary"
     names: list[str] = Field([], description="Its classes or numeric columns, in the order of its scores.")
-    training: Training = Field(description="The question it was fitted by, and the data's fingerprints.")
-    metrics: Metrics = Field(description="Out-of-fold figures.")
+    training: Training = Field(description="The query that it was fitted by, and the data's fingerprints.")
+    metrics: dict[str, MetricValue] = Field(
+        description="Cross-fitted, but for the rates and Brier score of its held-out groups."
+    )
     level: Literal["row", "chain"] = Field("row", description="What the AUC among its metrics is of.")
     calibration: tuple[float, float] | None = Field(
         description="probability = sigmoid(slope × score + intercept)"
@@ -101,12 +88,16 @@ class SavedProbe(BaseModel):
     fpr: float | None = Field(gt=0, lt=1)
     fpr_bound: float | None = Field(
         None,
-        description="With 95% confidence, both thresholds' true false-positive rates are below this, unless `threshold_cautions` objects.",
+        description="With 95% confidence, both thresholds flag fewer negatives. See `threshold_cautions`.",
     )
-    by_length: ByLength = Field([], description="Out-of-fold figures for chains of each range of lengths.")
+    by_length: list[LengthBand] = Field(
+        [], description="Metrics of the held-out chains of each range of lengths."
+    )
     per: Literal["step", "chain"]
     spread: float = Field(description="Standard deviation of the training states along the unit direction.")
-    seen: np.ndarray = Field(repr=False, description="Hashes of the training rows' groups and texts.")
+    seen: Hashes = Field(
+        repr=False, description="Hashes of the training rows' groups, texts, states and questions."
+    )
     warnings: list[str] = []
     warning_codes: list[str] = Field([], description="A stable name for each warning, in the same order.")
 
@@ -116,79 +107,43 @@ class SavedProbe(BaseModel):
             self.warning_codes.append(_UNCODED.get(message.partition(":")[0], WarningCode.OTHER).value)
         return self
 
-    @field_validator("seen", mode="before")
-    @classmethod
-    def _own_hashes(cls, value: Any) -> NDArray[np.int64]:
-        hashes = np.array(value).ravel()
-        if hashes.size and hashes.dtype.kind not in "iu":
-            raise ValueError("must be whole numbers")
-        return hashes.astype(np.int64)
-
-    @field_validator("direction", mode="before")
-    @classmethod
-    def _own_vector(cls, value: Any) -> Doubles | None:
-        return None if value is None else _numbers(value, (1,), "one vector")
-
-    @field_validator("tensors", mode="before")
-    @classmethod
-    def _own_tensors(cls, value: Any) -> dict[str, Doubles]:
-        if not isinstance(value, dict):
-            raise ValueError("must be a dictionary")
-        return {name: _numbers(array, (1, 2), "vectors and matrices") for name, array in value.items()}
-
     @model_validator(mode="after")
     def _parts_fit(self) -> Self:
+        if "ci_low" not in self.metrics.get(self.metric, ()):
+            raise ValueError(f"its metrics lack {self.metric}, with its interval")
+        if self.task == "binary" and None in (self.calibration, self.threshold, self.fpr):
+            raise ValueError("a binary probe must have a calibration, a threshold and an fpr")
         if self.direction is None:
-            depth = max(1, len(self.tensors) // 2)
-            names = {f"{index}.{part}" for index in range(depth) for part in Layer._fields}
+            names = {f"{i}.{part}" for i in range(max(1, len(self.tensors) // 2)) for part in Layer._fields}
         else:
             names = {"query"} if self.aggregate == "attention" else set()
         if set(self.tensors) != names:
             raise ValueError(f"direction and tensors do not agree: it needs the tensors {sorted(names)}")
         if "none" not in (self.pool, self.aggregate):
             raise ValueError("pool and aggregate cannot both be set")
-        layers = self.scorer.layers
-        sizes = [layers[0].weight.shape[-1], *(layer.bias.size for layer in layers)]
-        if any(
-            (w.shape, b.shape) != ((sizes[i + 1], sizes[i]), (sizes[i + 1],))
-            for i, (w, b) in enumerate(layers)
-        ):
-            raise ValueError("the shapes of its tensors do not fit together")
-        if self.task != "binary":
-            if sizes[-1] != len(self.names) or self.aggregate not in ("none", "mean", "max", "last"):
-                raise ValueError(f"its {sizes[-1]} outputs do not agree with its names and aggregate")
-        elif sizes[-1] != {"attention": 2, "multimax": sizes[-1]}.get(self.aggregate, 1):
-            raise ValueError(
-                f"its last layer has {sizes[-1]} outputs, which aggregate={self.aggregate} cannot use"
-            )
+        size = self.width
+        for weight, bias in self.scorer.layers:
+            if (weight.shape, bias.ndim) != ((bias.size, size), 1):
+                raise ValueError("the shapes of its tensors do not fit together")
+            size = bias.size
+        is_plain = self.aggregate in ("none", "mean", "max", "last")
+        outputs = (
+            len(self.names)
+            if self.task != "binary"
+            else {"attention": 2, "multimax": size}.get(self.aggregate, 1)
+        )
+        if size != outputs or not (is_plain or self.task == "binary"):
+            raise ValueError(f"its {size} outputs do not agree with its names and aggregate={self.aggregate}")
         return self
-
-    @field_validator("metrics", "calibration", "threshold", "fpr")
-    @classmethod
-    def _as_its_task_needs(cls, value: Any, info: ValidationInfo) -> Any:
-        task = info.data.get("task", "binary")
-        if info.field_name == "metrics":
-            return headed(value, task)
-        if value is None and task == "binary":
-            raise ValueError("a binary probe must have one")
-        return value
-
-    @field_serializer("direction", "seen")
-    def _as_list(self, array: NDArray[Any] | None) -> list[Any] | None:
-        return None if array is None else list(array.tolist())
-
-    @field_serializer("tensors")
-    def _as_lists(self, tensors: dict[str, Doubles]) -> dict[str, list[Any]]:
-        return {name: array.tolist() for name, array in tensors.items()}
 
     @property
     def scorer(self) -> Scorer:
         """Its arithmetic alone."""
-        own = self.tensors
+        tensors = self.tensors
         if self.direction is None:
-            layers = [Layer(own[f"{i}.weight"], own[f"{i}.bias"]) for i in range(len(own) // 2)]
-        elif "query" in own:
-            weight = np.stack([self.direction, own["query"] / np.sqrt(len(self.direction))])
+            layers = [Layer(tensors[f"{i}.weight"], tensors[f"{i}.bias"]) for i in range(len(tensors) // 2)]
+        elif "query" in tensors:
+            weight = np.stack([self.direction, tensors["query"] / np.sqrt(len(self.direction))])
             layers = [Layer(weight, np.array([self.bias, 0]))]
         else:
             layers = [Layer(self.direction[None], np.array([self.bias]))]
@@ -207,7 +162,7 @@ class SavedProbe(BaseModel):
     @property
     def metric(self) -> str:
         """The headline among its `metrics`: auc, accuracy or r2."""
-        return HEADLINES[self.task]
+        return _HEADLINES[self.task]
 
     @property
     def token_choice(self) -> TokenChoice:
@@ -219,16 +174,24 @@ class SavedProbe(BaseModel):
         return f"<SavedProbe {self.name}: layer {self.layer} of {self.model}, {what}>"
 
     def score(self, states: Any) -> Doubles:
-        """Logits of (n, width) states: one for each row or, if it `scores_chains`, one for the chain that they are.
+        """Score states of the probe's model and layer.
 
-        For classes and numbers each score is a vector, with a log-probability or a prediction for each of `names`.
+        Args:
+            states: (n, width). If the probe `scores_chains`, they are the tokens of one chain.
+
+        Returns:
+            A logit for each row, or one for the chain. For classes and numbers each score is a vector, with a
+            log-probability or a prediction for each of `names`.
+
+        Raises:
+            InputError: If the states have another shape.
         """
         scorer = self.scorer
-        if self.scores_chains:
-            return self.running().push(scorer.chain(states))[-1]
-        if self.direction is None or self.task != "binary":
-            return scorer.rows(scorer.checked(states))
-        return np.einsum("...j,j->...", scorer.checked(states), self.direction) + self.bias
+        return (
+            self.running().push(scorer.chain(states))[-1]
+            if self.scores_chains
+            else scorer.rows(scorer.checked(states))
+        )
 
     def predict(self, states: Any) -> Any:
         """From what `score` takes: the likeliest class's name, the numbers, or whether the score is flagged."""
@@ -293,13 +256,21 @@ class SavedProbe(BaseModel):
         return {**self.model_dump(mode="json", exclude={"direction", "tensors", "seen"}), "width": self.width}
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a `.safetensors` or `.json` file. Either holds the whole probe."""
+        """Write the whole probe to a file.
+
+        Args:
+            path: It ends in `.safetensors` or `.json`.
+        """
         path = Path(path)
         path.write_bytes(self.model_dump_json(indent=1).encode() if _is_json(path) else to_bytes(self))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> SavedProbe:
-        """Read a file that `save` or `featurestore probe export` wrote."""
+        """Read a file that `save` or `featurestore probe export` wrote.
+
+        Raises:
+            InputError: If it is no such file. The message names the field at fault.
+        """
         path = Path(path)
         is_json, data = _is_json(path), path.read_bytes()
         with readable(f"{path} is not a file from `featurestore probe export`", "Export the probe again."):
@@ -328,11 +299,10 @@ def readable(fault: str, remedy: str) -> Iterator[None]:
     try:
         yield
     except (ValueError, LookupError, TypeError, safetensors.SafetensorError) as error:
-        first = error.errors()[0] if isinstance(error, ValidationError) else None
         why = repr(error)
-        if first:  # pydantic would name the class that checks a dictionary
-            reason = "Input should be a dictionary" if first["type"] == "model_type" else first["msg"]
-            why = f"{'.'.join(map(str, first['loc'])) or 'its content'}: {reason}"
+        if isinstance(error, ValidationError):
+            first = error.errors()[0]
+            why = f"{'.'.join(map(str, first['loc'])) or 'its content'}: {first['msg']}"
         raise InputError(f"{fault} ({why}). {remedy}") from error
 
 
@@ -352,12 +322,12 @@ def from_bytes(data: bytes) -> SavedProbe:
     tensors = safetensors.numpy.load(data)
     header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
     fields = json.loads(header["__metadata__"]["probe"])
-    own = {
+    arrays = {
         "direction": tensors.pop("direction", None),
         "bias": tensors.pop("bias")[0],
         "seen": tensors.pop("seen"),
     }
-    return SavedProbe.model_validate({**fields, **own, "tensors": tensors})
+    return SavedProbe.model_validate({**fields, **arrays, "tensors": tensors})
 
 
 def weight_fields(scorer: Scorer) -> dict[str, Any]:

@@ -2,32 +2,17 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from analyses.data.features import Features
 from analyses.data.sequences import Runs
-from analyses.probes.fitted import LinearProbe, MatrixProbe, NetworkProbe, Probe
+from analyses.probes.probe import Probe
 from analyses.solvers import leace
 from analyses.utils.arrays import Array
 from analyses.utils.execution import Tuning
 from featurestore.probes.scorer import Layer
-
-Erasers = list[tuple[slice, leace.Eraser]]  # one for each layer, where layers lie side by side
-
-
-@dataclass(frozen=True, eq=False)
-class _AfterErasure:
-    erasers: Erasers
-    inner: Probe
-
-    @property
-    def C(self) -> float | None:
-        return self.inner.C
-
-    def score(self, raw: Array) -> Array:
-        return self.inner.score(np.hstack([erase(raw[:, part]) for part, erase in self.erasers]))
 
 
 class Erased(Features):
@@ -53,21 +38,12 @@ class Erased(Features):
     def pieces(self, rows: Array) -> list[slice]:
         return self._raw.pieces(rows)
 
-    def _on_raw(self, weights: Array, bias: Array | float) -> tuple[Array, Array]:
-        parts, shifts = zip(
-            *(eraser.through(weights[..., part]) for part, eraser in self._erasers), strict=True
-        )
-        return np.concatenate(parts, axis=-1), bias + np.sum(shifts, axis=0)
-
-    def network_on_raw(self, probe: NetworkProbe) -> NetworkProbe:
-        first, *rest = probe.scorer.layers
-        return replace(probe, scorer=replace(probe.scorer, layers=(Layer(*self._on_raw(*first)), *rest)))
-
     def on_raw(self, probe: Probe) -> Probe:
-        """The eraser is affine, so it folds into a probe's weights, and a saved probe needs nothing else."""
-        if not isinstance(probe, LinearProbe | MatrixProbe):
-            return _AfterErasure(self._erasers, probe)
-        weights, bias = self._on_raw(probe.weights, probe.bias)
-        if isinstance(probe, LinearProbe):
-            return replace(probe, weights=weights, bias=float(bias))
-        return replace(probe, weights=weights, bias=bias)
+        """The eraser is affine, so it folds into a probe's first layer, and a saved probe needs nothing else."""
+        erasers = self._erasers  # the probe must not keep the states alive
+        if probe.scorer is None:
+            return probe.after(lambda raw: np.hstack([erase(raw[:, part]) for part, erase in erasers]))
+        (weight, bias), *rest = probe.scorer.layers
+        weights, shifts = zip(*(eraser.through(weight[:, part]) for part, eraser in erasers), strict=True)
+        first = Layer(np.hstack(weights), bias + np.sum(shifts, axis=0))
+        return Probe.of(replace(probe.scorer, layers=(first, *rest)), probe.C, probe.converged)

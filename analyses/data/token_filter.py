@@ -23,7 +23,7 @@ def _named_parts(part: Slice) -> list[str]:
     return [" OR ".join(dict.fromkeys(f"{term.column} = {literal(str(term.value))}" for term in terms))]
 
 
-def kept_tokens(examples: Examples, part: Slice, options: Fitting) -> tuple[str | None, bool, list[Caution]]:
+def token_filter(examples: Examples, part: Slice, options: Fitting) -> tuple[str | None, bool, list[Caution]]:
     """The `token_where` of a probe that is fitted on this slice, and whether unfinished text can be read so."""
     reads_every = any(dataset.states.prompt.get("read") == "every" for dataset in part.datasets)
     if not (options.scores_chains or reads_every):
