@@ -39,8 +39,19 @@ def lens(
 ) -> dict[str, str]:
     """Store each example's 50 likeliest next tokens at each layer, from the stored states alone.
 
-    `dataset` may name several, with commas between. `model` chooses among the store's models, or is the loaded
-    model that made the states. Returns `stored` or `unchanged` for each dataset.
+    Args:
+        dataset: A stored dataset, or several.
+        store: Where they are.
+        model: Which of the store's models, or the loaded model that made the states.
+        tokenizer: That of a loaded model.
+        device: cpu, mps, cuda, cuda:N or spread. Default: best.
+        replace: Compute a stored lens again.
+
+    Returns:
+        `stored` or `unchanged` for each dataset.
+
+    Raises:
+        InputError: If the states are not of the residual stream, or not of these weights.
     """
     repository = open_repository(store)
     snapshot = repository.snapshot()

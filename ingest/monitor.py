@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any
 
 from featurestore.errors import InputError, emit
@@ -56,6 +55,7 @@ class Monitor:
         check_applicable(self.probe)
         self.model, self.tokenizer = probed_model.load(self.probe, model, tokenizer, device)
         self._extractor = Extractor(self.model, [self.probe.layer], self.probe.site, None, say)
+        self._decoder: Decoder | None = None
 
     @takes(ScoreOptions)
     def score(self, data: Any, **options: Any) -> Scored:
@@ -99,7 +99,7 @@ class Monitor:
         opening = openings.from_prompt(inputs.prompt_of(prompt), reading)
         follower = Follower(opening, reading, stop_on_flag=asked.stop_on_flag)
         emit(follower.warnings)
-        return Generation(follower, self._decoder, asked)
+        return Generation(follower, self._idle_decoder, asked)
 
     @takes(MonitorOptions)
     def watch(self, prompts: Sequence[Any] = (), **options: Any) -> Watch:
@@ -118,9 +118,11 @@ class Monitor:
         known = [openings.from_prompt(inputs.prompt_of(prompt), reading) for prompt in prompts]
         return Watch(reading, self._extractor.anatomy, known)
 
-    @cached_property
-    def _decoder(self) -> Decoder:
-        return Decoder(self.model, None, say)
+    def _idle_decoder(self) -> Decoder:
+        """A step writes for all of a decoder's rows, and a response that is not iterated over must wait."""
+        if self._decoder is None or self._decoder.n_rows:
+            self._decoder = Decoder(self.model, None, say)
+        return self._decoder
 
     def _reading(self, asked: MonitorOptions) -> Reading:
         return Reading(self.probe, self.model, self.tokenizer, asked)

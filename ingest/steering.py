@@ -34,9 +34,18 @@ from ingest.prompts.tokens import tokenise, tokens_hash
 def steer(*, store: StoreLike = None, model: Any = None, tokenizer: Any = None, **options: Any) -> pa.Table:
     """Add a saved probe's direction at its layer and read token, or project it out, and store the effect.
 
-    The effect is on the log-odds of "no" against "yes". Returns every measurement, with a null strength for
-    projecting out; `analyses.steering` makes
-    the curve from them.
+    Args:
+        store: Where the probe and its rows are.
+        model: The probe's model, if it has moved or is already loaded.
+        tokenizer: That of a loaded model.
+
+    Returns:
+        The log-odds of "no" against "yes" for each row, direction and strength. The strength is null for
+        projecting out. `analyses.steering` makes the curve from them.
+
+    Raises:
+        InputError: If the probe has no one direction or scores whole chains, or its layer is the model's last.
+        ConflictError: If the probe has a measurement with other options, and `replace` is not set.
     """
     asked, repository = SteerOptions.of(options), open_repository(store)
     snapshot = repository.snapshot()
@@ -66,7 +75,7 @@ def steer(*, store: StoreLike = None, model: Any = None, tokenizer: Any = None, 
         for example, ids in zip(examples, inputs, strict=True):
             about = {key: example[key] for key in ("dataset", "row", "group_id", "label")}
             tokens = slice(example["token_start"], example["token_index"] + 1)
-            measured += [{**about, **found} for found in steerer.measure(ids, tokens, pushes)]
+            measured += [{**about, **answer} for answer in steerer.measure(ids, tokens, pushes)]
             advance(1)
     table = pa.Table.from_pylist(measured)
     if not np.isfinite(table["log_odds"].to_numpy()).all():
@@ -86,11 +95,11 @@ def steer(*, store: StoreLike = None, model: Any = None, tokenizer: Any = None, 
 
 
 def _rows(snapshot: Snapshot, probe: SavedProbe, asked: SteerOptions) -> LocalSelection:
-    own = {} if asked.test else probe.training["query"]
-    conditions = [f"({sql}\n)" for sql in (own.get("train_where"), asked.test_where) if sql]
+    trained = {} if asked.test else probe.training["query"]
+    conditions = [f"({sql}\n)" for sql in (trained.get("train_where"), asked.test_where) if sql]
     selection = select(
         snapshot,
-        asked.test or own["train"],
+        asked.test or trained["train"],
         dataset=None if asked.test else ",".join(item["dataset"] for item in probe.training["datasets"]),
         model=model_in(probe, snapshot.datasets),
         where=" AND ".join(conditions) or None,

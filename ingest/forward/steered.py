@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import torch
 
@@ -56,12 +56,14 @@ class Steerer:
     def _pushed(self, ids: Any, tokens: slice, push: Push) -> dict[str, float]:
         def change(_: int, states: Any) -> Any:
             states = states.clone()
-            own = states.view(-1, states.shape[-1])[tokens]
+            read = states.view(-1, states.shape[-1])[tokens]
             unit = torch.tensor(push.unit, dtype=torch.float32, device=states.device)
             amount = (
-                -(own.float() @ unit)[:, None] if push.strength is None else push.strength * self.probe.spread
+                -(read.float() @ unit)[:, None]
+                if push.strength is None
+                else push.strength * self.probe.spread
             )
-            own.copy_(own.float() + amount * unit)
+            read.copy_(read.float() + amount * unit)
             return states
 
         with self.anatomy.listening([self.probe.layer], self.probe.site, change):
@@ -76,29 +78,17 @@ class Steerer:
                 )
             untouched = self._answer(ids)
         with ExitStack() as replay:
-            replay.enter_context(_replaying(self._below, outputs))
+            # The layers below give what they gave the untouched model, and cost nothing.
+            for layer, output in zip(self._below, outputs, strict=True):
+                replay.enter_context(patch.object(layer, "forward", lambda *_, kept=output, **__: kept))
             try:
                 is_same = self._answer(ids) == untouched
             except (KeyError, IndexError, TypeError):
                 is_same = False
             if not is_same:  # as where upper layers share lower ones' keys and values
                 replay.close()
-            found = [self._pushed(ids, tokens, push) for push in pushes]
-        rows = [
-            {"direction": p.direction, "strength": p.strength, **own}
-            for p, own in zip(pushes, found, strict=True)
-        ]
+            rows = [
+                {"direction": push.direction, "strength": push.strength, **self._pushed(ids, tokens, push)}
+                for push in pushes
+            ]
         return [{"direction": "untouched", "strength": 0.0, **untouched}, *rows]
-
-
-@contextmanager
-def _replaying(layers: Sequence[Any], outputs: list[Any]) -> Iterator[None]:
-    """These decoder layers give what they gave the untouched model, and cost nothing."""
-    with ExitStack() as undo:
-        for layer, output in zip(layers, outputs, strict=True):
-            if "forward" in vars(layer):  # as where accelerate moves its tensors
-                undo.callback(setattr, layer, "forward", layer.forward)
-            else:
-                undo.callback(delattr, layer, "forward")
-            layer.forward = lambda *_, kept=output, **__: kept
-        yield

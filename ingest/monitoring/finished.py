@@ -18,13 +18,14 @@ from ingest.layouts.responses import Question
 from ingest.monitoring import openings
 from ingest.monitoring.continuation import Continuation, Holdback
 from ingest.monitoring.inputs import Input
-from ingest.monitoring.reading import Reading
+from ingest.monitoring.reading import STOPPED, Reading
 from ingest.monitoring.records import ScoredChain, scored_chain
 from ingest.monitoring.results import Scored
 from ingest.monitoring.shaping import as_trained
-from ingest.prompts.plan import check_tokens, counted, locate_chains, noting, portions, remarks_on
+from ingest.prompts.plan import check_tokens, locate_chains, noting, portions, remarks_on
 from ingest.prompts.read_points import Located
-from ingest.prompts.responses import settled
+from ingest.prompts.rendering import render
+from ingest.prompts.responses import open_ended, settled
 from ingest.prompts.settings import Unreadable
 from ingest.prompts.token_chains import TokenChain
 from ingest.prompts.tokens import decode
@@ -33,10 +34,10 @@ _ROWS_AT_ONCE = 4096
 
 
 def score_input(given: Input, reading: Reading, extractor: Extractor, prompt_tokens: int | None) -> Scored:
-    probe, bad = reading.probe, list(given.bad)
+    probe, bad = reading.probe, given.bad
     if prompt_tokens and not any(chain.input_ids for chain in given.chains):
         raise InputError("--prompt-tokens is for token ids, and these are not. Leave it out.")
-    chains = _chosen(_located(given, reading, prompt_tokens, bad), reading)
+    chains = _chosen(_located(given, reading, prompt_tokens), reading)
     where = f"the tokens where {probe.token_where}" if probe.token_where else "other turns or positions"
     bad += [
         BadRow(c.chain.origin, f"the probe reads {where}, and it has none") for c in chains if not c.points
@@ -46,45 +47,50 @@ def score_input(given: Input, reading: Reading, extractor: Extractor, prompt_tok
         raise InputError("\n".join(["This cannot be scored:", *lines]))
     batches = portions(chains, lambda chain: len(chain.points), _ROWS_AT_ONCE)
     scored = [chain for batch in batches for chain in _scored(batch, reading, extractor)]
-    notes = (
-        given.warnings + counted(remarks_on(chains)) + reading.warnings(max(len(c.points) for c in chains))
-    )
-    if not (
-        probe.scores_chains and probe.prompt["read"] == "every"
-    ):  # there, rare tokens are part of any text
+    notes = [*dict.fromkeys(given.warnings), *remarks_on(chains)]
+    notes += reading.warnings(max(len(chain.points) for chain in chains))
+    reads_all = probe.scores_chains and probe.prompt["read"] == "every"  # rare tokens are part of any text
+    if not reads_all:
         notes += unfamiliar_tokens(probe, [read.token for chain in scored for read in chain.reads])
     return Scored.of(reading, scored, notes)
 
 
-def _located(given: Input, reading: Reading, prompt_tokens: int | None, bad: list[BadRow]) -> list[Located]:
+def _located(given: Input, reading: Reading, prompt_tokens: int | None) -> list[Located]:
+    """What cannot be read is added to `given.bad`."""
     settings, tokenizer, texts, located = reading.settings, reading.tokenizer, [], []
     for chain in given.chains:
-        with noting(chain, bad):
+        with noting(chain, given.bad):
             if not chain.input_ids:
-                texts.append(_as_text(chain, given.layout, reading))
+                texts.append(_as_text(chain, given, reading))
             elif chain.spans or settings.token_ids:
                 texts.append(chain)
             else:
-                located.append(_from_ids(chain, reading, prompt_tokens))
-    for portion in locate_chains(texts, settings, tokenizer, reading.template, reading.shape, bad):
+                located.append(_from_ids(chain, reading, prompt_tokens, given.warnings))
+    for portion in locate_chains(texts, settings, tokenizer, reading.template, reading.shape, given.bad):
         located += portion
     order = {chain.id: at for at, chain in enumerate(given.chains)}
     return sorted(located, key=lambda each: order[each.chain.id])
 
 
-def _as_text(given: Chain, layout: str, reading: Reading) -> Chain:
-    if reading.settings.chat and not given.messages and reading.is_rendered(given.text):
+def _as_text(chain: Chain, given: Input, reading: Reading) -> Chain:
+    settings, tokenizer = reading.settings, reading.tokenizer
+    if settings.chat and not chain.messages and reading.is_rendered(chain.text):
         raise Unreadable(
             "it is already in the chat template, which would be applied twice. Give the messages"
         )
-    chain = as_trained(given, layout, reading)
+    chain = as_trained(chain, given.layout, reading)
     if isinstance(chain, Question) and chain.response:
-        stops, ends = reading.settings.stop or (), sorted(reading.end_tokens)
-        return replace(chain, response=settled(chain.response, stops, ends, reading.tokenizer))
+        response = settled(chain.response, settings.stop or (), sorted(reading.end_tokens), tokenizer)
+        if len(response.text) < len(chain.response.text.rstrip()):
+            given.warnings.append(STOPPED)
+        return replace(chain, response=response)
+    if settings.token_ids and not chain.spans:  # a token that the tokenizer adds is read too
+        (tokens,) = open_ended([render(chain, settings, reading.template)], tokenizer)
+        return replace(chain, input_ids=tokens.ids.tolist())
     return chain
 
 
-def _from_ids(chain: Chain, reading: Reading, prompt_tokens: int | None) -> Located:
+def _from_ids(chain: Chain, reading: Reading, prompt_tokens: int | None, warnings: list[str]) -> Located:
     """As they are read while they are written. A row of a batch may have padding at both ends."""
     ids, tokenizer = chain.input_ids or [], reading.tokenizer
     if not 0 <= min(ids) <= max(ids) < reading.shape.vocabulary:
@@ -104,6 +110,8 @@ def _from_ids(chain: Chain, reading: Reading, prompt_tokens: int | None) -> Loca
     reply = [piece for token in ids[first + len(opening.tokens.ids) :] for piece in holdback.add(token)]
     for piece in reply + holdback.rest():
         text.append(*piece)
+    if holdback.is_stopped:
+        warnings.append(STOPPED)
     check_tokens(text.tokens.ids, reading.shape)
     return text.located()
 

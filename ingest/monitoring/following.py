@@ -20,6 +20,7 @@ from ingest.monitoring.openings import Opening
 from ingest.monitoring.reading import Reading
 from ingest.monitoring.records import check_finite, scored_chain
 from ingest.monitoring.results import Scored
+from ingest.prompts.plan import remarks_on
 from ingest.prompts.read_points import ReadPoint
 from ingest.prompts.tokens import decode
 
@@ -62,12 +63,11 @@ class Follower:
         self.reading, self._stop_on_flag, self._running = reading, stop_on_flag, reading.probe.running()
         self.text = Continuation(opening, reading, Chain(chain_id, chain_id))
         self._holdback, self._waiting = Holdback(opening, reading, padding), deque[Piece]()
-        self.threshold = _live_threshold(opening, reading, len(self.text.located().points))
+        prompt = self.text.located()
+        self.threshold = _live_threshold(opening, reading, len(prompt.points))
         if stop_on_flag:
             require_threshold(reading)
-        self.warnings = reading.warnings() + [
-            f"In the prompt, {remark}." for remark in opening.prompt.remarks
-        ]
+        self.warnings = reading.warnings() + remarks_on([prompt])
         if opening.unit == "none" or (reading.kind == "chats" and not reading.reads("assistant")):
             self.warnings.append(
                 "The probe reads only the prompt, so the response does not change its score."

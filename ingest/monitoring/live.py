@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from typing import Any, Self
 
@@ -119,9 +119,9 @@ class LiveChain:
 class Generation(LiveChain):
     """A response that is written as it is iterated over. Each item is an `Event`."""
 
-    def __init__(self, follower: Follower, decoder: Decoder, asked: LiveOptions) -> None:
+    def __init__(self, follower: Follower, decoders: Callable[[], Decoder], asked: LiveOptions) -> None:
         super().__init__(follower)
-        self._events = _written(follower, decoder, asked)
+        self._events = _written(follower, decoders, asked)
 
     def __iter__(self) -> Self:
         return self
@@ -148,8 +148,9 @@ def monitored(follower: Follower, asked: LiveOptions) -> Writer[int]:
     return token
 
 
-def _written(follower: Follower, decoder: Decoder, asked: LiveOptions) -> Iterator[Event]:
-    probe, n_warned, n_given = follower.reading.probe, len(follower.warnings), 0
+def _written(follower: Follower, decoders: Callable[[], Decoder], asked: LiveOptions) -> Iterator[Event]:
+    decoder, probe = decoders(), follower.reading.probe
+    n_warned, n_given = len(follower.warnings), 0
     row = decoder.add(monitored(follower, asked), [Hook(probe.layer, probe.site, follower.hear)])
     try:
         while not row.done():

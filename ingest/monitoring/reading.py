@@ -22,6 +22,9 @@ from ingest.prompts.settings import PromptSettings, Unreadable
 from ingest.readers import templates
 
 STEP_KINDS = ("steps", "spans")
+STOPPED = (
+    "A response is read up to a stop string, as in the probe's training. The text after that is not scored."
+)
 
 
 def check_applicable(probe: SavedProbe) -> None:

@@ -6,9 +6,10 @@ Hooks hear each pass. A stopping criterion that stops nothing is told each token
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import Any, Self
+from unittest.mock import patch
 
 import torch
 
@@ -19,13 +20,14 @@ from ingest.monitoring import openings
 from ingest.monitoring.following import Follower, require_threshold
 from ingest.monitoring.live import LiveChain
 from ingest.monitoring.openings import Opening
-from ingest.monitoring.reading import Reading
+from ingest.monitoring.reading import STOPPED, Reading
 from ingest.prompts.settings import Unreadable
 
 _CANNOT_FOLLOW = (
     "`watch` follows plain greedy or sampled decoding from token ids. It cannot follow beam search, assisted "
     "decoding, inputs_embeds, or a cache that was filled earlier. Leave those out."
 )
+_UNUSED = "Nothing was watched. Call monitor.model.generate inside the `with` block."
 
 
 class Watch:
@@ -75,12 +77,7 @@ class Watch:
         return torch.tensor([row.flagged for row in self._call.rows], device=input_ids.device)
 
     def __enter__(self) -> Self:
-        model = self._anatomy.model
-        original = model.generate
-        if "generate" in vars(model):  # as under another monitor's watch
-            self._undo.callback(setattr, model, "generate", original)
-        else:
-            self._undo.callback(delattr, model, "generate")
+        model, probe, original = self._anatomy.model, self._reading.probe, self._anatomy.model.generate
 
         def generate(
             inputs: Any = None,
@@ -90,35 +87,27 @@ class Watch:
             **kwargs: Any,
         ) -> Any:
             call = _Call(self._reading, self._anatomy, self._follower, generation_config, kwargs)
-            with self._watching(call):
+            with (
+                evaluating(model),
+                torch.inference_mode(False),  # so that the caller gets ordinary tensors
+                torch.no_grad(),
+                self._anatomy.listening([probe.layer], probe.site, call.hear),
+                model.register_forward_hook(call.after_pass, with_kwargs=True),
+                patch.object(self, "_call", call),
+            ):
                 criteria = [call.record, *(stopping_criteria or ())]
                 output = original(inputs, generation_config, logits_processor, criteria, **kwargs)
                 call.finish(output)
             return output
 
-        model.generate = generate
+        self._undo.enter_context(patch.object(model, "generate", generate))
         return self
 
     def __exit__(self, kind: Any, *_: Any) -> None:
         self._undo.close()
         if kind is None:
             notes = dict.fromkeys(note for chain in self.chains for note in chain.warnings)
-            emit(
-                notes
-                if self.chains
-                else ["Nothing was watched. Call monitor.model.generate inside the `with` block."]
-            )
-
-    @contextmanager
-    def _watching(self, call: _Call) -> Iterator[None]:
-        model, probe = self._anatomy.model, self._reading.probe
-        # Outside inference mode, so that the caller gets ordinary tensors.
-        with evaluating(model), torch.inference_mode(False), torch.no_grad(), ExitStack() as hooks:
-            hooks.enter_context(self._anatomy.listening([probe.layer], probe.site, call.hear))
-            hooks.enter_context(model.register_forward_hook(call.after_pass, with_kwargs=True))
-            hooks.callback(setattr, self, "_call", None)
-            self._call = call
-            yield
+            emit(notes if self.chains else [_UNUSED])
 
     def _follower(self, ids: list[int], padding: set[int]) -> Follower:
         fitting = (known for known in self._known if known.tokens.ids.tolist() == ids)
@@ -174,12 +163,10 @@ class _Call:
         n_rows, length = input_ids.shape
         heard = [states.reshape(n_rows, -1, self._width) for states in self._heard]
         count, self._heard = sum(states.shape[1] for states in heard), []
-        # Without a cache, each pass is over the whole text.
-        if count != length - 1 and not (self.rows and count == 1 and length == self._length + 1):
-            raise InputError(_CANNOT_FOLLOW)
-        if not self.rows:
+        is_whole = count == length - 1  # as at first, and in each pass without a cache
+        if not self.rows and is_whole:
             self._begin(input_ids[:, :-1], torch.cat(heard, dim=1))
-        elif length == self._length + 1:
+        elif self.rows and length == self._length + 1 and (is_whole or count == 1):
             self._add(heard[-1][:, -1:])
         else:
             raise InputError(_CANNOT_FOLLOW)
@@ -189,6 +176,8 @@ class _Call:
                 row.write(token)
                 if token in self._ends:
                     row.end()
+            elif token not in self._padding and STOPPED not in row.warnings:
+                row.warnings.append(STOPPED)
         return torch.zeros(n_rows, dtype=torch.bool, device=input_ids.device)
 
     def _begin(self, ids: Any, states: Any) -> None:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import hashlib
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
@@ -121,7 +121,7 @@ def make_plan(
     ids, scored = [np.empty(0, dtype=np.int32)], [np.empty((0, 2), dtype=np.int64)]
     counts: list[int] = []
     bad: list[BadRow] = []
-    remarks: list[tuple[str, str]] = []
+    remarks: set[str] = set()
     owner, n_rows = {"dataset": name, "model": model}, 0
     for portion in locate_chains(chains, settings, tokenizer, chat_template, shape, bad):
         examples: dict[str, list[Any]] = defaultdict(list)
@@ -132,7 +132,7 @@ def make_plan(
             counts.append(len(points))
             if confidence:
                 scored.append(np.array([scored_tokens(prompt, tokens, at, settings.read) for at in points]))
-        remarks += remarks_on(portion)
+        remarks.update(remarks_on(portion))
         ids.append(np.concatenate([ids[0], *(located.tokens.ids for located in portion)]))
         rows = range(n_rows, n_rows + len(examples["label"]))
         example_parts.append(tables.conform({**examples, **owner, "row": rows}, tables.EXAMPLES, len(rows)))
@@ -149,20 +149,13 @@ def make_plan(
         starts,
         ends,
         bad,
-        counted(remarks),
+        sorted(remarks),
         np.concatenate(scored) if confidence else None,
     )
 
 
-def remarks_on(chains: Iterable[Located]) -> list[tuple[str, str]]:
-    """Each remark, with its chain's origin."""
-    return [(remark, c.chain.origin) for c in chains for remark in dict.fromkeys(c.prompt.remarks)]
-
-
-def counted(remarks: Sequence[tuple[str, str]]) -> list[str]:
-    """One warning for each distinct remark."""
-    first, counts = dict(reversed(remarks)), Counter(remark for remark, _ in remarks)
-    return [f"In {n} chain(s), first at {first[remark]}, {remark}." for remark, n in counts.items()]
+def remarks_on(chains: Iterable[Located]) -> list[str]:
+    return sorted({f"In some chains, {remark}." for chain in chains for remark in chain.prompt.remarks})
 
 
 def portions(items: Iterable[T], size_of: Callable[[T], int], limit: int) -> Iterator[list[T]]:

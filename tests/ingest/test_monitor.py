@@ -89,8 +89,12 @@ def test_scoring_chains_runs_only_the_blocks_needed_and_marks_steps(live, tmp_pa
             monitor.score(data)
     with pytest.raises(InputError, match="means nothing on"):
         ingest.Monitor("steps", store=store, model=save_model(tmp_path / "other", seed=1))
-    with pytest.raises(InputError, match="Leave model out"):
-        ingest.Monitor("steps", store=store, model=monitor.model, tokenizer=monitor.tokenizer)
+    weights, tokenizer = load(live[1])
+    loaded = ingest.Monitor("steps", store=store, model=weights, tokenizer=tokenizer)
+    assert loaded.model is weights
+    assert loaded.score(text).chains[0].score == pytest.approx(scored.chains[0].score, abs=1e-3)
+    with pytest.raises(InputError, match="dtype"):
+        ingest.Monitor("steps", store=store, model=weights.bfloat16(), tokenizer=tokenizer)
 
 
 @torch.no_grad()

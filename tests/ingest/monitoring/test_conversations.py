@@ -61,6 +61,8 @@ def test_a_probe_of_token_ids_reads_each_one_that_it_is_given(store, tmp_path):
     expected = analyses.apply_probe(tmp_path, "p", test="d").scores
     for data in (rows, [row["input_ids"] for row in rows]):
         assert by_chain(monitor.score(data).table) == pytest.approx(by_chain(expected), abs=1e-3)
+    as_ids = monitor.score(monitor.tokenizer("Lodz").input_ids)
+    assert monitor.score("Lodz ").chains[0].score == pytest.approx(as_ids.chains[0].score)
     *_, last = response = monitor.generate("Lodz", max_new_tokens=4)
     assert monitor.score(response.input_ids).chains[0]["score"] == pytest.approx(last.score, abs=1e-3)
 

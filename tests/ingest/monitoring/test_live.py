@@ -46,7 +46,7 @@ def passes_of(model):
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_event_has_the_formulas_score_of_the_text_so_far(kind):
     monitor = monitor_of(kind, kind="statements")
-    next(monitor.generate(PROMPT))  # the decoder checks itself first
+    list(monitor.generate(PROMPT, max_new_tokens=1))  # the decoder checks itself first
     counts, hook = passes_of(monitor.model)
     with hook:
         response = monitor.generate(PROMPT, max_new_tokens=45 if kind == "rolling" else 8)
@@ -246,8 +246,11 @@ def test_sampling_is_seeded_the_context_ends_it_and_the_model_is_free_between_to
     for event, expected in zip(monitor.generate(PROMPT, temperature=1, seed=1), one, strict=False):
         assert event == expected and not torch.is_inference_mode_enabled()
         monitor.score("Lodz")
+    paused = monitor.generate(PROMPT, max_new_tokens=5, temperature=1, seed=1)
+    assert next(paused) == one[0]
     response = monitor.generate("?" * 508)
     assert len(list(response)) == 3 and len(response.input_ids) == 512
+    assert paused.events == one[:1] and list(paused) == one[1:]
 
 
 def test_what_cannot_be_followed_is_refused():
@@ -302,7 +305,7 @@ def dictated(monitor, reply):
     def force(_module, _args, logits):
         logits[..., next(wanted)] = 1e9
 
-    next(monitor.generate("?"))  # the decoder checks itself first
+    list(monitor.generate("?", max_new_tokens=1))  # the decoder checks itself first
     return monitor.model.lm_head.register_forward_hook(force)
 
 
@@ -334,6 +337,8 @@ def test_the_tokens_of_a_stop_string_are_never_scored(read, reply, kept):
     offline = [score_of(monitor, output, prompt_tokens=first), score_of(monitor, "Sums?\n" + reply)]
     assert [events[-1].score, *watch.scores, *offline] == close([expected] * 4)
     assert (response.input_ids, watch.chains[0].text) == (ids, kept)
+    told = any("stop string" in note for note in monitor.score("Sums?\n" + reply).warnings)
+    assert told == (reply != kept)
 
 
 @pytest.mark.parametrize(("trained", "prompt"), TRAININGS)
