@@ -427,6 +427,9 @@ class ScoreOptions(MonitorOptions, _ColumnOptions):
     )
     text: str | None = Field(None, description="In a file, the column with the text. Default: by name.")
     steps: str | None = Field(None, description="In a file, the column with the steps. Default: by name.")
+    context: Columns = Field(
+        None, description="For a probe of responses, the columns with a passage, or none. Default: by name."
+    )
 
 
 class CheckOptions(Options):

@@ -45,7 +45,7 @@ def read_input(data: Any, asked: ScoreOptions, reading: Reading) -> Input:
     general = {*MonitorOptions.model_fields, "prompt_tokens", "encoding" if is_text_file else ""}
     of_table = asked.model_dump(exclude=general, exclude_none=True)
     if not (is_list or is_text_file or (isinstance(data, str) and not path)):
-        return _from_table(data, ReadOptions(**of_table, drop=asked.drop), reading)
+        return _from_table(data, of_table | {"drop": asked.drop}, reading)
     if any(of_table.values()):
         flags = " and ".join(f"--{name}" for name in of_table)
         raise InputError(
@@ -162,14 +162,16 @@ def _as_ids(data: Any) -> list[list[int]]:
     return rows if is_ids else []
 
 
-def _from_table(data: Any, options: ReadOptions, reading: Reading) -> Input:
+def _from_table(data: Any, asked: dict[str, Any], reading: Reading) -> Input:
+    context = asked.pop("context", None) if reading.kind == "responses" else None
+    options = ReadOptions.of(asked)
     if not options.text and (rows := _conversations(data)):
         return _from_rows(rows, options)
     if batch := _as_ids(data):
         chains = [Chain(str(n), str(n), input_ids=ids, origin=f"chain {n}") for n, ids in enumerate(batch, 1)]
         return Input("ids", chains, [], [])
     if reading.kind == "responses":
-        return _responses(data, options, reading.settings.template)
+        return _responses(data, options, context, reading.settings.template)
     # Labels are not needed, and a file's may be the classes or numbers that the probe predicts.
     label = None if reading.probe.task == "binary" else "none"
     templated = options.model_copy(update={"template": reading.settings.template, "label": label})
@@ -184,7 +186,7 @@ def _from_rows(rows: list[dict[str, Any]], options: ReadOptions) -> Input:
     return Input.of(registry.read(rows, in_memory, labels_required=False))
 
 
-def _responses(data: Any, asked: ReadOptions, template: str | None) -> Input:
+def _responses(data: Any, asked: ReadOptions, context: Any, template: str | None) -> Input:
     """A file of questions and responses, for a probe of what `ingest generate` stored."""
     if asked.steps or asked.pair or asked.spans:
         raise InputError(
@@ -194,5 +196,5 @@ def _responses(data: Any, asked: ReadOptions, template: str | None) -> Input:
         include={"choices", "system", "tools", "encoding", "columns", "choice_by", "ignore"}
     )
     options = GenerateOptions(question=asked.text, response=asked.completion or "response", **given)
-    options = options.model_copy(update={"template": template})
+    options = options.model_copy(update={"template": template, "context": context})
     return Input.of(read_questions(data, options, needs_references=False))

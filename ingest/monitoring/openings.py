@@ -17,7 +17,7 @@ from ingest.monitoring.shaping import question_of, with_preamble
 from ingest.prompts.chats.conversation import conversation
 from ingest.prompts.chats.recovery import Separators
 from ingest.prompts.chats.template import ChatTemplate
-from ingest.prompts.margins import parted
+from ingest.prompts.margins import evened, parted
 from ingest.prompts.plan import check_tokens
 from ingest.prompts.rendering import render
 from ingest.prompts.responses import ResponseText, open_ended, question_prompt
@@ -108,7 +108,9 @@ def _opening(chain: Chain, reading: Reading, template: ChatTemplate) -> Opening:
     before, unit = reading.around_text()[0], _unit(reading)
     text = with_preamble(parted(chain.text)[1], settings.preamble)
     if kind == "responses":
-        prompt = question_prompt(replace(chain, text=text), settings, template)
+        prompt = question_prompt(
+            chain if chain.messages else evened(chain, settings.margins), settings, template
+        )
     elif settings.chat and not reading.has_question:
         prompt = render(chain, settings, template)
     elif settings.chat:

@@ -9,15 +9,21 @@ from ingest.layouts.chains import Chain, Span
 from ingest.layouts.messages import usual_role
 from ingest.layouts.responses import Question, Response
 from ingest.monitoring.reading import STEP_KINDS, Reading
-from ingest.prompts.margins import parted
+from ingest.prompts.margins import evened, parted
 from ingest.prompts.settings import Unreadable
 
 _LINE = re.compile(r"\S(.*\S)?")
+_NOT_PLAIN = (
+    "it is a conversation, and the probe was fitted on plain text. Give the text alone, or fit a probe on data that "
+    "was ingested with --chat"
+)
 
 
 def as_trained(chain: Chain, layout: str, reading: Reading) -> Chain:
     """`layout` is the kind of its source, or `text` for a plain text."""
     kind = reading.kind
+    if chain.messages and not reading.settings.chat:
+        raise Unreadable(_NOT_PLAIN)
     if isinstance(chain, Question):
         return replace(chain, positions=reading.positions)
     if chain.messages:
@@ -44,6 +50,8 @@ def as_trained(chain: Chain, layout: str, reading: Reading) -> Chain:
 
 def question_of(chain: Chain, reading: Reading) -> tuple[Chain, str]:
     """A conversation without its last reply, and that reply. The rest is a text if the probe's questions were."""
+    if not reading.settings.chat:
+        raise Unreadable(_NOT_PLAIN)
     messages, reply = list(chain.messages or ()), ""
     if len(messages) > 1 and usual_role(messages[-1]["role"]) == "assistant":
         last = messages.pop()
@@ -57,9 +65,10 @@ def question_of(chain: Chain, reading: Reading) -> tuple[Chain, str]:
     system = messages.pop(0)["content"] if usual_role(messages[0]["role"]) == "system" else chain.system
     if [usual_role(message["role"]) for message in messages] != ["user"]:
         raise Unreadable("the probe was fitted on one user's turn in each text. Give it no earlier turns")
-    text, (before, after) = messages[0]["content"], reading.around_text()
-    if text.startswith(before.lstrip()) and text.endswith(after.rstrip()):
-        text = text.removeprefix(before.lstrip()).removesuffix(after.rstrip())
+    text = messages[0]["content"].removesuffix(reading.settings.instruction or "")
+    before, after = reading.around_text()
+    if text.startswith(before.lstrip()) and text.rstrip().endswith(after.rstrip()):
+        text = text.removeprefix(before.lstrip()).rstrip().removesuffix(after.rstrip())
     return replace(chain, text=text, messages=None, system=system, spans=(), reply_start=None), reply
 
 
@@ -80,11 +89,6 @@ def with_preamble(text: str, preamble: str | None) -> str:
 
 
 def _takes_messages(reading: Reading) -> bool:
-    if not reading.settings.chat:
-        raise Unreadable(
-            "it is a conversation, and the probe was fitted on plain text. Give the text alone, or fit a probe on "
-            "data that was ingested with --chat"
-        )
     return reading.kind in ("chats", "completions", "responses") and not reading.settings.template
 
 
@@ -106,6 +110,7 @@ def _from_text(chain: Chain, reading: Reading) -> Chain:
 def _with_reply(question: Chain, reply: str, reading: Reading) -> Chain:
     kind, text = reading.kind, question.text
     if kind == "responses":
+        question = question if question.messages else evened(question, reading.settings.margins)
         given = {name: getattr(question, name) for name in ("text", "messages", "system", "tools", "origin")}
         return Question(
             question.id, question.group, **given, response=Response(reply), positions=reading.positions

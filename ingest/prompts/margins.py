@@ -11,18 +11,17 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
+from ingest.grading.answers import END_TOKEN
 from ingest.layouts.chains import Chain
 
 _BEFORE = re.compile(r"(\s|\ufeff|<s>|<bos>|<\|begin_of_text\|>)*")
-_END_TOKEN = re.compile(
-    r"(</s>|<eos>|<pad>|<end_of_turn>|<[|｜][^<>]{0,20}(end|eo[mst]|pad|return)[^<>]{0,20}[|｜]>)\Z"
-)
+_AFTER = re.compile(rf"({END_TOKEN.pattern}|<pad>|<\|\w*pad\w*\|>)\Z")
 
 
 def parted(text: str) -> tuple[str, str, str]:
     """What stands before the text itself, that text, and what follows it."""
     core = text.rstrip()
-    while token := _END_TOKEN.search(core, max(0, len(core) - 50)):
+    while token := _AFTER.search(core, max(0, len(core) - 50)):
         core = core[: token.start()].rstrip()
     start = _BEFORE.match(core).end()  # type: ignore[union-attr]
     return text[:start], core[start:], text[len(core) :]

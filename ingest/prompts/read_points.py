@@ -11,7 +11,7 @@ import numpy as np
 
 from ingest.grading.answers import reasoning_end
 from ingest.layouts.chains import Chain, Span
-from ingest.prompts.settings import Part, Prompt, Unreadable, trimmed
+from ingest.prompts.settings import Part, Prompt, ResponseStart, Unreadable, trimmed
 from ingest.prompts.tokens import Tokens
 
 
@@ -55,7 +55,7 @@ def find_read_points(prompt: Prompt, tokens: Tokens, rule: str, skip: int = 0) -
         Unreadable: If a span ends on no token.
     """
     if prompt.response:
-        places = _in_response(prompt, tokens, rule, skip)
+        places = _in_response(prompt.text, prompt.response, tokens, rule, skip)
     elif rule == "every":
         places = _every_token(prompt, tokens, skip)
     elif rule == "last":
@@ -102,20 +102,24 @@ def _every_token(prompt: Prompt, tokens: Tokens, skip: int) -> Iterator[_Place]:
     return (_token(tokens, index, spans[owners[index]]) for index in np.flatnonzero(is_read)[skip:].tolist())
 
 
-def _in_response(prompt: Prompt, tokens: Tokens, rule: str, skip: int) -> Iterator[_Place]:
-    first, positions = prompt.response.first_token, prompt.response.positions
-    last = len(tokens.ids) - 1
+def _in_response(
+    text: str, response: ResponseStart, tokens: Tokens, rule: str, skip: int
+) -> Iterator[_Place]:
+    (first, positions), last = response, len(tokens.ids) - 1
+    passed = max(0, skip - len(positions))  # at least this many of those skipped are in the middle
     places = [("prompt", first - 1)]
     if last >= first:
-        middle = range(first + 1, last) if rule == "every" else ()
+        middle = range(first + 1 + passed, last) if rule == "every" else ()
         places.append(("response_start", first))
         start = int(tokens.starts[first])
-        if end := reasoning_end(prompt.text[start:]):
+        if end := reasoning_end(text[start:]):
             places.append(("reasoning_end", int(tokens.over(start, start + end)[-1])))
         places += [*(("response_middle", at) for at in middle), ("response", last)]
         places.sort(key=lambda place: place[1])
     wanted = [place for place in places if place[0] in positions]
-    return (_token(tokens, index, Span(0, 0, position=position)) for position, index in wanted[skip:])
+    return (
+        _token(tokens, index, Span(0, 0, position=position)) for position, index in wanted[skip - passed :]
+    )
 
 
 def _runs(prompt: Prompt, rule: str) -> Iterator[tuple[int, int, Span]]:

@@ -87,7 +87,9 @@ class Prompt:
     is_chat: bool = False
     parts: Sequence[Part] = ()  # in order
     label_from: int = 0  # the chain's label judges nothing that ends before this character
-    remarks: Sequence[str] = ()  # what the user should know, each as the end of a sentence "In some chains, …"
+    remarks: Sequence[
+        str
+    ] = ()  # what the user should know, each as the end of a sentence "In some chains, …"
     response: ResponseStart | None = None  # if it is a question and its response
 
     def part_at(self, end: int) -> Part | None:
@@ -136,7 +138,7 @@ def prompt_settings(source: Source, options: RunOptions) -> PromptSettings:
         kind=source.kind,
         read=read,
         template=template,
-        margins=usual_margins(source.chains) if is_run else None,
+        margins=usual_margins(source.chains),
         chat=options.chat or is_chat,
         chat_args=options.chat_args,
         roles=options.roles,

@@ -1,7 +1,7 @@
 """New text is read as the probe's training rows were, or refused."""
 
 import pytest
-from monitor_tools import CHAT, chat_ids, monitor_of
+from monitor_tools import CHAT, chat_ids, dictate, monitor_of
 from tiny_models import load, plain_pass, save_model
 
 import analyses
@@ -122,3 +122,36 @@ def test_an_ingest_refuses_a_column_that_no_state_would_see(tmp_path, model):
     ):
         with pytest.raises(InputError, match=cause):
             ingest.run(rows, name="d", store=tmp_path, model=model, dry_run=True, **options)
+
+
+@pytest.mark.parametrize("template", [None, "Q: {text}\nA:"])
+def test_a_probe_of_responses_is_asked_and_read_as_in_training(tmp_path, model, template):
+    reply = "<think>\n1 + 1\n</think>\nSo \\boxed{2}"
+    rows = [{"question": f"{n} + 1?", "answer": str(2 + n % 2), "output": reply} for n in range(40)]
+    ingest.generate(
+        rows, name="d", store=tmp_path, model=model, response="output", template=template, chat=True
+    )
+    store = featurestore.open(tmp_path)
+    for position in ("reasoning_end", "response"):
+        probe = analyses.fit_probe(store, position, train=f"d:{position}", layer=2, bootstrap=0, fpr=0.3)
+        stored = pytest.approx(probe.score(store.select(f"d:{position}").array(layer=2))[0], abs=1e-3)
+        monitor = ingest.Monitor(probe)
+        for form in (f"0 + 1? \n{reply} </s>", turns("0 + 1?", reply + "\n")):
+            assert scores(monitor, form) == [stored]
+        with monitor.watch("0 + 1?") as watch:
+            output = dictate(monitor, watch.inputs, [reply])
+        assert [*watch.scores, *scores(monitor, output)] == [stored] * 2
+
+
+def test_an_instruction_follows_the_question_once():
+    trained = {"kind": "responses", "read": "span", "chat": True, "instruction": "\n\nAnswer yes or no."}
+    for template, asked in ((None, "Sums?"), ("Q: {text} ", "Q: Sums?")):
+        monitor = monitor_of("rows", **trained, template=template)
+        expected = chat_ids(monitor.tokenizer, turns(asked + trained["instruction"]))
+        for prompt in ("Sums? ", turns("Sums?")):
+            assert monitor.watch(prompt).inputs["input_ids"].tolist() == [expected]
+        assert scores(monitor, [*expected, 50]) == pytest.approx(
+            scores(monitor, "Sums?\n" + monitor.tokenizer.decode(50))
+        )
+        with pytest.raises(InputError, match="template"):
+            monitor.score([*chat_ids(monitor.tokenizer, turns(asked)), 50])
