@@ -35,7 +35,7 @@ def monitor_of(probe="attention", architecture="llama", tokenizer=None, fields=N
         "layer": LAYER,
         "site": "residual",
         "prompt": {"template": None, "chat_args": None, "preamble": None, **usual, **prompt},
-        "training": {**like.training, "has_line_breaks": True, "token_kinds": {}},
+        "training": {**like.training, "has_line_breaks": True, "token_kinds": {}, "n_held_out": 100},
         "metrics": {"auc": {"value": 0.9, "ci_low": 0.8}},
         "threshold": 0.0,
         "live_threshold": 1e9,

@@ -75,6 +75,7 @@ def lensed(tmp_path_factory):
     return featurestore.open(folder / "store"), model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("test", ["arithmetic", "capitals"])
 def test_the_probe_on_tokens(lensed, test):
     store, model = lensed

@@ -6,7 +6,6 @@ import numpy as np
 import pyarrow.compute as pc
 import pytest
 import torch
-from support import shell
 from tiny_models import load, save_model
 
 import analyses
@@ -23,22 +22,35 @@ def live(tmp_path_factory):
     model = save_model(folder / "model")
     ingest.run("cot_chains", store=folder / "store", model=model, n=30)
     store = featurestore.open(folder / "store")
-    analyses.fit_probe(store, "steps", train="intermediate", layer=2, fpr=0.3)
+    analyses.fit_probe(store, "steps", train="intermediate", layer=2, fpr=0.3, bootstrap=0)
     return store, model
 
 
-@pytest.mark.parametrize("settings", [{}, {"chat": True}, {"read": "mean", "site": "mlp"}])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        *(
+            pytest.param(more, marks=pytest.mark.slow)
+            for more in ({"chat": True}, {"read": "mean", "site": "mlp"})
+        ),
+    ],
+)
 @pytest.mark.parametrize("dataset", ["capitals", "steps"])
 def test_scores_equal_those_of_the_same_text_ingested(live, tmp_path, dataset, settings):
     data = [
-        {"question": f"Task {i}", "steps": [f"{i} + 1", f"So {i}."], "mistake_index": [1, None][i % 2]}
+        {
+            "question": f"Task {i}",
+            "steps": [f"{i} + 1", f"So {i}."],
+            "mistake_index": [i % 4 // 2, None][i % 2],
+        }
         for i in range(20)
     ]
     ingest.run(
         data if dataset == "steps" else dataset, name="d", store=tmp_path, model=live[1], n=20, **settings
     )
     store = featurestore.open(tmp_path)
-    analyses.fit_probe(store, "p", train="d", layer=2)
+    analyses.fit_probe(store, "p", train="d", layer=2, bootstrap=0)
     expected = analyses.apply_probe(store, "p", test="d").scores["score"].to_numpy()
     monitor = ingest.Monitor("p", store=store)
     texts = store.sql("SELECT text FROM chains")["text"].to_pylist()
@@ -73,7 +85,7 @@ def test_scoring_chains_runs_only_the_blocks_needed_and_marks_steps(live, tmp_pa
     assert "such as '.'" in monitor.score_text("83 + 2 = 93.").warnings[-1]
 
     (tmp_path / "trace.txt").write_text(text)
-    done = shell(
+    done = command(
         "featurestore",
         "score",
         "--probe",
@@ -135,11 +147,11 @@ def test_steering_against_a_plain_hook(live):
     dose = curve.doses[2]
     assert (dose.effect, dose.random_high) == pytest.approx((at_three["probe"], at_three.drop("probe").max()))
     assert dose.ci_low < dose.effect < dose.ci_high
-    assert "projected out" in shell("featurestore", "steering", "steps", "--store", store.location).stdout
+    assert "projected out" in command("featurestore", "steering", "steps", "--store", store.location).stdout
     assert "Strength" in curve.plot().to_json()
 
     with pytest.raises(ConflictError, match="--replace"):
         ingest.steer(store=store, probe="steps", n=3)
-    analyses.fit_probe(store, "top", train="final", layer=3)
+    analyses.fit_probe(store, "top", train="final", layer=3, bootstrap=0)
     with pytest.raises(InputError, match="model's last"):
         ingest.steer(store=store, probe="top")

@@ -33,7 +33,7 @@ def store(tmp_path_factory):
     folder = tmp_path_factory.mktemp("conversations")
     model = save_model(folder / "model")
     ingest.run(ROWS, name="d", store=folder / "store", model=model, read="every", roles="user,assistant")
-    analyses.fit_probe(folder / "store", "p", train="d", layer=LAYER, pool="mean")
+    analyses.fit_probe(folder / "store", "p", train="d", layer=LAYER, pool="mean", bootstrap=0)
     return featurestore.open(folder / "store")
 
 
@@ -41,23 +41,26 @@ def store(tmp_path_factory):
     "options",
     [
         {"pool": "max", "train_where": "role = 'user'"},
-        {"aggregate": "mean", "train_where": "from_end <= 4"},
-        {"probe": "attention"},
+        pytest.param({"aggregate": "mean", "train_where": "from_end <= 4"}, marks=pytest.mark.slow),
+        pytest.param({"probe": "attention"}, marks=pytest.mark.slow),
     ],
 )
 def test_scores_equal_those_of_the_stored_conversations(store, options):
-    probe = analyses.fit_probe(store, "own", train="d", layer=LAYER, replace=True, **options)
+    probe = analyses.fit_probe(store, "own", train="d", layer=LAYER, replace=True, bootstrap=0, **options)
     expected = analyses.apply_probe(store, "own", test="d").scores
     monitor = ingest.Monitor(probe)
     for data in (ROWS, [chat_ids(monitor.tokenizer, row["messages"]) for row in ROWS]):
         assert by_chain(monitor.score(data).table) == pytest.approx(by_chain(expected), abs=1e-3)
 
 
+@pytest.mark.slow
 def test_a_probe_of_token_ids_reads_each_one_that_it_is_given(store, tmp_path):
     rows = [{"input_ids": [0, 40 + n, 60 + n % 2, 1], "label": n % 2} for n in range(20)]
     for _ in range(2):  # a repeat changes nothing
         ingest.run(rows, name="d", store=tmp_path, model=store.probes["p"].source["model"], read="every")
-    monitor = ingest.Monitor(analyses.fit_probe(tmp_path, "p", train="d", layer=LAYER, pool="mean"))
+    monitor = ingest.Monitor(
+        analyses.fit_probe(tmp_path, "p", train="d", layer=LAYER, pool="mean", bootstrap=0)
+    )
     expected = analyses.apply_probe(tmp_path, "p", test="d").scores
     for data in (rows, [row["input_ids"] for row in rows]):
         assert by_chain(monitor.score(data).table) == pytest.approx(by_chain(expected), abs=1e-3)

@@ -6,11 +6,8 @@ import torch
 from chain_formulas import KINDS, plain_score
 from chat_tools import tokenizer_with
 from monitor_tools import CHAT, LAYER, batch, chat_ids, dictate, monitor_of
-from tiny_models import plain_pass, save_model
+from tiny_models import plain_pass
 
-import analyses
-import featurestore
-import ingest
 from featurestore import FeatureStoreWarning, InputError
 
 pytestmark = pytest.mark.filterwarnings("ignore::featurestore.FeatureStoreWarning")
@@ -360,23 +357,3 @@ def test_it_tells_of_a_chain_that_is_too_long_or_flagged_only_once_finished():
         assert not any(event.flagged for event in response)
     assert "As a finished text it is flagged" in response.verdict()
     assert monitor.score(CHAT).warnings == response.warnings != monitor.score("a").warnings
-
-
-@pytest.mark.filterwarnings("ignore::featurestore.FeatureStoreWarning")
-def test_a_response_ends_at_the_stop_string_of_the_training_data(tmp_path):
-    questions = [{"question": f"What is {n} + 7?", "answer": "7" * (1 + n % 2)} for n in range(24)]
-    options = {"store": tmp_path / "store", "model": save_model(tmp_path / "model"), "max_new_tokens": 8}
-    options["grade"] = lambda _, references: references[0] == "7"
-
-    def monitor(name, **more):
-        ingest.generate(questions, name=name, **options, **more)
-        probe = analyses.fit_probe(options["store"], name, train=f"{name}:response", layer=2, bootstrap=0)
-        return ingest.Monitor(probe)
-
-    free = list(monitor("free").generate(questions[0]["question"], max_new_tokens=8))
-    at = next(at for at in range(2, 8) if free[at].token not in "".join(event.token for event in free[:at]))
-    ending = monitor("ended", stop=free[at].token)
-    events = list(ending.generate(questions[0]["question"], max_new_tokens=8))
-    assert [event.token_id for event in events] == [event.token_id for event in free[:at]]
-    stored = featurestore.open(options["store"]).select("ended:response").array(layer=2)[:1]
-    assert events[-1].score == pytest.approx(ending.probe.score(stored)[0], abs=1e-3)

@@ -124,12 +124,21 @@ def test_an_ingest_refuses_a_column_that_no_state_would_see(tmp_path, model):
             ingest.run(rows, name="d", store=tmp_path, model=model, dry_run=True, **options)
 
 
-@pytest.mark.parametrize("template", [None, "Q: {text}\nA:"])
+@pytest.mark.parametrize("template", [pytest.param(None, marks=pytest.mark.slow), "Q: {text}\nA:"])
 def test_a_probe_of_responses_is_asked_and_read_as_in_training(tmp_path, model, template):
     reply = "<think>\n1 + 1\n</think>\nSo \\boxed{2}"
-    rows = [{"question": f"{n} + 1?", "answer": str(2 + n % 2), "output": reply} for n in range(40)]
+    rows = [
+        {"question": f"{n} + 1?", "answer": str(2 + n % 2), "output": reply + "\nQ: Next?"} for n in range(40)
+    ]
     ingest.generate(
-        rows, name="d", store=tmp_path, model=model, response="output", template=template, chat=True
+        rows,
+        name="d",
+        store=tmp_path,
+        model=model,
+        response="output",
+        stop="\nQ:",
+        template=template,
+        chat=True,
     )
     store = featurestore.open(tmp_path)
     for position in ("reasoning_end", "response"):
@@ -139,7 +148,7 @@ def test_a_probe_of_responses_is_asked_and_read_as_in_training(tmp_path, model, 
         for form in (f"0 + 1? \n{reply} </s>", turns("0 + 1?", reply + "\n")):
             assert scores(monitor, form) == [stored]
         with monitor.watch("0 + 1?") as watch:
-            output = dictate(monitor, watch.inputs, [reply])
+            output = dictate(monitor, watch.inputs, [reply + "\nQ: Next?"])
         assert [*watch.scores, *scores(monitor, output)] == [stored] * 2
 
 

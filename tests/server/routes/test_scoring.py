@@ -26,7 +26,7 @@ def store(tmp_path_factory):
     folder = tmp_path_factory.mktemp("monitored")
     ingest.run("cot_chains", store=folder / "store", model=save_model(folder / "model"), n=30, device="cpu")
     store = featurestore.open(folder / "store")
-    analyses.fit_probe(store, "errors", train="intermediate", layer=2)
+    analyses.fit_probe(store, "errors", train="intermediate", layer=2, bootstrap=0)
     return store
 
 
