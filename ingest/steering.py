@@ -95,8 +95,10 @@ def steer(*, store: StoreLike = None, model: Any = None, tokenizer: Any = None, 
 
 
 def _rows(snapshot: Snapshot, probe: SavedProbe, asked: SteerOptions) -> LocalSelection:
-    trained = {} if asked.test else probe.training["query"]
-    conditions = [f"({sql}\n)" for sql in (trained.get("train_where"), asked.test_where) if sql]
+    trained = probe.training["query"]
+    conditions = [
+        f"({sql}\n)" for sql in (None if asked.test else trained["train_where"], asked.test_where) if sql
+    ]
     selection = select(
         snapshot,
         asked.test or trained["train"],

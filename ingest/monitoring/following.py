@@ -179,9 +179,7 @@ class Follower:
                 self.highest = max(scores if self.highest is None else [self.highest, *scores])
             self.score = self._settled_score
             if kept := self._kept(points[len(settled) :]):
-                trial = copy.copy(self._running)
-                trial.aggregate = copy.deepcopy(trial.aggregate)
-                self.score = float(trial.push(self._rows(kept))[-1])
+                self.score = float(copy.copy(self._running).push(self._rows(kept))[-1])
 
 
 def require_threshold(reading: Reading) -> None:

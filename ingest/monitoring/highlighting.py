@@ -25,10 +25,14 @@ class _Marks:
         self._chain, self._threshold = chain, threshold
         self._reach = max((abs(read.score - threshold) for read in chain.reads), default=0) or 1  # type: ignore[operator]
         self._marks: list[ScoredRead | bool] = [False] * len(chain.prompt)
+        for passage in chain.passages:
+            self._mark(passage, passage.scored)
         # Of several tokens that spell one character, the one with the highest score is shown.
-        reads = sorted(chain.reads, key=lambda read: (-read.char_end, read.score))
-        for item, mark in [*((p, p.scored) for p in chain.passages), *((read, read) for read in reads)]:
-            self._marks[item.char_start : item.char_end] = [mark] * (item.char_end - item.char_start)
+        for read in sorted(chain.reads, key=lambda read: (-read.char_end, read.score)):
+            self._mark(read, read)
+
+    def _mark(self, place: Passage | ScoredRead, mark: ScoredRead | bool) -> None:
+        self._marks[place.char_start : place.char_end] = [mark] * (place.char_end - place.char_start)
 
     def runs(self, start: int, end: int) -> Iterator[tuple[str, ScoredRead | bool]]:
         for mark, places in groupby(range(start, end), self._marks.__getitem__):

@@ -148,8 +148,9 @@ def _json_conversations(text: str) -> list[dict[str, Any]]:
                 f"This looks like a conversation in JSON, but is not valid JSON ({error}). Write it as "
                 '[{"role": "user", "content": "…"}].'
             ) from None
-    is_rows = isinstance(value, list) and all(isinstance(item, dict) for item in value)
-    return _conversations(value) or (value if is_rows and all(map(_conversations, value)) else [])
+    rows = value if isinstance(value, list) else []
+    is_rows = all(isinstance(row, dict) and _conversations(row) for row in rows)
+    return _conversations(value) or (rows if is_rows else [])
 
 
 def _as_ids(data: Any) -> list[list[int]]:

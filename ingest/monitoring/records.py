@@ -88,16 +88,17 @@ def scored_chain(located: Located, states: Any, reading: Reading) -> ScoredChain
         flagged = None if reading.changes else False
         return ScoredChain(chain.id, prompt.text, None, None, flagged, None, passages, [])
     weights = so_far = [None] * len(points)
+    is_weighted = probe.task == "binary" and probe.scores_chains
     if probe.task == "binary":
         trace = probe.trace(states)
         scores, so_far = np.append(trace.token_scores, trace.score), trace.so_far.tolist()
-        weights = trace.weights.tolist() if probe.scores_chains else weights
+        weights = trace.weights.tolist() if is_weighted else weights
     else:  # unless the probe pools, a chain has the scores of its last read point
         scores = np.vstack(
             [probe.scorer.rows(probe.scorer.checked(states)), probe.running().push(states)[-1]]
         )
     *verdicts, whole = _verdicts(scores, reading)
-    shared = {"probability": None, "flagged": whole["flagged"]} if weights[0] is not None else {}
+    shared: dict[str, Any] = {"probability": None, "flagged": whole["flagged"]} if is_weighted else {}
     reads = [
         ScoredRead(
             point.step,

@@ -60,8 +60,10 @@ def find_read_points(prompt: Prompt, tokens: Tokens, rule: str, skip: int = 0) -
         places = _every_token(prompt, tokens, skip)
     elif rule == "last":
         # A trailing space has an empty range in some tokenizers, but unlike an added token not at 0.
-        last = np.flatnonzero(tokens.ends > 0)[-1:] if prompt.is_chat or prompt.text.strip() else []
-        places = (_token(tokens, int(index), Span(0, 0, position="last")) for index in last[skip:])
+        last: list[int] = (
+            np.flatnonzero(tokens.ends > 0)[-1:].tolist() if prompt.is_chat or prompt.text.strip() else []
+        )
+        places = (_token(tokens, index, Span(0, 0, position="last")) for index in last[skip:])
     else:
         places = (_at_end(prompt, tokens, rule, *run) for run in list(_runs(prompt, rule))[skip:])
     points = []

@@ -99,6 +99,7 @@ def test_the_probe_on_tokens(lensed, test):
     assert result.scores["score"].to_numpy() == pytest.approx(expected, abs=1e-3 * expected.std())
 
 
+@pytest.mark.slow
 def test_a_repeat_does_nothing_and_wrong_inputs_are_refused(lensed, tmp_path):
     store, model = lensed
     assert ingest.lens("capitals", store=store) == {"capitals": "unchanged"}

@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow.compute as pc
 import pytest
 import torch
+from store_tools import command
 from tiny_models import load, save_model
 
 import analyses
