@@ -23,7 +23,7 @@ from tiny_models import (
 import analyses
 import featurestore
 import ingest
-from featurestore import ConflictError, FeatureStoreWarning, InputError
+from featurestore import ConflictError, InputError
 from ingest.prompts.responses import ResponseText
 from ingest.prompts.tokens import tokens_hash
 from ingest.workers import responding, tasks
@@ -116,7 +116,7 @@ def test_a_real_model_is_graded(tmp_path):
     data = [{"question": "What is the capital of Italy?", "answer": answer} for answer in ("rome", "Milan")]
     template = "Q: What is the capital of France?\nA: Paris\nQ: {text}\nA:"
     result = generate(tmp_path, SMOL, data, template=template, stop="\\n", device="cpu")
-    assert result.responses == {"right": 1, "wrong": 1, "cut_off": 0, "empty": 0, "ungradable": 0}
+    assert result.responses == {"right": 1, "wrong": 1, "cut_off": 0, "empty": 0, "undecided": 0, "no_reference": 0}
     rows = rows_of(tmp_path, "d")
     assert [row["label"] for row in rows] == [0, 0, 0, 1, 1, 1]
     assert {(row["response_text"], row["group_id"]) for row in rows} == {(" Rome", rows[0]["group_id"])}
@@ -151,6 +151,7 @@ def test_samples_depend_on_the_seed_alone(tiny, tmp_path, monkeypatch):
     assert len(set(responses(tmp_path / "a"))) > 20
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(responding, "_SAVED_EVERY_SECONDS", 0)
         interrupt(patch, responding.Checkpoints, "put", after=7)
         generate(tmp_path / "d", tiny, batch_tokens=1, **SAMPLED)
     store = featurestore.open(tmp_path / "d")
@@ -202,7 +203,8 @@ def test_a_repeat_keeps_a_judges_labels(tiny, tmp_path, grade):
 
 def test_the_context_bounds_questions_and_responses(tmp_path):
     model, tokenizer = make_model("gpt2", context=12), make_tokenizer()
-    data = [{"question": "It is" + " not" * n, "answer": "no"} for n in (6, 30)]
+    tokenizer.chat_template = None
+    data = [{"question": "It is" + " not" * n, "answer": "Lodz"} for n in (6, 30)]
     with pytest.raises(InputError, match=r"row 2: .* no room for a response"):
         generate(tmp_path, model, data, tokenizer=tokenizer)
     result = generate(tmp_path, model, data, tokenizer=tokenizer, skip_bad=True)
@@ -221,22 +223,21 @@ GIVEN = [
 
 
 @pytest.mark.parametrize(
-    ("grade", "labels", "ungradable"),
+    ("grade", "labels", "last_notes"),
     [
-        ("contains", [0, 1, 0, None, 1, None], 1),
-        ("exact", [1, 1, 1, None, 1, None], 1),
-        ("number", [0, 1, None, None, None, None], 2),
-        ("none", [None] * 6, 0),
+        ("contains", [0, 1, None, None, 1, None], [None, "no_reference"]),
+        ("exact", [1, 1, None, None, 1, None], [None, "no_reference"]),
+        ("auto", [0, 1, None, None, None, None], ["undecided", "no_reference"]),
+        ("none", [None] * 6, [None, None]),
     ],
 )
-def test_responses_made_elsewhere(tiny, tmp_path, grade, labels, ungradable):
-    with pytest.warns(FeatureStoreWarning) as caught:
-        result = generate(tmp_path, tiny, GIVEN, response="output", grade=grade, stop="\n")
-    said = " ".join(str(warning.message) for warning in caught)
-    assert (
-        "1 of 6 responses were cut off" in said and "'9 or'" in said and "1 of 6 responses are empty" in said
-    )
-    assert (result.generated, result.responses["ungradable"]) == (0, ungradable)
+def test_responses_made_elsewhere(tiny, tmp_path, capsys, grade, labels, last_notes):
+    result = generate(tmp_path, tiny, GIVEN, response="output", grade=grade, stop="\n", chat=False)
+    said = capsys.readouterr().err
+    assert "1 cut off, 1 empty" in said and "'9 or'" in said
+    assert (result.generated, result.responses["wrong"]) == (0, labels.count(1))
+    notes = [row["grade_note"] for row in rows_of(tmp_path, "d") if row["position"] == "prompt"]
+    assert notes == [None, None, "cut_off", "empty", *last_notes]
     rows = rows_of(tmp_path, "d")
     assert [row["label"] for row in rows if row["position"] == "prompt"] == labels
     model, tokenizer = load(tiny)
@@ -257,7 +258,7 @@ def test_choices_chats_and_token_ids(tiny, tmp_path):
         {
             "messages": turns,
             "choices": ["Peru", "Poland"],
-            "answer": 1,
+            "answer": "Poland",
             "ids": [[*spelt, 1, 9], tokenizer("A").input_ids],
         }
     ]
@@ -268,7 +269,7 @@ def test_choices_chats_and_token_ids(tiny, tmp_path):
 
 
 def test_a_probe_of_responses_scores_and_steers(tiny, tmp_path):
-    data = [{**row, "response": ("yes", "It is not")[at % 3 > 0]} for at, row in enumerate(QUESTIONS * 2)]
+    data = [{**row, "response": ("yes", "It is not, no")[at % 3 > 0]} for at, row in enumerate(QUESTIONS * 2)]
     generate(tmp_path, tiny, data, response="response", template=TEMPLATE)
     store = featurestore.open(tmp_path)
     probe = analyses.fit_probe(store, name="p", train="d:response", layer=1)
