@@ -50,7 +50,11 @@ def test_a_model_that_thinks_may_write_more():
     ("template", "written", "kept"),
     [
         ("Q: 1 + 1?\nA: 2\n\nQ: {text}\nA:", " 4\n\nQ: 3 + 3?", " 4"),
-        ("Task: add\nInput: 1 + 1\nOutput:\nStep: 2\nInput: {text}\nOutput:", "\nStep: 4\nTask: x\nInput: 5", "\nStep: 4\nTask: x"),
+        (
+            "Task: add\nInput: 1 + 1\nOutput:\nStep: 2\nInput: {text}\nOutput:",
+            "\nStep: 4\nTask: x\nInput: 5",
+            "\nStep: 4\nTask: x",
+        ),
         ("### Problem:\n{text}\n### Solution:", " So\n\n4\n\n### Problem:\n", " So\n\n4"),
         ("Rome -> Italy\n{text} ->", " Peru\nOslo", " Peru"),
         ("The capital of Italy is Rome.\nThe capital of {text} is", " Lima.\nThe capital of Chile", " Lima."),
@@ -72,13 +76,32 @@ def test_a_stop_string_does_not_fire_inside_reasoning(prompt, opening):
 
 
 def test_reasoning_is_read_at_its_end_and_is_not_graded(tiny, tmp_path):
-    outputs = ["<think>Paris?</think>Lodz.", "Lodz?</think> Paris<|im_end|>", "<think>Paris, or", "<think>Paris</think>", "Paris"]
+    outputs = [
+        "<think>Paris?</think>Lodz.",
+        "Lodz?</think> Paris<|im_end|>",
+        "<think>Paris, or",
+        "<think>Paris</think>",
+        "Paris",
+    ]
     data = [{"question": "Where?", "answer": "Paris", "output": output} for output in outputs]
     result = ingest.generate(data, store=tmp_path, model=tiny, name="d", response="output")
-    assert result.responses == {"right": 2, "wrong": 1, "cut_off": 1, "empty": 1, "undecided": 0, "no_reference": 0}
+    assert result.responses == {
+        "right": 2,
+        "wrong": 1,
+        "cut_off": 1,
+        "empty": 1,
+        "undecided": 0,
+        "no_reference": 0,
+    }
     rows = rows_of(tmp_path, "d")
-    assert [(row["label"], row["answer_text"], row["grade_note"]) for row in rows if row["position"] == "response"] == [
-        (1, "Lodz.", None), (0, "Paris", None), (None, "", "cut_off"), (None, "", "empty"), (0, "Paris", None)
+    assert [
+        (row["label"], row["answer_text"], row["grade_note"]) for row in rows if row["position"] == "response"
+    ] == [
+        (1, "Lodz.", None),
+        (0, "Paris", None),
+        (None, "", "cut_off"),
+        (None, "", "empty"),
+        (0, "Paris", None),
     ]
     ends = [row for row in rows if row["position"] == "reasoning_end"]
     assert [row["chain_id"] for row in ends] == ["1", "2", "4"]
@@ -118,7 +141,9 @@ def test_sampling_starts_from_the_models_own_settings(tmp_path):
     (folder / "generation_config.json").write_text(json.dumps({"do_sample": True, "temperature": 5.0}))
 
     def n_distinct(name, **options):
-        ingest.generate(SUMS[:1], store=tmp_path / "s", model=folder, name=name, samples=4, max_new_tokens=4, **options)
+        ingest.generate(
+            SUMS[:1], store=tmp_path / "s", model=folder, name=name, samples=4, max_new_tokens=4, **options
+        )
         return len({row["tokens_hash"] for row in rows_of(tmp_path / "s", name)})
 
     assert [n_distinct("own"), n_distinct("k", top_k=1), n_distinct("p", top_p=1e-4)] == [4, 1, 1]

@@ -116,7 +116,14 @@ def test_a_real_model_is_graded(tmp_path):
     data = [{"question": "What is the capital of Italy?", "answer": answer} for answer in ("rome", "Milan")]
     template = "Q: What is the capital of France?\nA: Paris\nQ: {text}\nA:"
     result = generate(tmp_path, SMOL, data, template=template, stop="\\n", device="cpu")
-    assert result.responses == {"right": 1, "wrong": 1, "cut_off": 0, "empty": 0, "undecided": 0, "no_reference": 0}
+    assert result.responses == {
+        "right": 1,
+        "wrong": 1,
+        "cut_off": 0,
+        "empty": 0,
+        "undecided": 0,
+        "no_reference": 0,
+    }
     rows = rows_of(tmp_path, "d")
     assert [row["label"] for row in rows] == [0, 0, 0, 1, 1, 1]
     assert {(row["response_text"], row["group_id"]) for row in rows} == {(" Rome", rows[0]["group_id"])}

@@ -13,7 +13,6 @@ from analyses.evaluation.metrics import binary, classes, numbers
 from analyses.evaluation.metrics.sample import Sample
 from analyses.results import Estimate
 from analyses.utils.arrays import Array
-from featurestore.errors import Caution, WarningCode
 
 FALSE_POSITIVE_RATES = (0.01, 0.05)
 

@@ -21,7 +21,16 @@ def asked(*answers, column="answer"):
 
 
 def test_a_spreadsheets_file(tmp_path):
-    lines = ["Quiz", "", "Question;Answer", "Où?;Zürich", "Who?;#N/A", "When?;NaN", "Which?;['a', 'b']", "What?;"]
+    lines = [
+        "Quiz",
+        "",
+        "Question;Answer",
+        "Où?;Zürich",
+        "Who?;#N/A",
+        "When?;NaN",
+        "Which?;['a', 'b']",
+        "What?;",
+    ]
     (tmp_path / "quiz.csv").write_bytes("\r\n".join(lines).encode("utf-8-sig"))
     assert references(tmp_path / "quiz.csv") == [["Zürich"], [], [], ["a", "b"], []]
 
@@ -42,7 +51,10 @@ def test_the_references_in_a_cell(answer, wanted):
 
 
 def test_references_with_a_separator():
-    assert references(asked("Red; Dark red", "Tin", column="correct_answers")) == [["Red", "Dark red"], ["Tin"]]
+    assert references(asked("Red; Dark red", "Tin", column="correct_answers")) == [
+        ["Red", "Dark red"],
+        ["Tin"],
+    ]
     aliases = asked("Burma/Myanmar", "Ceylon/Sri Lanka", "Siam/Thailand/24/7")
     assert references(aliases)[2] == ["Siam", "Thailand", "24/7"]
     assert references(aliases, answer_separator="none")[0] == ["Burma/Myanmar"]
@@ -104,7 +116,10 @@ def test_what_may_be_a_passage_or_the_solution_is_refused():
     rows = [{"question": "How old?", "evidence": "Ada is 9.", "answer": 9}]
     with pytest.raises(InputError, match="--context evidence, or --context none"):
         read(rows)
-    assert [read(rows, context=name)[0].text for name in ("evidence", "none")] == ["Ada is 9.\n\nHow old?", "How old?"]
+    assert [read(rows, context=name)[0].text for name in ("evidence", "none")] == [
+        "Ada is 9.\n\nHow old?",
+        "How old?",
+    ]
     with pytest.raises(InputError, match="by which it is graded"):
         read(rows, template="{text} It is {answer}.")
     with pytest.raises(InputError, match="passage"):

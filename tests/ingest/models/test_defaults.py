@@ -1,6 +1,5 @@
 """Which model is meant when the user names none."""
 
-
 import pytest
 from store_tools import put
 from tiny_models import save_model
