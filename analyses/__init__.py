@@ -1,9 +1,7 @@
-"""Probe questions, answered from a store or by its server.
+"""Probe queries, answered from a store or by its server.
 
 >>> analyses.auc(store, layer=27, train="final", test="answer").auc
 """
-
-from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
@@ -15,9 +13,45 @@ if TYPE_CHECKING:
     from analyses.dose_response import steering
     from analyses.probe_fitting import fit_probe
     from analyses.replaying import replay
+    from analyses.results import (
+        ApplyResult,
+        AucResult,
+        AuditResult,
+        Cell,
+        CompareResult,
+        Control,
+        ControlsResult,
+        Detector,
+        Estimate,
+        EvaluateResult,
+        MatrixResult,
+        ProjectResult,
+        Replay,
+        Result,
+        SteeringResult,
+        SweepResult,
+    )
     from analyses.studies import study
+    from analyses.studies.report import Report
 
 __all__ = [
+    "ApplyResult",
+    "AucResult",
+    "AuditResult",
+    "Cell",
+    "CompareResult",
+    "Control",
+    "ControlsResult",
+    "Detector",
+    "Estimate",
+    "EvaluateResult",
+    "MatrixResult",
+    "ProjectResult",
+    "Replay",
+    "Report",
+    "Result",
+    "SteeringResult",
+    "SweepResult",
     "apply_probe",
     "auc",
     "audit",
@@ -38,6 +72,9 @@ __getattr__, __dir__ = lazy_names(
     **dict.fromkeys(
         ["auc", "audit", "compare", "controls", "ensemble", "evaluate", "matrix", "project", "sweep"], "api"
     ),
+    **{name: "results" for name in __all__ if name.endswith("Result")},
+    **dict.fromkeys(["Cell", "Control", "Detector", "Estimate", "Replay"], "results"),
+    Report="studies.report",
     apply_probe="applying",
     fit_probe="probe_fitting",
     replay="replaying",

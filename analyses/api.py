@@ -1,6 +1,4 @@
-"""The probe questions, on a local store or on a server."""
-
-from __future__ import annotations
+"""The probe queries, on a local store or on a server."""
 
 from contextlib import ExitStack
 from typing import Any
@@ -17,9 +15,9 @@ from analyses.results import (
     SweepResult,
 )
 from analyses.utils.execution import Execution
-from featurestore import query
+from featurestore import query as queries
 from featurestore.errors import InputError, emit
-from featurestore.opening import StoreLike, open_repository, opened
+from featurestore.opening import StoreLike, opened
 from featurestore.options import takes
 from featurestore.store import Store
 from featurestore.utils.clusters import dask_client
@@ -35,29 +33,29 @@ def ask(
 ) -> Any:
     """An operation's result, with its warnings only listed. `store` may be open, or a location."""
     operation = OPERATIONS[name]
-    question = operation.query.of(options)
+    query = operation.query.of(options)
     store = opened(store)
     if not isinstance(store, Store):
-        if workers or scheduler or not isinstance(getattr(question, "probe", None), str | None):
+        if workers or scheduler or not isinstance(getattr(query, "probe", None), str | None):
             raise InputError(
                 "A server runs neither your classifier nor your cluster. Open the store's folder or s3://…."
             )
-        asked = question.model_dump(exclude_defaults=True)
-        if isinstance(question, query.AnyTarget) and question.sets_C:
-            asked["C"] = question.C
+        asked = query.model_dump(exclude_defaults=True)
+        if isinstance(query, queries.AnyTarget) and query.sets_C:
+            asked["C"] = query.C
         if "scores" in operation.query.model_fields:
             asked["scores"] = True
         answer = store.run_job(name, asked)
-        if isinstance(question, query.AnyTarget):
-            question = question.settled(answer["query"].get("task", "binary"))
-        return operation.result.model_validate({**answer, "query": question.model_dump()})
+        if isinstance(query, queries.AnyTarget):
+            query = query.settled(answer["query"].get("task", "binary"))
+        return operation.result.model_validate({**answer, "query": query.model_dump()})
     if (workers is not None and workers < 1) or (workers and scheduler):
         raise InputError("Give workers, a number from 1, or the address of a scheduler, and not both.")
     with ExitStack() as stack:
         execution = execution or Execution()
         if workers or scheduler:
             execution.client = stack.enter_context(dask_client(scheduler, [{}] * (workers or 0)))
-        return operation.run(open_repository(store).snapshot(), question, execution)
+        return operation.run(store.snapshot(), query, execution)
 
 
 def _warned(result: Any) -> Any:
@@ -65,65 +63,162 @@ def _warned(result: Any) -> Any:
     return result
 
 
-@takes(query.AucQuery)
+@takes(queries.AucQuery)
 def auc(store: StoreLike, **options: Any) -> AucResult:
-    """How well a probe trained on one slice ranks another, with a 95% interval."""
+    """How well a probe trained on one slice ranks another. It is `evaluate` for a binary target.
+
+    Args:
+        store: A store, or its folder, bucket or server's address.
+
+    Returns:
+        The `auc` with its 95% interval, and each test row's score.
+
+    Raises:
+        NotFoundError: If the store has no such slice, layer or model.
+        InputError: If an option is invalid, or the rows cannot answer the query.
+    """
     return _warned(ask("auc", store, options))
 
 
-@takes(query.EvaluateQuery)
+@takes(queries.EvaluateQuery)
 def evaluate(store: StoreLike, **options: Any) -> EvaluateResult:
-    """How well a probe predicts two classes, many, or numbers: its AUC, accuracy or R², with a 95% interval."""
+    """How well a probe predicts two classes, many, or numbers.
+
+    Args:
+        store: A store, or its folder, bucket or server's address.
+
+    Returns:
+        The AUC, accuracy or R² as `value`, with its 95% interval, and each test row's score.
+
+    Raises:
+        NotFoundError: If the store has no such slice, layer or model.
+        InputError: If an option is invalid, or the rows cannot answer the query.
+    """
     return _warned(ask("evaluate", store, options))
 
 
-@takes(query.SweepQuery)
+@takes(queries.SweepQuery)
 def sweep(
     store: StoreLike, *, workers: int | None = None, scheduler: str | None = None, **options: Any
 ) -> SweepResult:
     """The AUC, accuracy or R² at each layer, for each train slice on each test slice.
 
-    `workers` starts a local Dask cluster for the layers, and `scheduler` joins one.
+    Args:
+        store: A store, or its folder, bucket or server's address.
+        workers: Spread the layers over this many local Dask workers.
+        scheduler: Spread them over the workers of the Dask scheduler at this address.
+
+    Returns:
+        A cell for each layer and pair of slices.
+
+    Raises:
+        NotFoundError: If the store has no such slice, layer or model.
+        InputError: If an option is invalid, or the rows cannot answer the query.
     """
     return _warned(ask("sweep", store, options, workers, scheduler))
 
 
-@takes(query.MatrixQuery)
+@takes(queries.MatrixQuery)
 def matrix(
     store: StoreLike, *, workers: int | None = None, scheduler: str | None = None, **options: Any
 ) -> MatrixResult:
     """Train layer × test layer for one pair of slices, or train slice × test slice at one layer.
 
-    `workers` starts a local Dask cluster for the layers, and `scheduler` joins one.
+    Args:
+        store: A store, or its folder, bucket or server's address.
+        workers: Spread the layers over this many local Dask workers.
+        scheduler: Spread them over the workers of the Dask scheduler at this address.
+
+    Returns:
+        A cell for each pair of layers or slices.
+
+    Raises:
+        NotFoundError: If the store has no such slice, layer or model.
+        InputError: If an option is invalid, or the rows cannot answer the query.
     """
     return _warned(ask("matrix", store, options, workers, scheduler))
 
 
-@takes(query.EnsembleQuery)
+@takes(queries.EnsembleQuery)
 def ensemble(store: StoreLike, **options: Any) -> AucResult:
-    """One AUC from several layers: concatenated, the top ones concatenated, or their scores averaged."""
+    """One AUC from several layers: concatenated, the top ones concatenated, or their scores averaged.
+
+    Args:
+        store: A store, or its folder, bucket or server's address.
+
+    Returns:
+        The `auc` with its 95% interval, and the layers that each fit used.
+
+    Raises:
+        NotFoundError: If the store has no such slice, layer or model.
+        InputError: If an option is invalid, or the rows cannot answer the query.
+    """
     return _warned(ask("ensemble", store, options))
 
 
-@takes(query.CompareQuery)
+@takes(queries.CompareQuery)
 def compare(store: StoreLike, **options: Any) -> CompareResult:
-    """The first figure minus the second, with an interval that is paired where test rows or groups are shared."""
+    """One probe's AUC, accuracy or R² minus another's.
+
+    Args:
+        store: A store, or its folder, bucket or server's address.
+
+    Returns:
+        The `difference`, with an interval that is paired where test rows or groups are shared.
+
+    Raises:
+        NotFoundError: If the store has no such slice, layer or model.
+        InputError: If an option is invalid, or the rows cannot answer the query.
+    """
     return _warned(ask("compare", store, options))
 
 
-@takes(query.ControlsQuery)
+@takes(queries.ControlsQuery)
 def controls(store: StoreLike, **options: Any) -> ControlsResult:
-    """A probe beside shuffled labels, random directions, a text-only baseline and the model's confidence."""
+    """A probe beside shuffled labels, random directions, and baselines that see no states.
+
+    Args:
+        store: A store, or its folder, bucket or server's address.
+
+    Returns:
+        The probe's cell, and each control with its p-value or the probe's lead over it.
+
+    Raises:
+        NotFoundError: If the store has no such slice, layer or model.
+        InputError: If an option is invalid, or the rows cannot answer the query.
+    """
     return _warned(ask("controls", store, options))
 
 
-@takes(query.AuditQuery)
+@takes(queries.AuditQuery)
 def audit(store: StoreLike, **options: Any) -> AuditResult:
-    """Whether a probe knows anything that cheaper signals do not. `study(store, "audit")` makes a report of it."""
+    """Whether a probe knows anything that cheaper signals do not. `study(store, "audit")` makes a report of it.
+
+    Args:
+        store: A store, or its folder, bucket or server's address.
+
+    Returns:
+        The `verdict`, its `summary` in words, and each detector's AUC.
+
+    Raises:
+        NotFoundError: If the store has no such slice, layer or model.
+        InputError: If an option is invalid, or the rows cannot answer the query.
+    """
     return _warned(ask("audit", store, options))
 
 
-@takes(query.ProjectQuery)
+@takes(queries.ProjectQuery)
 def project(store: StoreLike, **options: Any) -> ProjectResult:
-    """A slice's states in two dimensions, by principal components or along a saved probe."""
+    """A slice's states in two dimensions, by principal components or along a saved probe.
+
+    Args:
+        store: A store, or its folder, bucket or server's address.
+
+    Returns:
+        The `points`, with a row for each example and layer.
+
+    Raises:
+        NotFoundError: If the store has no such slice, layer or model.
+        InputError: If an option is invalid, or the rows cannot answer the query.
+    """
     return _warned(ask("project", store, options))

@@ -1,19 +1,16 @@
-"""Probe questions. The shell, Python, HTTP and the result cache all take their options from these models."""
-
-from __future__ import annotations
+"""The options of each probe query. The shell, Python, HTTP and the result cache all use these models."""
 
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PlainValidator, model_validator
 
-from featurestore.options import OR_LIST, LayerList, Options
+from featurestore.options import COMMON, OR_LIST, LayerList, Options
 from featurestore.utils.layer_lists import MAX_LAYER, parse_layers
 
 # The probe families. Each is the FAMILY of the module of that name in analyses/probes/, with _ for a hyphen.
 CHAIN_PROBES = ("softmax", "attention", "rolling", "multimax")  # trained through a pooling of tokens
 PROBES = ("logistic", "mass-mean", "lda", "ridge", "mlp", *CHAIN_PROBES)
-SAME_QUESTION = "The two questions are the same. Give train, test or layer twice, or versus"
-_MOST_SLICES = 32
+SAME_SIDES = "The two sides are the same. Give train, test or layer twice, or versus"
 
 
 def _as_list(value: Any) -> Any:
@@ -56,16 +53,25 @@ def _probe(value: Any) -> Any:
 Name = Annotated[str, Field(min_length=1, max_length=2000)]
 Sql = Annotated[str, Field(min_length=1, max_length=10_000)]
 CommaNames = Annotated[Name, OR_LIST]  # such as `a,b`, or from Python a list
-CommaSql = Annotated[Sql, OR_LIST]
 Layer = Annotated[int, Field(ge=0, lt=MAX_LAYER)]
-Slices = Annotated[list[CommaNames], Field(min_length=1, max_length=_MOST_SLICES), BeforeValidator(_as_list)]
-Names = Annotated[list[Name], Field(min_length=1, max_length=_MOST_SLICES), BeforeValidator(_as_list)]
-OneOrTwo = Annotated[list[CommaNames], Field(min_length=1, max_length=2), BeforeValidator(_as_list)]
-Seed = Annotated[int, Field(ge=0, lt=2**31)]
-Resamples = Annotated[int, Field(ge=0, le=20_000)]
-AucMethod = Literal["within_folds", "pooled"]
-_AUC_METHOD = "An AUC compares only rows that the same probe scored, or pools the scores of all folds."
+Names = Annotated[list[Name], Field(min_length=1, max_length=32), BeforeValidator(_as_list)]
+Slices = Annotated[list[CommaNames], Field(min_length=1, max_length=32), BeforeValidator(_as_list)]
 Pooling = Literal["none", "mean", "max", "last"]
+Center = Annotated[
+    Literal["none", "dataset", "position", "step"],
+    Field(description="Subtract the mean state of each dataset, position or step, test rows included."),
+]
+AucMethod = Annotated[
+    Literal["within_folds", "pooled"],
+    Field(
+        description="An AUC compares only rows that the same probe scored, or pools the scores of all folds."
+    ),
+]
+Resample = Annotated[
+    Literal["groups", "rows"],
+    Field(description="What the bootstrap draws. rows treats a group's rows as independent."),
+]
+Scores = Annotated[bool, Field(description="Also print, or put in the JSON, each test row's score.")]
 
 
 def _pools(option: str, value: Any) -> bool:
@@ -73,46 +79,57 @@ def _pools(option: str, value: Any) -> bool:
     return value in CHAIN_PROBES if option == "probe" else option in ("pool", "aggregate") and value != "none"
 
 
-def described(question: Options) -> dict[str, Any]:
-    """The question as plain data."""
-    options = dict(question)
+def described(query: Options) -> dict[str, Any]:
+    """The query as plain data."""
+    options = dict(query)
     if not isinstance(options.get("probe"), str | None):
         options["probe"] = repr(options["probe"])
     return options
 
 
-class Fitting(Options):
-    """How a probe is fitted."""
-
+class _Rows(Options, title="Choosing rows"):
+    model: Name | None = Field(None, description="The model, where the store has several.")
     dataset: CommaNames | None = Field(None, description="Look for the slices only in these datasets.")
+    seed: int = Field(0, ge=0, lt=2**31, description="Seed for folds, caps, resamples, shuffles and fits.")
+
+
+class _Labelled(_Rows, title="Labels, groups and intervals"):
+    flip: CommaNames | None = Field(
+        None, description="Datasets whose labels are inverted, with commas between."
+    )
+    group_by: Sql | None = Field(None, description="An SQL expression to use in place of group_id.")
+    bootstrap: int = Field(2000, ge=0, le=20_000, description="Resamples for the 95% interval; 0 gives none.")
+
+
+class _Trained(_Labelled, title="The probe"):
     train_where: Sql | None = Field(None, description="An SQL condition on the training rows.")
+    target: CommaNames = Field("label", description="The binary column, or SQL expression, to predict.")
     probe: Annotated[Any, PlainValidator(_probe, json_schema_input_type=Literal[PROBES])] = Field(
         "logistic",
         description=f"{', '.join(PROBES[:-1])} or {PROBES[-1]}. For a number, logistic means ridge.",
+        json_schema_extra=COMMON,
     )
     pool: Pooling = Field("none", description="Pool each chain's states, and fit the probe on those.")
     aggregate: Pooling = Field(
         "none", description="Fit on rows, and pool each chain's scores before any metric."
     )
+
+
+class Fitting(_Trained):
+    """How a probe is fitted."""
+
     C: Annotated[Any, PlainValidator(_strength, json_schema_input_type=float | Literal["cv"])] = Field(
         1.0,
-        description="Inverse strength of the L2 penalty, or cv to choose it inside the folds, as it is "
-        "for a number unless you give one.",
+        description="Inverse strength of the L2 penalty of logistic and ridge, or cv to choose it inside the "
+        "folds, as it is for a number unless you give one.",
     )
     balanced: bool = Field(True, description="Weigh the classes equally.")
     pca: int = Field(256, ge=0, le=4096, description="Principal components to keep; 0 turns PCA off.")
     folds: int = Field(5, ge=2, le=50, description="Folds for cross-fitting.")
-    seed: Seed = Field(0, description="Seed for folds, caps, resamples and a classifier's randomness.")
-    bootstrap: Resamples = Field(2000, description="Resamples for the 95% interval; 0 gives none.")
-    resample: Literal["groups", "rows"] = Field("groups", description="What the bootstrap draws.")
+    resample: Resample = "groups"
     max_train: int | None = Field(None, ge=2, le=2**31, description="A seeded cap on each fit's rows.")
-    target: CommaNames = Field("label", description="The binary column, or SQL expression, to predict.")
-    group_by: Sql | None = Field(None, description="An SQL expression to use in place of group_id.")
-    flip: CommaNames | None = Field(
-        None, description="Datasets whose labels are inverted, with commas between."
-    )
-    erase: CommaSql | None = Field(
-        None, description="A column or SQL expression to erase linearly from the states before each fit."
+    erase: Annotated[Sql, OR_LIST] | None = Field(
+        None, description="Columns or SQL expressions to erase linearly from the states before each fit."
     )
     erase_on: CommaNames | None = Field(
         None, description="The slice to fit the eraser on, outside the test groups. Default: each fit's rows."
@@ -125,10 +142,10 @@ class Fitting(Options):
 
     def settled(self, task: str) -> Self:
         """With the defaults that depend on the kind of target, now that it is known."""
-        found: dict[str, Any] = {"task": task} if isinstance(self, AnyTarget) else {}
+        defaults: dict[str, Any] = {"task": task} if isinstance(self, AnyTarget) else {}
         if task == "number" and self.probe in ("logistic", "ridge"):
-            found |= {"probe": "ridge", "C": self.C if self.sets_C else "cv"}
-        return self.model_copy(update=found)
+            defaults |= {"probe": "ridge", "C": self.C if self.sets_C else "cv"}
+        return self.model_copy(update=defaults)
 
     @property
     def fits_chains(self) -> bool:
@@ -140,21 +157,17 @@ class Fitting(Options):
         return self.fits_chains or self.aggregate != "none"
 
     @model_validator(mode="after")
-    def _pools_once(self) -> Self:
+    def _fits_one_way(self) -> Self:
         ways = [f"{name}={value}" for name, value in dict(self).items() if _pools(name, value)]
         if len(ways) > 1:
             raise ValueError(f"{' and '.join(ways)} each make one score of a chain. Choose one of them")
-        return self
-
-    @model_validator(mode="after")
-    def _erases_something(self) -> Self:
         if self.erase_on and not self.erase:
             raise ValueError("erase_on says where the eraser is fitted. Name what it removes with erase")
         return self
 
 
 class AnyTarget(Fitting):
-    """For the questions whose target need not be binary."""
+    """For the queries whose target need not be binary."""
 
     target: CommaNames = Field(
         "label", description="The column or SQL expression to predict. Numbers may be several, with commas."
@@ -164,27 +177,28 @@ class AnyTarget(Fitting):
     )
 
 
-class Question(Fitting):
-    """What all probe questions share."""
+class Question(Fitting, title="Evaluation"):
+    """What the queries that test a probe share."""
 
-    test_where: Sql | None = Field(None, description="An SQL condition on the test rows.")
+    test_where: Sql | None = Field(
+        None, description="An SQL condition on the test rows. train_where does not apply to them."
+    )
     pca_fit: Literal["train", "all"] = Field(
         "train", description="Fit the scaler and PCA on each fit's rows, or once on both slices' datasets."
     )
     split: Literal["groups", "rows"] = Field(
         "groups", description="Folds keep groups whole, or are stratified by row and ignore groups."
     )
-    center: Literal["none", "dataset", "position", "step"] = Field(
-        "none", description="Subtract the mean state of each dataset, position or step."
-    )
+    center: Center = "none"
     features: Literal["states", "tokens"] = Field(
         "states", description="Hidden states, or next-token probabilities from the logit lens."
     )
     interval: Literal["test", "refit"] = Field(
         "refit",
-        description="Intervals count the variance from both training and test rows, or only from test rows.",
+        description="Intervals count the variance from both training and test rows, or only from test rows, "
+        "which is quicker and too narrow.",
     )
-    auc_method: AucMethod = Field("within_folds", description=_AUC_METHOD)
+    auc_method: AucMethod = "within_folds"
 
     @model_validator(mode="after")
     def _tokens_are_not_states(self) -> Self:
@@ -197,23 +211,20 @@ class Question(Fitting):
         return self
 
 
-class _OneModel(Question):
-    model: Name | None = Field(None, description="The model, where the store has several.")
-
-
-class PairQuestion(_OneModel):
-    """A question about one train slice and one test slice."""
-
+class _Pair(Question):
     train: CommaNames = Field(description="The slice to train on.", examples=["final"])
     test: CommaNames | None = Field(
-        None, description="The slice to test on. Default: train.", examples=["answer"]
+        None,
+        description="The slice to test on. Default: train.",
+        examples=["answer"],
+        json_schema_extra=COMMON,
     )
 
     def slice_pairs(self) -> list[tuple[str, str]]:
         return [(self.train, self.test or self.train)]
 
 
-class AucQuery(PairQuestion):
+class AucQuery(_Pair):
     """How well a probe trained on one slice ranks another."""
 
     layer: Annotated[Any, PlainValidator(_layer_or_cv, json_schema_input_type=Layer | Literal["cv"])] = Field(
@@ -227,7 +238,7 @@ class AucQuery(PairQuestion):
     )
     control: CommaNames | None = Field(None, description="A slice whose negatives set the TPRs' thresholds.")
     control_where: Sql | None = Field(None, description="An SQL condition on the control rows.")
-    scores: bool = Field(False, description="Also print, or put in the JSON, each test row's score.")
+    scores: Scores = False
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -244,26 +255,32 @@ class EvaluateQuery(AnyTarget, AucQuery):
     """How well a probe predicts any target: two classes, many, or numbers."""
 
 
-class SweepQuery(AnyTarget, Question):
+class SweepQuery(Question, AnyTarget):
     """The AUC, accuracy or R² at each layer, for each train slice on each test slice."""
 
-    model: Names | None = Field(None, description="The model. Repeat it to compare several by depth.")
+    model: Names | None = Field(None, description="The model. Repeat it to compare several by depth.")  # type: ignore[assignment]
     train: Slices = Field(description="A slice to train on. Repeat it for several.", examples=[["final"]])
     test: Slices | None = Field(
-        None, description="A slice to test on; repeatable. Default: each train slice."
+        None,
+        description="A slice to test on; repeatable. Default: each train slice.",
+        json_schema_extra=COMMON,
     )
-    layers: LayerList = Field(None, description="Layers such as 0-8,27. Default: all.")
+    layers: LayerList = Field(
+        None, description="Layers such as 0-8,27. Default: all.", json_schema_extra=COMMON
+    )
 
     def slice_pairs(self) -> list[tuple[str, str]]:
         return [(train, test) for train in self.train for test in self.test or [train]]
 
 
-class MatrixQuery(AnyTarget, _OneModel):
+class MatrixQuery(Question, AnyTarget):
     """Train layer × test layer for one pair of slices, or train slice × test slice at one layer."""
 
     over: Literal["layers", "slices"] = Field("layers", description="What the two axes are.")
     train: Slices = Field(description="A slice to train on. Over slices, repeat it.", examples=[["final"]])
-    test: Slices | None = Field(None, description="A slice to test on. Default: the train slices.")
+    test: Slices | None = Field(
+        None, description="A slice to test on. Default: the train slices.", json_schema_extra=COMMON
+    )
     layer: Layer | None = Field(None, description="The layer, for a matrix over slices.")
     layers: LayerList = Field(None, description="Layers such as 0-8,27, over layers. Default: all.")
     stride: int = Field(1, ge=1, le=MAX_LAYER, description="Take every this many layers.")
@@ -285,7 +302,7 @@ class MatrixQuery(AnyTarget, _OneModel):
         return self
 
 
-class EnsembleQuery(PairQuestion):
+class EnsembleQuery(_Pair):
     """One AUC from several layers."""
 
     method: Literal["concat", "top", "mean"] = Field(
@@ -293,7 +310,7 @@ class EnsembleQuery(PairQuestion):
     )
     layers: LayerList = Field(None, description="Default: all; for top, all but the model's last.")
     top: int = Field(5, ge=1, le=MAX_LAYER, description="How many layers top takes, by training rows alone.")
-    scores: bool = Field(False, description="Also print, or put in the JSON, each test row's score.")
+    scores: Scores = False
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -302,24 +319,28 @@ class EnsembleQuery(PairQuestion):
         return self
 
 
-class CompareQuery(AnyTarget, _OneModel):
+class CompareQuery(Question, AnyTarget):
     """The first AUC, accuracy or R² minus the second. An option that is given once holds for both."""
 
-    train: OneOrTwo = Field(
-        description="The train slice, once or twice.", examples=[["intermediate", "final"]]
+    train: Slices = Field(
+        max_length=2, description="The train slice, once or twice.", examples=[["intermediate", "final"]]
     )
-    test: OneOrTwo | None = Field(None, description="The test slice, once or twice. Default: train.")
+    test: Annotated[Slices, Field(max_length=2)] | None = Field(
+        None, json_schema_extra=COMMON, description="The test slice, once or twice. Default: train."
+    )
     layer: Annotated[
         list[Layer],
         Field(max_length=2),
         BeforeValidator(_layers_in_turn, json_schema_input_type=list[Layer]),
     ] = Field(description="The layer, once or twice.", min_length=1, examples=[[27]])
     versus: Names | None = Field(
-        None, description="OPTION=VALUE for the second question alone, such as features=tokens; repeatable."
+        None,
+        description="OPTION=VALUE for the second side alone, such as features=tokens; repeatable.",
+        json_schema_extra=COMMON,
     )
 
-    def questions(self) -> tuple[EvaluateQuery, EvaluateQuery]:
-        names = {*_OneModel.model_fields, "task"} - (set() if self.sets_C else {"C"})
+    def sides(self) -> tuple[EvaluateQuery, EvaluateQuery]:
+        names = {*Question.model_fields, "task"} - (set() if self.sets_C else {"C"})
         shared = {name: value for name, value in dict(self).items() if name in names}
         first, second = (
             {**shared, "train": self.train[i], "test": self.test and self.test[i], "layer": self.layer[i]}
@@ -338,9 +359,9 @@ class CompareQuery(AnyTarget, _OneModel):
 
     @model_validator(mode="after")
     def _differ(self) -> Self:
-        first, second = self.questions()
+        first, second = self.sides()
         if (dict(first), first.sets_C) == (dict(second), second.sets_C):
-            raise ValueError(SAME_QUESTION)
+            raise ValueError(SAME_SIDES)
         if any(
             getattr(first, name) != getattr(second, name) for name in ("bootstrap", "resample", "interval")
         ):
@@ -350,7 +371,7 @@ class CompareQuery(AnyTarget, _OneModel):
         return self
 
 
-class ControlsQuery(AnyTarget, PairQuestion):
+class ControlsQuery(_Pair, AnyTarget):
     """A probe beside shuffled labels, random directions and baselines that see no states."""
 
     layer: Layer = Field(description="The layer.", examples=[27])
@@ -358,42 +379,34 @@ class ControlsQuery(AnyTarget, PairQuestion):
     directions: int = Field(199, ge=1, le=1000, description="Random directions.")
 
 
-class AuditQuery(Options):
+class AuditQuery(_Trained, title="The audit"):
     """Whether a probe knows anything that the text, its length and the model's confidence do not."""
 
-    train: CommaNames = Field(description="The labelled slice.", examples=["final"])
-    by: Sql | None = Field(None, description="A column or SQL expression whose values are kinds of row.")
-    probe: Literal[PROBES] = Field("logistic", description="The probe's family.")  # type: ignore[valid-type]
-    pool: Pooling = Field("none", description="Pool each chain's states, and fit the probe on those.")
-    aggregate: Pooling = Field("none", description="Fit on rows, and pool each chain's scores.")
-    layers: LayerList = Field(None, description="Candidate layers. Default: all, or fewer for large data.")
-    model: Name | None = Field(None, description="The model, where the store has several.")
-    dataset: CommaNames | None = Field(None, description="Look for the slice only in these datasets.")
-    train_where: Sql | None = Field(None, description="An SQL condition on the slice's rows.")
-    target: CommaNames = Field("label", description="The binary column, or SQL expression, to predict.")
-    group_by: Sql | None = Field(None, description="An SQL expression to use in place of group_id.")
-    flip: CommaNames | None = Field(
-        None, description="Datasets whose labels are inverted, with commas between."
+    train: CommaNames = Field(description="The labelled slice, at one position.", examples=["final"])
+    by: Sql | None = Field(
+        None,
+        description="A column or SQL expression whose values are kinds of row.",
+        json_schema_extra=COMMON,
     )
-    seed: Seed = Field(0, description="Seed for folds, halves, shuffles and resamples.")
+    layers: LayerList = Field(
+        None, description="Candidate layers. Default: all, or fewer for large data.", json_schema_extra=COMMON
+    )
     bootstrap: int = Field(2000, ge=100, le=20_000, description="Resamples for the 95% intervals.")
-    auc_method: AucMethod = Field("within_folds", description=_AUC_METHOD)
+    auc_method: AucMethod = "within_folds"
 
-    def question(self) -> AucQuery:
-        """The cross-fit that it is about."""
-        fixed = {"layer": "cv", "interval": "refit", "test_where": self.train_where}
-        return AucQuery.of({**self.model_dump(exclude={"by"}), **fixed})
+    def cross_fit(self) -> AucQuery:
+        """The query that it is about."""
+        options = {name: value for name, value in self if name != "by"}
+        return AucQuery.of(options | {"layer": "cv", "test_where": self.train_where})
 
 
-class ProjectQuery(Options):
+class ProjectQuery(_Rows, title="The picture"):
     """A slice's states in two dimensions: principal components, or a saved probe's score against what remains."""
 
     slice: CommaNames = Field(description="The slice to draw.", examples=["final"])
     layer: LayerList = Field(
         None, description="The layer, or several such as 4,8,16 for a panel each.", examples=["27"]
     )
-    model: Name | None = Field(None, description="The model, where the store has several.")
-    dataset: CommaNames | None = Field(None, description="Look for the slices only in these datasets.")
     where: Sql | None = Field(None, description="An SQL condition on the rows that are drawn.")
     fit_on: CommaNames | None = Field(
         None, description="The slice to find the components on. Default: the rows drawn."
@@ -405,12 +418,9 @@ class ProjectQuery(Options):
     shape: Sql | None = Field(
         None, description="One for their shape. Default: the dataset, if there are several."
     )
-    center: Literal["none", "dataset", "position", "step"] = Field(
-        "none", description="Subtract the mean state of each dataset, position or step."
-    )
+    center: Center = "none"
     standardize: bool = Field(False, description="Scale each column to variance 1 first, as the probes do.")
     max_points: int = Field(20_000, ge=3, le=200_000, description="A seeded cap on the rows, in each layer.")
-    seed: Seed = Field(0, description="Seed for that cap.")
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -424,7 +434,6 @@ class ProjectQuery(Options):
 class FitQuery(AnyTarget):
     """A probe to save."""
 
-    model: Name | None = Field(None, description="The model, where the store has several.")
     train: CommaNames = Field(description="The slice to train on.")
     layer: Layer = Field(description="The layer.")
     fpr: float = Field(
@@ -432,57 +441,27 @@ class FitQuery(AnyTarget):
         gt=0,
         lt=1,
         description="The false-positive rate that the threshold is set for, on held-out groups.",
+        json_schema_extra=COMMON,
     )
     per: Literal["step", "chain"] = Field(
         "step", description="Whether that rate is of steps or whole chains. A pooling implies chains."
     )
 
 
-class ApplyQuery(Options):
-    """A saved probe on stored rows."""
+class ApplyQuery(_Labelled):
+    """A saved probe on stored rows. The model and the groups are the probe's, unless they are given."""
 
     test: CommaNames = Field(description="The slice to score.")
-    dataset: CommaNames | None = Field(None, description="Look for the slice only in these datasets.")
-    model: Name | None = Field(None, description="The model. Default: the probe's.")
     test_where: Sql | None = Field(None, description="An SQL condition on the rows.")
-    group_by: Sql | None = Field(
-        None, description="An SQL expression for the groups. Default: the probe's own."
-    )
-    flip: CommaNames | None = Field(
-        None, description="Datasets whose labels are inverted, with commas between."
-    )
-    seed: Seed = Field(0, description="Seed for the resamples.")
-    bootstrap: Resamples = Field(2000, description="Resamples for the 95% interval; 0 gives none.")
-    resample: Literal["groups", "rows"] = Field("groups", description="What the bootstrap draws.")
-    scores: bool = Field(False, description="Also print, or put in the JSON, each row's score.")
+    resample: Resample = "groups"
+    scores: Scores = False
 
 
-class StudyOptions(Options):
-    """The data that a study runs on, and its few choices."""
+class StudyOptions(AuditQuery, title="The papers"):
+    """The audit's options, and the few of the two papers."""
 
-    model: Name | None = Field(None, description="The model, where the store has several.")
-    dataset: CommaNames | None = Field(
-        None, description="cross-position: the chains, by default cot_chains. audit: where the slice lies."
-    )
-    train: CommaNames | None = Field(
+    train: CommaNames | None = Field(  # type: ignore[assignment]
         None, description="audit: the slice. cross-format: the dataset to train on, by default arithmetic."
     )
-    test: CommaNames | None = Field(None, description="cross-format: the other dataset. Default: capitals.")
-    by: Sql | None = Field(
-        None, description="audit: a column or SQL expression whose values are kinds of row."
-    )
-    layers: LayerList = Field(
-        None, description="audit: candidate layers. Default: all, or fewer for large data."
-    )
-    probe: Literal[PROBES] | None = Field(None, description="audit: the probe's family.")  # type: ignore[valid-type]
-    pool: Pooling | None = Field(None, description="audit: pool each chain's states.")
-    aggregate: Pooling | None = Field(None, description="audit: pool each chain's scores.")
-    train_where: Sql | None = Field(None, description="audit: an SQL condition on the slice's rows.")
-    target: CommaNames | None = Field(
-        None, description="audit: a binary column or SQL expression in place of label."
-    )
-    group_by: Sql | None = Field(None, description="audit: an SQL expression to use in place of group_id.")
-    flip: CommaNames | None = Field(None, description="audit: datasets whose labels are inverted.")
+    test: Name | None = Field(None, description="cross-format: the other dataset. Default: capitals.")
     stride: int = Field(1, ge=1, le=MAX_LAYER, description="Take every this many layers in the layer grid.")
-    seed: Seed = Field(0, description="Seed for folds, caps and resamples.")
-    bootstrap: int = Field(2000, ge=100, le=20_000, description="Resamples for the 95% intervals.")

@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING
 from featurestore.utils.lazy import lazy_names
 
 if TYPE_CHECKING:
-    from analyses.charts.figures import (
-        TITLES,
+    from analyses.charts.metrics import (
         calibration,
         curves,
         difference,
@@ -25,7 +24,6 @@ if TYPE_CHECKING:
     from analyses.charts.targets import confusion, predicted_against_true, projection
 
 __all__ = [
-    "TITLES",
     "calibration",
     "confusion",
     "curves",
@@ -44,4 +42,4 @@ __all__ = [
 _MODULES = dict.fromkeys(["confusion", "predicted_against_true", "projection"], "targets") | {
     "rendered": "saving"
 }
-__getattr__, __dir__ = lazy_names(__name__, **dict.fromkeys(__all__, "figures") | _MODULES)
+__getattr__, __dir__ = lazy_names(__name__, **dict.fromkeys(__all__, "metrics") | _MODULES)

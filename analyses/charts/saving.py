@@ -1,7 +1,5 @@
 """Charts that carry the answers that they show, and put them in any PNG that they are saved as."""
 
-from __future__ import annotations
-
 import io
 import json
 from collections.abc import Sequence
@@ -17,7 +15,7 @@ _KEY = "featurestore"
 
 class _Carrying:
     def save(self: Any, fp: Any, format: str | None = None, *arguments: Any, **options: Any) -> None:
-        """As Altair's, but a PNG also holds the question and its numbers, for `featurestore replay`."""
+        """As Altair's, but a PNG also holds the query and its numbers, for `featurestore replay`."""
         save, is_path = super().save, isinstance(fp, str | Path)  # type: ignore[misc]
         answers = self.usermeta.get(_KEY) if isinstance(self.usermeta, dict) else None
         if not answers or (format or (is_path and Path(fp).suffix[1:])) != "png":

@@ -1,7 +1,5 @@
 """Charts of classes, of numbers, and of the states themselves."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,7 +7,7 @@ from typing import Any
 import altair as alt
 import numpy as np
 
-from analyses.charts.figures import COLOURS, GREY, Rows, chart_of
+from analyses.charts.metrics import COLORS, Rows, chart_of, diagonal, palette
 from analyses.utils.arrays import Array
 
 _COUNTED_CLASSES = 12  # a larger confusion matrix shows its counts on hover only
@@ -24,7 +22,7 @@ _SHAPES = (
     "triangle-left",
     "triangle-right",
 )
-_MOST_COLOURS = 20
+_MOST_COLORS = 20
 
 
 def _thinned(count: int) -> Array:
@@ -38,9 +36,9 @@ def _part_of(count: int) -> str:
 
 def confusion(counts: Sequence[Sequence[int]], names: Sequence[str], title: str) -> Any:
     rows = [
-        {"true": true, "predicted": predicted, "count": count, "share": count / sum(own)}
-        for true, own in zip(names, counts, strict=True)
-        for predicted, count in zip(names, own, strict=True)
+        {"true": true, "predicted": predicted, "count": count, "share": count / sum(of_class)}
+        for true, of_class in zip(names, counts, strict=True)
+        for predicted, count in zip(names, of_class, strict=True)
         if count
     ]
     is_small, scale = len(names) <= _COUNTED_CLASSES, alt.Scale(domain=list(names))
@@ -70,11 +68,10 @@ def predicted_against_true(predicted: Array, true: Array, titles: Sequence[str])
             "y": alt.Y("predicted:Q", title="Predicted", scale=scale),
         }
         rows = [{"true": x, "predicted": y} for x, y in zip(theirs.tolist(), ours.tolist(), strict=True)]
-        dots = chart_of(rows).mark_circle(size=14, opacity=0.45, color=COLOURS[0])
-        line = chart_of([{"true": end, "predicted": end} for end in ends]).mark_line(
-            color=GREY, strokeDash=[4, 3], strokeWidth=1
-        )
-        panel = dots.encode(tooltip=["true:Q", "predicted:Q"], **axes) + line.encode(**axes)
+        dots = chart_of(rows).mark_circle(size=14, opacity=0.45, color=COLORS[0])
+        panel = dots.encode(tooltip=["true:Q", "predicted:Q"], **axes) + diagonal(
+            ends, "true", "predicted"
+        ).encode(**axes)
         panels.append(
             panel.properties(width=280, height=280, title=alt.Title(title, subtitle=_part_of(len(true))))
         )
@@ -88,7 +85,9 @@ def _kinds(values: Sequence[Any], most: int) -> tuple[list[str], list[str]]:
     kept = {name for name, _ in counts.most_common(most - (len(counts) > most))}
     rest = f"({len(counts) - len(kept)} others)"
     legend = sorted(kept, key=lambda name: (len(name) if name.isdigit() else 99, name))
-    return [name if name in kept else rest for name in names], legend + [rest] * (len(counts) > most)
+    return [name if name in kept else rest for name in names], [*legend, rest] if len(
+        counts
+    ) > most else legend
 
 
 def _marks(points: Rows, titles: Mapping[str, str | None]) -> tuple[dict[str, Any], dict[str, list[Any]]]:
@@ -97,14 +96,12 @@ def _marks(points: Rows, titles: Mapping[str, str | None]) -> tuple[dict[str, An
     if title := titles["color"]:
         columns["hue"] = values = [point["color"] for point in points]
         known = {value for value in values if value is not None}
-        if len(known) > len(COLOURS) and all(type(value) in (int, float) for value in known):
+        if len(known) > len(COLORS) and all(type(value) in (int, float) for value in known):
             channels["color"] = alt.Color("hue:Q", title=title, scale=alt.Scale(scheme="viridis"))
         else:
-            columns["hue"], legend = _kinds(values, _MOST_COLOURS)
-            palette: Any = {"range": COLOURS} if len(legend) <= len(COLOURS) else {"scheme": "tableau20"}
-            scale = alt.Scale(domain=legend, **palette)
+            columns["hue"], legend = _kinds(values, _MOST_COLORS)
             channels["color"] = alt.Color(
-                "hue:N", title=title, scale=scale, legend=alt.Legend(symbolOpacity=1)
+                "hue:N", title=title, scale=palette(legend), legend=alt.Legend(symbolOpacity=1)
             )
     if title := titles["shape"]:
         columns["form"], legend = _kinds([point["shape"] for point in points], len(_SHAPES))
@@ -120,18 +117,18 @@ def projection(points: Rows, axes: Rows, titles: Mapping[str, str | None]) -> An
     tooltip = ["text:N", *(alt.Tooltip(f"{key}:N", title=title) for key, title in titles.items() if title)]
     panels, side = [], 420 if len(axes) == 1 else 230
     for panel in axes:
-        own = [index for index, point in enumerate(points) if point["layer"] == panel["layer"]]
+        shown = [index for index, point in enumerate(points) if point["layer"] == panel["layer"]]
         rows = [
             {
-                **{key: points[own[place]][key] for key in ("x", "y", "text", "dataset", "row", *titles)},
-                **{key: values[own[place]] for key, values in columns.items()},
+                **{key: points[shown[place]][key] for key in ("x", "y", "text", "dataset", "row", *titles)},
+                **{key: values[shown[place]] for key, values in columns.items()},
             }
-            for place in _thinned(len(own))
+            for place in _thinned(len(shown))
         ]
         scale = alt.Scale(zero=False, nice=False, padding=8)
         panels.append(
             chart_of(rows)
-            .mark_point(size=side / 16, filled=True, opacity=0.6, color=COLOURS[0], invalid="show")
+            .mark_point(size=side / 16, filled=True, opacity=0.6, color=COLORS[0], invalid="show")
             .encode(
                 x=alt.X("x:Q", title=panel["x"], scale=scale),
                 y=alt.Y("y:Q", title=panel["y"], scale=scale),
@@ -141,7 +138,7 @@ def projection(points: Rows, axes: Rows, titles: Mapping[str, str | None]) -> An
             .properties(
                 width=side,
                 height=side,
-                title=alt.Title(f"Layer {panel['layer']}", subtitle=_part_of(len(own))),
+                title=alt.Title(f"Layer {panel['layer']}", subtitle=_part_of(len(shown))),
             )
         )
     return alt.concat(*panels, columns=4 if len(panels) != 4 else 2)

@@ -1,10 +1,9 @@
-"""`featurestore auc`, `evaluate`, `sweep` and the other questions, `study` and `replay`."""
+"""`featurestore auc`, `evaluate`, `sweep` and the other queries, `study` and `replay`."""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -22,7 +21,7 @@ from featurestore.utils.progress import say
 if TYPE_CHECKING:
     from analyses.results import Result
 
-_FIGURES: dict[str, dict[str, Any]] = {
+_FORMATS: dict[str, dict[str, Any]] = {
     ".png": {"ppi": 200},
     ".pdf": {},
     ".svg": {},
@@ -30,14 +29,14 @@ _FIGURES: dict[str, dict[str, Any]] = {
 }
 
 
-def _figure(path: Path | None) -> Path | None:
-    if path and (path.suffix not in _FIGURES or not path.parent.is_dir()):
-        raise InputError(f"--plot takes a {', '.join(_FIGURES)} file in a folder that exists, not {path}.")
+def _plot_path(path: Path | None) -> Path | None:
+    if path and (path.suffix not in _FORMATS or not path.parent.is_dir()):
+        raise InputError(f"--plot takes a {', '.join(_FORMATS)} file in a folder that exists, not {path}.")
     return path
 
 
 PlotOption = Annotated[
-    Path | None, typer.Option(help="Save the figure as .png, .pdf, .svg or .html.", callback=_figure)
+    Path | None, typer.Option(help="Save the figure as .png, .pdf, .svg or .html.", callback=_plot_path)
 ]
 WorkersOption = Annotated[
     int | None, typer.Option(help="Spread the layers over this many local Dask workers.")
@@ -55,19 +54,12 @@ def show(result: Result, json: bool, plot: Path | None, warn: bool = True) -> No
     for warning in result.warnings if warn else ():
         say(f"Warning: {warning}")
     if plot:
-        result.plot().save(plot, **_FIGURES[plot.suffix])
+        result.plot().save(plot, **_FORMATS[plot.suffix])
 
 
-@contextmanager
-def _counter() -> Iterator[Callable[[int, int], None] | None]:
-    """In a terminal, a line that counts the fits and then goes away."""
-    if not sys.stderr.isatty():
-        yield None
-        return
-    try:
-        yield lambda done, total: print(f"\r{done}/{total} fits", end="", file=sys.stderr) if total else None
-    finally:
-        print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+def _count(done: int, total: int) -> None:
+    """A line that counts the fits, and is erased after the last."""
+    print(f"\r{done}/{total} fits" if done < total else "\r\x1b[K", end="", file=sys.stderr, flush=True)
 
 
 def _answer(
@@ -82,8 +74,12 @@ def _answer(
     from analyses.api import ask
     from analyses.utils.execution import Execution
 
-    with _counter() as report:
-        result = ask(name, store, options, workers, scheduler, Execution(report=report))
+    execution = Execution(report=_count if sys.stderr.isatty() else None)
+    try:
+        result = ask(name, store, options, workers, scheduler, execution)
+    finally:
+        if sys.stderr.isatty():
+            _count(0, 0)
     show(result, json, plot)
 
 
@@ -157,8 +153,8 @@ def replay(
     store: StoreOption = None,
     json: JsonOption = False,
 ) -> None:
-    """Ask the question of a history id, a --json result or a PNG again. Exits 1 if the numbers differ."""
-    found = analyses.replay(store, result)
-    print_json(found.to_dict()) if json else print(found)
-    if not found.matches:
+    """Run the query of a history id, a --json result or a PNG again. Exits 1 if the numbers differ."""
+    replayed = analyses.replay(store, result)
+    print_json(replayed.to_dict()) if json else print(replayed)
+    if not replayed.matches:
         raise typer.Exit(1)

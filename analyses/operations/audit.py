@@ -63,7 +63,7 @@ def _shuffled_labels(experiment: Experiment) -> tuple[list[Target], list[Caution
 
 
 def audit(snapshot: Snapshot, query: AuditQuery, execution: Execution) -> AuditResult:
-    experiment = Experiment(snapshot, query.question(), execution)
+    experiment = Experiment(snapshot, query.cross_fit(), execution)
     examples, engine, evaluator = experiment.examples, experiment.engine, experiment.evaluator
     pair, pairs, labels, truth = experiment.pair, evaluator.pairs, evaluator.labels, examples.target
     kinds = Kinds(experiment, query.by) if query.by else None

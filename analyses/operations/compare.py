@@ -13,7 +13,7 @@ from analyses.utils.arrays import Array
 from analyses.utils.execution import Execution
 from featurestore.catalog.snapshot import Snapshot
 from featurestore.errors import Caution, InputError, WarningCode, warning_fields
-from featurestore.query import SAME_QUESTION, CompareQuery, described
+from featurestore.query import SAME_SIDES, CompareQuery, described
 
 
 def _keys(table: pa.Table, *columns: str) -> list[Any]:
@@ -84,10 +84,10 @@ def _paired_difference(sides: Sequence[Evaluation], query: CompareQuery) -> tupl
 
 
 def compare(snapshot: Snapshot, query: CompareQuery, execution: Execution) -> CompareResult:
-    sides = [evaluation(snapshot, side, execution) for side in query.questions()]
+    sides = [evaluation(snapshot, side, execution) for side in query.sides()]
     first, second = (side.result for side in sides)
     if first.query == second.query:
-        raise InputError(f"{SAME_QUESTION}.")
+        raise InputError(f"{SAME_SIDES}.")
     if first.task != second.task:
         raise InputError(
             f"The first side gives {first.metric} and the second {second.metric}, which cannot be subtracted. "

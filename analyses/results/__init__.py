@@ -1,23 +1,12 @@
 """What the operations return. Each result is plain data, and survives a round trip through JSON."""
 
-from analyses.results.audit import AuditResult, Detector, verdict_of
-from analyses.results.base import SCORES, Estimate, Result, interval, interval_note
+from analyses.results.audit import AuditResult, Detector
+from analyses.results.base import SCORES, Estimate, Result
+from analyses.results.cells import Cell, CompareResult, Control, ControlsResult, MatrixResult, SweepResult
 from analyses.results.geometry import Axes, ProjectResult
-from analyses.results.questions import (
-    AucResult,
-    Cell,
-    CompareResult,
-    Control,
-    ControlsResult,
-    MatrixResult,
-    Roc,
-    Spread,
-    SweepResult,
-    chart_rows,
-)
 from analyses.results.replay import Replay
 from analyses.results.saved_probes import ApplyResult, Dose, SteeringResult
-from analyses.results.targets import EvaluateResult
+from analyses.results.targets import AucResult, EvaluateResult, Roc, Spread
 
 __all__ = [
     "SCORES",
@@ -41,8 +30,4 @@ __all__ = [
     "Spread",
     "SteeringResult",
     "SweepResult",
-    "chart_rows",
-    "interval",
-    "interval_note",
-    "verdict_of",
 ]

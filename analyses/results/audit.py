@@ -1,22 +1,18 @@
 """The result of an audit: a probe beside cheaper detectors, and a verdict."""
 
-from __future__ import annotations
-
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from pydantic import Field, computed_field
 
 from analyses import charts
-from analyses.results.base import Estimate, Record, Result, interval, interval_note
-from analyses.results.questions import Control
+from analyses.results.base import INTERVAL_NOTES, Estimate, Record, Result, Row, interval
+from analyses.results.cells import Control
 from featurestore.errors import listing
 from featurestore.utils.display import text_table, visible
 
 Verdict = Literal["beyond_baselines", "explained_by_baselines", "no_signal", "reversed", "inconclusive"]
-Rows = list[dict[str, Any]]
 
-SMALL_GAIN = 0.02
-WEAK_AUC = 0.6
+_SMALL_GAIN, _WEAK_AUC = 0.02, 0.6
 COMBINED, WITH_PROBE = "baselines combined", "baselines with the probe"
 NO_REASON = "unknown"
 REASONS = {
@@ -29,8 +25,8 @@ REASONS = {
 _MANY_UNLABELLED = 0.2
 _VERDICTS = {
     "beyond_baselines": "The probe knows something that the baselines do not.",
-    "explained_by_baselines": f"The probe beats chance, but adds less than {SMALL_GAIN} in AUC to the baselines.",
-    "no_signal": f"The probe finds nothing: it does not beat chance, and its AUC is below {WEAK_AUC}.",
+    "explained_by_baselines": f"The probe beats chance, but adds less than {_SMALL_GAIN} in AUC to the baselines.",
+    "no_signal": f"The probe finds nothing: it does not beat chance, and its AUC is below {_WEAK_AUC}.",
     "reversed": (
         "The probe ranks unseen rows backwards. That happens when something, such as a city, recurs in another "
         "group with the opposite label; --group-by can keep it in one group."
@@ -47,7 +43,7 @@ class Detector(Record):
     ci_high: float | None = None
 
     @classmethod
-    def of(cls, estimate: Estimate) -> Detector:
+    def of(cls, estimate: Estimate) -> Self:
         return cls(auc=estimate.value, ci_low=estimate.ci_low, ci_high=estimate.ci_high)
 
     def __str__(self) -> str:
@@ -60,14 +56,14 @@ def verdict_of(probe: Detector, gain: Estimate) -> Verdict:
     if probe.ci_high < 0.5:
         return "reversed"
     if probe.ci_low <= 0.5:
-        return "no_signal" if probe.ci_high < WEAK_AUC else "inconclusive"
+        return "no_signal" if probe.ci_high < _WEAK_AUC else "inconclusive"
     if gain.ci_low > 0:
         return "beyond_baselines"
-    return "explained_by_baselines" if gain.ci_high < SMALL_GAIN else "inconclusive"
+    return "explained_by_baselines" if gain.ci_high < _SMALL_GAIN else "inconclusive"
 
 
 class AuditResult(Result):
-    """The figures and the verdict behind `study audit`."""
+    """The result of `audit`: the verdict, and the metrics behind it."""
 
     verdict: Verdict = Field(description="What the probe's and the gain's refit intervals allow one to say.")
     missing_baselines: list[str] = Field(
@@ -96,20 +92,22 @@ class AuditResult(Result):
     layers: list[int] = Field(description="The candidate layers.")
     Cs: list[float] = Field(description="The candidate inverse penalties, if the probe has one.")
     is_thinned: bool = Field(description="Whether the data's size left fewer candidates than usual.")
-    choices: Rows = Field(description="Each fold's layer and C.")
-    learning_curve: Rows = Field(description="The mean AUC of fits on shares of the training groups.")
-    calibration: Rows = Field(description="Predicted and observed rates of label 1, in bins of equal size.")
+    choices: list[Row] = Field(description="Each fold's layer and C.")
+    learning_curve: list[Row] = Field(description="The mean AUC of fits on shares of the training groups.")
+    calibration: list[Row] = Field(
+        description="Predicted and observed rates of label 1, in bins of equal size."
+    )
     brier: float = Field(description="Of the probe's probabilities, calibrated inside the folds.")
-    worst: Rows = Field(description="Of each label, the rows that the probe gets most wrong.")
-    kinds: Rows = Field(description="With by: AUCs within each kind, and with that kind held out.")
+    worst: list[Row] = Field(description="Of each label, the rows that the probe gets most wrong.")
+    kinds: list[Row] = Field(description="With by: AUCs within each kind, and with that kind held out.")
     within_kinds: Detector | None = Field(description="With by: the AUC over pairs of rows of one kind.")
     kinds_held_out: Detector | None = Field(
         description="With by: the AUC of probes that never saw a row's kind. Its interval is of test rows alone."
     )
 
-    def _rows(self) -> Rows:
+    def _rows(self) -> list[Row]:
         both = {**self.detectors, **self.others}
-        return [{"detector": name, **own.model_dump()} for name, own in both.items() if own.auc is not None]
+        return [{"detector": name, **one.model_dump()} for name, one in both.items() if one.auc is not None]
 
     @computed_field(description="The verdict in words.")  # type: ignore[prop-decorator]
     @property
@@ -141,11 +139,9 @@ class AuditResult(Result):
         return [self.summary]
 
     def _interval_note(self) -> list[str]:
-        return interval_note("refit")
+        return [INTERVAL_NOTES["refit"]]
 
     def _chart(self) -> Any:
-        rows = [
-            {"name": row["detector"], "value": row["auc"], "low": row["ci_low"], "high": row["ci_high"]}
-            for row in self._rows()
-        ]
-        return charts.intervals(rows)
+        return charts.intervals(
+            [row | {"name": row["detector"], "value": row["auc"]} for row in self._rows()]
+        )

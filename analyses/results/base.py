@@ -1,7 +1,5 @@
 """What every result has: a table, a chart, a printout and its warnings."""
 
-from __future__ import annotations
-
 import html
 import json
 from typing import Annotated, Any
@@ -12,9 +10,17 @@ from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, PlainValidat
 
 from analyses import charts
 from analyses.results import captions
+from analyses.results.captions import bounded
 from featurestore.catalog.frames import to_pandas
 from featurestore.errors import Caution
 from featurestore.utils.display import html_table, text_table
+
+Row = dict[str, Any]
+INTERVAL_NOTES = {
+    "refit": "95% intervals count the variance from both the test and the training rows (interval=refit).",
+    "test": "95% intervals resample the test rows under fixed probes (interval=test), and leave out the variance "
+    "from the training rows.",
+}
 
 SCORES = pa.schema(
     [
@@ -32,21 +38,19 @@ SCORES = pa.schema(
 def _as_table(value: Any) -> pa.Table:
     if isinstance(value, pa.Table):
         return value
-    known = {field.name: field.type for field in SCORES}
     columns = {name: [row[name] for row in value] for name in value[0]}
-    for name, binary in (
-        ("label", int),
-        ("score", int | float),
-    ):  # classes and numbers have other types there
-        if not all(cell is None or isinstance(cell, binary) for cell in columns.get(name, ())):
-            del known[name]
-    return pa.table({name: pa.array(cells, known.get(name)) for name, cells in columns.items()})
+    types = {field.name: field.type for field in SCORES}
+    if any(isinstance(cell, float | str | list) for cell in columns.get("label", ())) or isinstance(
+        value[0].get("score"), list
+    ):
+        del types["label"], types["score"]  # classes and numbers have other types there
+    return pa.table({name: pa.array(cells, types.get(name)) for name, cells in columns.items()})
 
 
 Table = Annotated[
     Any,
-    PlainValidator(_as_table, json_schema_input_type=list[dict[str, Any]]),
-    PlainSerializer(lambda table: table.to_pylist(), return_type=list[dict[str, Any]]),
+    PlainValidator(_as_table, json_schema_input_type=list[Row]),
+    PlainSerializer(lambda table: table.to_pylist(), return_type=list[Row]),
 ]
 
 
@@ -70,23 +74,35 @@ class Record(BaseModel):
 
 
 class Estimate(Record):
-    """A figure with its 95% interval."""
+    """A metric with its 95% interval. The bounds are null where there are too few groups for one."""
 
     value: float
     ci_low: float | None = None
     ci_high: float | None = None
+
+    def __str__(self) -> str:
+        return bounded(self.value, self.ci_low, self.ci_high)
+
+
+def metric_columns(metrics: dict[str, Estimate]) -> Row:
+    """As columns of a table: `brier`, `brier_ci_low`, `brier_ci_high` and so on."""
+    return {
+        name if key == "value" else f"{name}_{key}": number
+        for name, estimate in metrics.items()
+        for key, number in estimate
+    }
 
 
 class Result(Record):
     """What every answer has. It prints as a table, in a terminal and in a notebook."""
 
     query: dict[str, Any] = Field(description="Every option, with the defaults filled in.")
-    datasets: list[dict[str, Any]] = Field(description="The name, weights and fingerprint of what was read.")
+    datasets: list[Row] = Field(description="The name, weights and fingerprint of what was read.")
     warnings: list[str]
     warning_codes: list[str] = Field([], description="A stable name for each warning, in the same order.")
-    operation: str | None = Field(None, description="The kind of question, such as auc.")
+    operation: str | None = Field(None, description="The kind of query, such as auc.")
     options: dict[str, Any] = Field({}, description="Those of its options that differ from the defaults.")
-    inputs: list[dict[str, Any]] = Field([], description="The saved probes and lenses that were read.")
+    inputs: list[Row] = Field([], description="The saved probes and lenses that were read.")
     versions: dict[str, str] = Field({}, description="Of the libraries that computed it.")
 
     @property
@@ -94,10 +110,10 @@ class Result(Record):
         """Each warning with its code."""
         return list(map(Caution, self.warning_codes, self.warnings))
 
-    def _rows(self) -> list[dict[str, Any]]:
+    def _rows(self) -> list[Row]:
         raise NotImplementedError
 
-    def _brief(self) -> list[dict[str, Any]]:
+    def _brief(self) -> list[Row]:
         """The rows as they are shown to a person."""
         return self._rows()
 
@@ -106,18 +122,22 @@ class Result(Record):
 
     def _interval_note(self) -> list[str]:
         """Which interval it shows."""
-        return []
+        return (
+            [INTERVAL_NOTES[self.query["interval"]]]
+            if self.query.get("bootstrap") and "interval" in self.query
+            else []
+        )
 
     def _chart(self) -> Any:
         raise NotImplementedError
 
     @property
     def table(self) -> pa.Table:
-        """The figures as an Arrow table."""
+        """The metrics as an Arrow table."""
         return pa.Table.from_pylist(self._rows())
 
     def to_pandas(self) -> Any:
-        """`table` as a DataFrame. Where its rows are examples, the fields of `extra` are typed columns."""
+        """`table` as a DataFrame, with a column for each metric, or for each field of the examples' `extra`."""
         return to_pandas(self.table)
 
     def plot(self) -> Any:
@@ -133,7 +153,7 @@ class Result(Record):
         return {**plain, "summaries": {name: _summary(table) for name, table in tables.items()}}
 
     def to_dict(self) -> dict[str, Any]:
-        """As `--json` and HTTP give it: with `scores` and `folds` only if the question asked for them."""
+        """As `--json` and HTTP give it: with `scores` and `folds` only if the query asked for them."""
         return self.model_dump(mode="json", exclude=None if self.query.get("scores") else {"scores", "folds"})
 
     def __str__(self) -> str:
@@ -149,17 +169,6 @@ class Result(Record):
             *(f"Warning: {warning}" for warning in self.warnings),
         ]
         return html_table(self._brief()) + "".join(f"<p>{html.escape(line)}</p>" for line in lines)
-
-
-def interval_note(kind: str, is_transfer: bool = False) -> list[str]:
-    """Lines for a printout or a figure."""
-    if kind == "refit":
-        return ["95% intervals count the luck of both the test and the training rows (interval=refit)."]
-    left_out = "They leave out the luck of the training rows, often the larger part in a transfer: see interval=refit."
-    return [
-        "95% intervals resample the test rows under fixed probes (interval=test).",
-        *[left_out] * is_transfer,
-    ]
 
 
 def interval(low: float | None, high: float | None) -> str:

@@ -1,86 +1,73 @@
-"""A result in words, made from its JSON: the caption of its figure, and its line in the history."""
-
-from __future__ import annotations
+"""A result in words, made from its JSON: the caption of its chart, and its line in the history."""
 
 import os
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from featurestore.history.answer import listed
 from featurestore.utils.layer_lists import format_layers
 
 Row = dict[str, Any]
 
-# The options that a caption gives in other words, or that move no figure.
+# The options that a caption gives in other words, or that move no metric.
 _SAID = {"train", "test", "slice", "layer", "test_layer", "layers", "stride", "over", "model", "dataset"}
 _SAID |= {"interval", "bootstrap", "metrics", "task"}
-_METRICS = {"auc": "AUC", "r2": "R²"}
+METRIC_NAMES = {"auc": "AUC", "accuracy": "accuracy", "r2": "R²"}
 
 
-def _bounded(name: str, value: float, row: Row) -> str:
-    low, high = row.get("ci_low"), row.get("ci_high")
-    return f"{name} {value:.3f}" + ("" if low is None or high is None else f" ({low:.3f} to {high:.3f})")
+def bounded(value: float, low: float | None, high: float | None) -> str:
+    """Such as `0.912 (0.876 to 0.946)`."""
+    return f"{value:.3f}" + ("" if low is None or high is None else f" ({low:.3f} to {high:.3f})")
 
 
-def _metric(row: Row) -> tuple[str, float]:
-    name = str(row.get("metric", "auc"))
-    return _METRICS.get(name, name), row["value"] if "value" in row else row["auc"]
-
-
-def _one(result: Row) -> str:
-    return _bounded(*_metric(result), result)
+def _one(row: Row, metric: str | None = None, key: str = "value") -> str:
+    metric = metric or row["metric"]
+    return f"{METRIC_NAMES.get(metric, metric)} {bounded(row[key], row['ci_low'], row['ci_high'])}"
 
 
 def _best(result: Row) -> str:
-    cell = max(result["cells"], key=lambda cell: _metric(cell)[1])
-    name, value = _metric(cell)
+    cell = max(result["cells"], key=lambda cell: cell["value"])
     where = f"{cell['train']} → {cell['test']}" if result.get("over") == "slices" else _layers([cell])
-    return f"best of {len(result['cells'])}: {name} {value:.3f}, {where}"
+    return f"best of {len(result['cells'])}: {METRIC_NAMES[cell['metric']]} {cell['value']:.3f}, {where}"
 
 
 def _applied(result: Row) -> str:
-    if result.get("names"):
-        figures = [(name, own) for name, own in result["metrics"].items() if name in ("accuracy", "r2")]
-        return "".join(_bounded(_METRICS.get(name, name), own["value"], own) for name, own in figures)
-    own = result["metrics"].get("auc")
-    flagged = f"flags {result['n_flagged']} of {result['n_scored']}"
-    return f"{_bounded('AUC', own['value'], own)}, {flagged}" if own else flagged
-
-
-class _About(NamedTuple):
-    title: str
-    headline: Callable[[Row], str] = lambda _: ""
+    shown = ("accuracy", "r2") if result["names"] else ("auc",)
+    metrics = [_one(result["metrics"][name], name) for name in shown if name in result["metrics"]]
+    flagged = [] if result["names"] else [f"flags {result['n_flagged']} of {result['n_scored']}"]
+    return ", ".join(metrics + flagged)
 
 
 # An operation that is not listed has its name as its title, and no headline.
-_ABOUT = {
-    "auc": _About("A probe's AUC", _one),
-    "evaluate": _About("A probe on held-out rows", _one),
-    "ensemble": _About("A probe of several layers", _one),
-    "sweep": _About("A probe at each layer", _best),
-    "matrix": _About("Transfer of a probe", _best),
-    "compare": _About("Two probes compared", lambda r: _bounded("difference", r["difference"], r)),
-    "controls": _About("A probe beside its controls", lambda r: _one(r["probe"])),
-    "audit": _About(
-        "A probe beside cheaper detectors", lambda r: f"{r['verdict']}, {_one(r['detectors']['probe'])}"
-    ),
-    "project": _About("States in two dimensions"),
-    "apply": _About("Scores of a saved probe", _applied),
-    "steering": _About("Steering along a saved probe"),
+_TITLES = {
+    "auc": "A probe's AUC",
+    "evaluate": "A probe on held-out rows",
+    "ensemble": "A probe of several layers",
+    "sweep": "A probe at each layer",
+    "matrix": "Transfer of a probe",
+    "compare": "Two probes compared",
+    "controls": "A probe beside its controls",
+    "audit": "A probe beside cheaper detectors",
+    "project": "States in two dimensions",
+    "apply": "Scores of a saved probe",
+    "steering": "Steering along a saved probe",
+}
+_HEADLINES: dict[str, Callable[[Row], str]] = {
+    **dict.fromkeys(["auc", "evaluate", "ensemble"], _one),
+    **dict.fromkeys(["sweep", "matrix"], _best),
+    "compare": lambda result: _one(result, "difference", "difference"),
+    "controls": lambda result: _one(result["probe"]),
+    "audit": lambda result: f"{result['verdict']}, {_one(result['detectors']['probe'], 'auc', 'auc')}",
+    "apply": _applied,
 }
 
 
-def _about(result: Row) -> _About:
-    name = result["operation"] or "result"
-    return _ABOUT.get(name) or _About(name.capitalize())
-
-
 def title(result: Row) -> str:
-    return _about(result).title
+    return _TITLES.get(result["operation"]) or (result["operation"] or "result").capitalize()
 
 
 def headline(result: Row) -> str:
-    return _about(result).headline(result)
+    return _HEADLINES[result["operation"]](result) if result["operation"] in _HEADLINES else ""
 
 
 def model_names(models: Iterable[str]) -> dict[str, str]:
@@ -88,9 +75,9 @@ def model_names(models: Iterable[str]) -> dict[str, str]:
     parts = {model: model.strip("/").split("/") for model in models}
 
     def short(model: str) -> str:
-        own, others = parts[model], [parts[other] for other in parts if other != model]
-        distinct = (n for n in range(1, len(own)) if all(other[-n:] != own[-n:] for other in others))
-        return "/".join(own[-next(distinct, len(own)) :])
+        path, others = parts[model], [parts[other] for other in parts if other != model]
+        distinct = (n for n in range(1, len(path)) if all(other[-n:] != path[-n:] for other in others))
+        return "/".join(path[-next(distinct, len(path)) :])
 
     return {model: short(model) if os.path.isabs(model) else model for model in parts}
 
@@ -105,21 +92,21 @@ def _parts(result: Row) -> list[Row]:
     return [cell for cell in cells if isinstance(cell, dict)] or [{**result["query"], **result}]
 
 
-def _numbers(parts: Sequence[Row], *keys: str) -> list[int]:
-    """The layers under the first of these keys that a part has."""
-    found: list[int] = []
-    for part in parts:
-        for key in keys:
-            nested = [layer for own in listed(part.get(key)) for layer in listed(own)]
-            if own := [layer for layer in nested if isinstance(layer, int)]:
-                found += own
-                break
-    return sorted(set(found))
+def _numbers(part: Row, keys: Sequence[str]) -> list[int]:
+    """The layers under the first of these keys that has any."""
+    for key in keys:
+        nested = [layer for item in listed(part.get(key)) for layer in listed(item)]
+        if layers := [layer for layer in nested if isinstance(layer, int)]:
+            return layers
+    return []
 
 
 def _layers(parts: Sequence[Row]) -> str:
     keys = ("layer", "chosen_layers", "layers")
-    trained, tested = _numbers(parts, *keys), _numbers(parts, "test_layer", *keys)
+    trained, tested = (
+        sorted({layer for part in parts for layer in _numbers(part, among)})
+        for among in (keys, ("test_layer", *keys))
+    )
     onto = "" if tested == trained else f" → {format_layers(tested)}"
     return f"layer{'s' * (len(trained) > 1)} {format_layers(trained)}{onto}" if trained else ""
 

@@ -1,7 +1,5 @@
 """The result of `project`."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import pyarrow as pa
@@ -22,7 +20,7 @@ class Axes(Record):
 
 
 class ProjectResult(Result):
-    """The answer of `project`. Its `table` is `points`."""
+    """The result of `project`. Its `table` is `points`."""
 
     axes: list[Axes]
     color: str | None = Field(description="What the column `color` of the points holds, if anything.")
@@ -38,11 +36,11 @@ class ProjectResult(Result):
 
     def _rows(self) -> list[dict[str, Any]]:
         count = len(self.points) // len(self.axes)
-        return [{"layer": own.layer, "points": count, "x": own.x, "y": own.y} for own in self.axes]
+        return [{"layer": panel.layer, "points": count, "x": panel.x, "y": panel.y} for panel in self.axes]
 
     def _remarks(self) -> list[str]:
         return ["To see the points, use --plot FILE or --json; in Python, .plot() or .to_pandas()."]
 
     def _chart(self) -> Any:
         titles = {"color": self.color, "shape": self.shape}
-        return charts.projection(self.points.to_pylist(), [own.model_dump() for own in self.axes], titles)
+        return charts.projection(self.points.to_pylist(), [panel.model_dump() for panel in self.axes], titles)

@@ -1,7 +1,5 @@
 """What asking again found."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from pydantic import Field
@@ -15,12 +13,12 @@ _SHOWN = 10
 class Replay(Record):
     """The answer of `replay`."""
 
-    matches: bool = Field(description="Whether every recorded figure came out again.")
-    n_questions: int = Field(description="How many were asked again. A study's figure may hold several.")
+    matches: bool = Field(description="Whether every recorded number came out again.")
+    n_questions: int = Field(description="How many were asked again. A study's chart may hold several.")
     n_numbers: int = Field(description="How many numbers were compared.")
     largest_difference: float = Field(description="Between a recorded number and its new value.")
     differences: list[dict[str, Any]] = Field(
-        description="The `field`, `recorded` and `replayed` value of each figure that does not match."
+        description="The `field`, `recorded` and `replayed` value of each number that does not match."
     )
     changes: list[str] = Field(description="The data, probes and library versions that are not as they were.")
 
@@ -32,7 +30,9 @@ class Replay(Record):
         return self.model_dump(mode="json")
 
     def __str__(self) -> str:
-        asked = f"{self.n_numbers} numbers" + f" of {self.n_questions} questions" * (self.n_questions > 1)
+        asked = f"{self.n_numbers} numbers" + (
+            f" of {self.n_questions} queries" if self.n_questions > 1 else ""
+        )
         if self.matches:
             how = f"to within {self.largest_difference:.0e}" if self.largest_difference else "exactly"
             lines = [f"The numbers match: all {asked} came out again, {how}."]
@@ -41,7 +41,7 @@ class Replay(Record):
             lines = [
                 f"The numbers differ, in {len(self.differences)} places among {asked}.",
                 columns_text(["field", "recorded", "replayed"], rows, digits=6),
-                *["--json lists the rest."] * (len(self.differences) > _SHOWN),
+                *(["--json lists the rest."] if len(self.differences) > _SHOWN else []),
             ]
         return "\n".join([*lines, *map(visible, self.changes or ["It read the same data as before."])])
 

@@ -1,9 +1,6 @@
 """The audit and the two papers, as recipes over the general operations."""
 
-from __future__ import annotations
-
 import os
-from pathlib import Path
 from typing import Any
 
 from analyses.studies.audit import audit
@@ -35,13 +32,23 @@ def study(
 ) -> Report:
     """Run the `audit` of a slice, or reproduce the `cross-position` or `cross-format` paper.
 
-    `out` is a folder for the report's files.
+    Args:
+        store: A store or its location.
+        name: `audit`, `cross-position` or `cross-format`.
+        out: A folder to write the report's page, tables and figures into.
+
+    Returns:
+        The report.
+
+    Raises:
+        NotFoundError: If the store lacks the study's datasets. The message has the commands that make them.
+        InputError: If the study does not take one of the options.
     """
     if name not in _STUDIES:
         raise NotFoundError(
             f"There is no study {name!r}.{suggestion(name, _STUDIES)} Choose one of {listing(_STUDIES)}."
         )
-    asked = StudyOptions.of(options)
+    asked = StudyOptions.of({option: value for option, value in options.items() if value is not None})
     try:
         store = opened(store)
     except NotFoundError as error:
@@ -52,6 +59,6 @@ def study(
     runner = Runner(store, name, asked, out)
     _STUDIES[name](runner)
     if out is not None:
-        runner.report.save(Path(out))
+        runner.report.save(out)
     emit(runner.report.warnings)
     return runner.report

@@ -1,21 +1,17 @@
 """A study's findings, tables and figures, and the files that they are written to."""
 
-from __future__ import annotations
-
 import base64
 import csv
 import json
-from collections.abc import Sequence
 from dataclasses import dataclass, field
-from html import escape
-from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
+import jinja2
 import pyarrow as pa
 
 from analyses import charts
-from analyses.results import captions
+from analyses.results.base import Row
 from featurestore.catalog.export import inert
 from featurestore.catalog.frames import to_pandas
 from featurestore.errors import NotFoundError, WarningCode, listing
@@ -23,48 +19,25 @@ from featurestore.storage.commits import now
 from featurestore.utils.display import html_table, visible
 
 PUBLISHED = "published (Qwen2.5-7B-Instruct)"
-_ABOUT_PUBLISHED = (
-    "Columns marked <i>published</i> quote the paper, or subtract two of its figures; it used its own data. Every "
-    "other number was computed in this run from stored states."
+_PAGES = jinja2.Environment(
+    loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, trim_blocks=True
 )
-_ABOUT_INTERVALS = (
-    "Intervals are 95%. A test interval resamples the test rows under fixed probes, and leaves out the luck of the "
-    "training rows, often the larger part in a transfer. A refit interval counts both."
-)
-_FOLDED_ROWS = 16  # a longer table is shown on request
-_FILE_ONLY_ROWS = 200
-
-Row = dict[str, Any]
-Rows = list[Row]
 
 
 @dataclass
 class Section:
     title: str
     method: str
-    findings: list[str] = field(default_factory=list)
-    tables: dict[str, Rows] = field(default_factory=dict)
-    figures: dict[str, Any] = field(default_factory=dict)
-    cautions: list[str] = field(default_factory=list)
-    questions: Rows = field(default_factory=list)
-    answers: Rows = field(default_factory=list)  # of those questions
-    earlier: Rows = field(default_factory=list)  # the answers of the last section before it that asked any
-    quotes_paper: bool = False
-    is_brief: bool = False  # its findings and figures say it all, so its tables are shown on request
+    findings: list[str]
+    tables: dict[str, list[Row]]
+    figures: dict[str, Any]
+    cautions: list[str]
+    answers: list[Row]  # the results that it was made from
+    is_brief: bool  # its findings and figures say it all, so its tables are shown on request
 
-    def find(self, sentence: str) -> None:
-        self.findings.append(sentence)
-
-    def table(self, name: str, rows: Rows) -> None:
-        """The paper's figures are kept only beside the datasets that follow the paper's."""
-        self.tables[name] = [
-            {k: v for k, v in row.items() if self.quotes_paper or k != PUBLISHED} for row in rows
-        ]
-
-    def figure(self, name: str, chart: Any, note: Sequence[str] = (), also: Sequence[Row] = ()) -> None:
-        """It shows what the section has asked so far, or else the section before it; and the answers `also`."""
-        shown = [*also, *(self.answers or self.earlier)]
-        self.figures[name] = charts.styled(chart, self.title, [*captions.caption(shown), *note], shown)
+    @property
+    def questions(self) -> list[Row]:
+        return [{"operation": answer["operation"], **answer["query"]} for answer in self.answers]
 
 
 @dataclass(repr=False)
@@ -79,7 +52,7 @@ class Report:
     model: str = ""
     quotes_paper: bool = False
     headline: str = ""  # the name of a table
-    datasets: Rows = field(default_factory=list)
+    datasets: list[Row] = field(default_factory=list)
     sections: list[Section] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     created: str = field(default_factory=now)
@@ -89,7 +62,7 @@ class Report:
     _drawn: dict[str, str] = field(default_factory=dict)
 
     def warn(self, code: WarningCode, message: str) -> None:
-        """Add a warning, once."""
+        """Add a warning."""
         self.warnings.append(message)
         self.warning_codes.append(code.value)
 
@@ -107,16 +80,12 @@ class Report:
 
     def to_pandas(self, name: str | None = None) -> Any:
         """One table by its name, as a DataFrame. By default the headline table."""
-        if name is not None and name not in self.tables:
-            raise NotFoundError(f"The study has no table {name!r}. It has: {listing(self.tables)}.")
-        return to_pandas(self.tables[name or self.headline])
+        return to_pandas(_named(self.tables, name or self.headline, "table"))
 
     def plot(self, name: str | None = None) -> Any:
-        """One figure by its name, as an Altair chart."""
+        """One figure by its name, as an Altair chart. By default the first."""
         figures = {key: chart for part in self.sections for key, chart in part.figures.items()}
-        if name is not None and name not in figures:
-            raise NotFoundError(f"The study has no figure {name!r}. It has: {listing(figures)}.")
-        return figures[name or next(iter(figures))]
+        return _named(figures, name or next(iter(figures)), "figure")
 
     def to_dict(self) -> dict[str, Any]:
         """What `results.json` holds."""
@@ -143,90 +112,46 @@ class Report:
             self._drawn[name] = charts.rendered(self.plot(name), "svg").decode()
         return self._drawn[name]
 
-    def _repr_html_(self) -> str:
-        parts = [
-            f"<h1>{escape(self.title)}</h1><p class=lead>{escape(self.model)}</p>",
-            *([f"<p class=verdict>{escape(self.verdict)}</p>"] if self.verdict else []),
-            f"<p>{escape(self.method)}</p>",
-            *([f"<p>{_ABOUT_PUBLISHED}</p>"] if self.quotes_paper else []),
-            f"<p>{_ABOUT_INTERVALS}</p>",
-            *(f"<p class=warning>{escape(warning)}</p>" for warning in self.warnings),
-            *(self._section(number, part) for number, part in enumerate(self.sections, start=1)),
-            "<h2>Provenance</h2>",
-        ]
-        keys = ("dataset", "weights_id", "dtype", "site", "read", "n_examples", "fingerprint")
-        parts.append(
-            f"<div class=table>{html_table([{key: d[key] for key in keys} for d in self.datasets])}</div>"
+    def _repr_html_(self, is_page: bool = False) -> str:
+        return _PAGES.get_template("report.html").render(
+            report=self,
+            is_page=is_page,
+            image=lambda name: base64.b64encode(self._svg(name).encode()).decode(),
+            table=lambda rows: html_table([_shown(row, rows) for row in rows]),
         )
-        for title, facts in (("Options", self.options), ("Versions", self.versions)):
-            given = ", ".join(f"{key} {value}" for key, value in facts.items() if value is not None)
-            parts.append(f"<p class=method>{title}: {escape(given)}.</p>")
-        parts.append(
-            f"<p class=method>Made {self.created}. results.json has every question with its options.</p>"
-        )
-        return "\n".join(parts)
-
-    def _section(self, number: int, section: Section) -> str:
-        parts = [f"<h2>{number}. {escape(section.title)}</h2><p class=method>{escape(section.method)}</p>"]
-        parts.append(_list(section.findings))
-        for name in section.figures:
-            data = base64.b64encode(self._svg(name).encode()).decode()
-            parts.append(f'<figure><img alt="{name}" src="data:image/svg+xml;base64,{data}"></figure>')
-        for name, rows in section.tables.items():
-            if len(rows) > _FILE_ONLY_ROWS:
-                parts.append(f"<p class=method>Its {len(rows)} rows are in tables/{name}.csv.</p>")
-                continue
-            shown = [
-                {
-                    key.replace("_", " "): _shown(key, row[key])
-                    for key in row
-                    if any(r[key] is not None for r in rows)
-                }
-                for row in rows
-            ]
-            kind = "table text" if "text" in rows[0] and "row" in rows[0] else "table"
-            table = f'<div class="{kind}">{html_table(shown)}</div>'
-            is_long = section.is_brief or len(rows) > _FOLDED_ROWS
-            parts.append(f"<details><summary>Table: {name}</summary>{table}</details>" if is_long else table)
-        if section.cautions:
-            parts.append(
-                f"<details><summary>Cautions ({len(section.cautions)})</summary>{_list(section.cautions)}</details>"
-            )
-        return "\n".join(parts)
 
     def save(self, folder: str | Path) -> None:
-        """Write report.html, results.json, tables/*.csv, and figures/*.png and *.pdf."""
-        folder = Path(folder)
+        """Write report.html, results.json, tables/*.csv, and figures/*.png and *.pdf into the folder."""
+        folder, results = Path(folder), self.to_dict()
         for name in ("tables", "figures"):
             (folder / name).mkdir(parents=True, exist_ok=True)
-        (folder / "results.json").write_text(json.dumps(self.to_dict(), indent=1, allow_nan=False), "utf-8")
-        for section in self.sections:
-            for name, rows in section.tables.items():
-                with (folder / "tables" / f"{name}.csv").open("w", newline="", encoding="utf-8") as file:
-                    lines = [list(rows[0]), *(list(row.values()) for row in rows)]
-                    csv.writer(file, quoting=csv.QUOTE_NONNUMERIC).writerows(
-                        [[inert(value) for value in line] for line in lines]
-                    )
-            for name in section.figures:
-                for kind in ("png", "pdf"):
-                    content = charts.rendered(self.plot(name), kind, self._svg(name))
-                    (folder / "figures" / f"{name}.{kind}").write_bytes(content)
-        style = files(__package__).joinpath("report.css").read_text("utf-8")
-        (folder / "report.html").write_text(
-            '<!doctype html><html lang=en><meta charset=utf-8><meta name=viewport content="width=device-width">'
-            f"<title>{escape(self.title)}</title><style>{style}</style><main>{self._repr_html_()}</main></html>",
-            "utf-8",
-        )
+        (folder / "results.json").write_text(json.dumps(results, indent=1, allow_nan=False), "utf-8")
+        for name, rows in results["tables"].items():
+            with (folder / "tables" / f"{name}.csv").open("w", newline="", encoding="utf-8") as file:
+                lines = [list(rows[0]), *(row.values() for row in rows)]
+                csv.writer(file, quoting=csv.QUOTE_NONNUMERIC).writerows(map(inert, line) for line in lines)
+        for name in (name for section in self.sections for name in section.figures):
+            for kind in ("png", "pdf"):
+                content = charts.rendered(self.plot(name), kind, self._svg(name))
+                (folder / "figures" / f"{name}.{kind}").write_bytes(content)
+        (folder / "report.html").write_text(self._repr_html_(is_page=True), "utf-8")
 
 
-def _shown(key: str, value: Any) -> Any:
-    """Published figures keep the digits that the paper gives."""
-    return (
-        f"{value:.4f}".removesuffix("0")
-        if key.startswith("published") and isinstance(value, float)
-        else value
-    )
+def _named(items: dict[str, Any], name: str, what: str) -> Any:
+    if name not in items:
+        raise NotFoundError(f"The study has no {what} {name!r}. It has: {listing(items)}.")
+    return items[name]
 
 
-def _list(sentences: list[str]) -> str:
-    return "<ul>" + "".join(f"<li>{escape(sentence)}</li>" for sentence in sentences) + "</ul>"
+def _shown(row: Row, rows: list[Row]) -> Row:
+    """Without empty columns. Published numbers keep the digits that the paper gives."""
+    published = {
+        key: f"{value:.4f}".removesuffix("0")
+        for key, value in row.items()
+        if value and key.startswith("published")
+    }
+    return {
+        key.replace("_", " "): value
+        for key, value in (row | published).items()
+        if any(other[key] is not None for other in rows)
+    }

@@ -36,7 +36,7 @@ def code_version() -> str:
 def _readable(snapshot: Snapshot, query: Any) -> list[Dataset]:
     """The datasets that the slices name. In any doubt, all of them: SQL can look at the whole catalog."""
     if isinstance(query, CompareQuery):
-        return [item for side in query.questions() for item in _readable(snapshot, side)]
+        return [item for side in query.sides() for item in _readable(snapshot, side)]
     options = dict(query)
     if any(options.get(name) for name in (*_SQL_OPTIONS, "flip")) or options.get("target") != "label":
         return list(snapshot.datasets)
@@ -58,7 +58,7 @@ def _beyond_options(query: Any, snapshot: Snapshot, datasets: list[Dataset]) -> 
         probes = snapshot.commit.records(ProbeRecord)
         return [entry for entry, record in probes.items() if record.name == query.probe]
     if isinstance(query, CompareQuery):
-        return [_beyond_options(side, snapshot, datasets) for side in query.questions()]
+        return [_beyond_options(side, snapshot, datasets) for side in query.sides()]
     if isinstance(query, AnyTarget):
         is_plain = query.task == "auto" and query.target == "label"
         return query.sets_C and (not is_plain or any(item.target for item in datasets))

@@ -63,7 +63,7 @@ def test_beyond_baselines_names_what_was_missing(informed):
     assert list(found["detectors"]) == ["probe", "text", "confidence"]
     assert found["detectors"]["text"] == {"auc": None, "ci_low": None, "ci_high": None}
     assert "text, length" in informed[1].verdict
-    assert "10 unlabelled" in informed[1].method
+    assert found["unlabelled"] == {"unknown": 10}
     (chance,) = found["tables"]["shuffled_labels"]
     assert (chance["auc"], chance["p_value"]) == (pytest.approx(0.5, abs=0.04), 1 / 21)
     assert [own["share"] for own in found["tables"]["learning_curve"]] == [0.25, 0.5, 0.75, 1]
@@ -164,7 +164,7 @@ def test_no_signal_in_plenty_of_noise(tmp_path):
 
 def test_reversed_where_each_state_recurs_with_the_opposite_label(tmp_path):
     store, states = featurestore.open(tmp_path, create=True), np.random.default_rng(0).normal(size=(60, 100))
-    add(store, "answers", np.tile(states, (2, 1)), label=np.arange(120) // 60, group_id=range(120))
+    add(store, "answers", np.vstack([states, 1.01 * states]), label=np.arange(120) // 60, group_id=range(120))
     assert audit(store).to_dict()["verdict"] == "reversed"
 
 
@@ -269,7 +269,7 @@ def test_large_data_thins_the_candidates_and_says_so(tmp_path, monkeypatch):
     monkeypatch.setattr(operation, "_FLOPS", 1)
     store, states = featurestore.open(tmp_path, create=True), np.random.default_rng(0).normal(size=(40, 9, 3))
     add(store, "answers", states, label=np.arange(40) % 2, group_id=range(40))
-    assert "thinned to layers 0,2,4,6,8, and C to 0.01" in repr(audit(store))
+    assert "thinned to layers 0,2,4,6,8, and C among 0.01" in repr(audit(store))
 
 
 def test_bad_questions_name_the_cause(informed):
@@ -283,3 +283,5 @@ def test_bad_questions_name_the_cause(informed):
             analyses.study(informed[0], "audit", **options)
     with pytest.raises(featurestore.InputError, match="does not take --by"):
         analyses.study(informed[0], "cross-position", by="kind")
+    with pytest.raises(featurestore.InputError, match="does not take --probe"):
+        analyses.study(informed[0], "cross-format", probe="ridge")

@@ -23,22 +23,30 @@ def rows(report, table, **where):
     return [row for row in report.tables[table].to_pylist() if all(row[key] == where[key] for key in where)]
 
 
+@pytest.mark.slow
 def test_cross_position_finds_what_was_planted(planted, tmp_path):
     report = analyses.study(planted, "cross-position", dataset="chains", bootstrap=200, out=tmp_path)
     folds = analyses.auc(planted, layer=2, train="final").folds
     assert len(report.table) == 8
     for row in rows(report, "headline", pca="per fold"):
         sides = [Side(planted, name, 2) for name in row["analysis"].split(" → ")]
-        assert (row["layer"], row["auc"]) == (2, pytest.approx(oracle.auc(*sides, folds), abs=0.002))
+        pooled = roc_auc_score(sides[1].labels, oracle.cross_fit(*sides, folds))
+        assert (row["layer"], row["auc"]) == (2, pytest.approx(pooled, abs=0.002))
+        assert row["default_auc"] == pytest.approx(oracle.auc(*sides, folds), abs=0.002)
     answer = {row["analysis"]: row["auc"] for row in rows(report, "answer_token")}
     assert answer["answer → answer"] > 0.88 > 0.65 > answer["final → answer"]
     assert len(rows(report, "single_steps")) == 6
     assert [row["layer"] for row in rows(report, "best_cells")[:2]] == [2, 2]
     plain, by_position, _ = rows(report, "centred", analysis="final → intermediate")
     assert by_position["auc_within_folds"] == pytest.approx(plain["auc_within_folds"], abs=1e-6)
-    headline = analyses.auc(planted, layer=2, train="final", bootstrap=200, resample="rows", interval="refit")
-    assert [report.table[key][0].as_py() for key in ("interval", "ci_low")] == ["refit", headline.ci_low]
-    assert rows(report, "asymmetry")[0]["interval"] == "refit"
+    asked = {"layer": 2, "train": "final", "bootstrap": 200}
+    papers = analyses.auc(planted, resample="rows", interval="test", auc_method="pooled", **asked)
+    assert [report.table[key][0].as_py() for key in ("ci_low", "default_ci_low")] == [
+        papers.ci_low,
+        analyses.auc(planted, **asked).ci_low,
+    ]
+    (asymmetry,) = rows(report, "asymmetry")
+    assert asymmetry["default_ci_low"] < asymmetry["default_difference"] < asymmetry["default_ci_high"]
     assert "--dataset chains --model toy" in repr(report) and "--confidence" in repr(report)
     assert PUBLISHED not in report.table.column_names  # these are not the paper's chains
 
@@ -65,10 +73,13 @@ def test_cross_position_sets_confidence_beside_the_probe(tmp_path):
     found = {row["analysis"]: row for row in rows(report, "confidence", interval="refit")}
     is_final = positions == "final"
     assert found["final: confidence"]["auc"] == roc_auc_score(labels[is_final], -logprobs[is_final]) == 1
-    assert found["final: probe"]["auc"] == rows(report, "headline", analysis="final → final")[0]["auc"]
+    assert (
+        found["final: probe"]["auc"] == rows(report, "headline", analysis="final → final")[0]["default_auc"]
+    )
     assert found["intermediate: confidence"]["ci_low"] < 0.5
 
 
+@pytest.mark.slow
 def test_a_studys_reuse_of_probes_changes_no_number(planted):
     report = analyses.study(planted, "cross-position", dataset="chains", bootstrap=100, seed=2)
     for section in report.sections:
@@ -77,10 +88,13 @@ def test_a_studys_reuse_of_probes_changes_no_number(planted):
                 options = {key: value for key, value in question.items() if key != "operation"}
                 alone = analyses.auc(planted, **options)
                 assert (alone.auc, alone.ci_low) == (row["auc"], row["ci_low"])
-    capped = analyses.auc(planted, layer=2, train="intermediate", test="final", max_train=320, seed=2)
-    assert rows(report, "capped")[0]["auc"] == capped.auc
+    capped = analyses.auc(
+        planted, layer=2, train="intermediate", test="final", max_train=320, seed=2, bootstrap=0
+    )
+    assert rows(report, "capped")[0]["auc"] == capped.auc_pooled
 
 
+@pytest.mark.slow
 def test_cross_format_chooses_on_the_source_and_leaves_out_the_last_state(tmp_path):
     rng, store, labels = (
         np.random.default_rng(0),
@@ -98,7 +112,8 @@ def test_cross_format_chooses_on_the_source_and_leaves_out_the_last_state(tmp_pa
         store, "cross-format", train="<b>a", test="=b", bootstrap=200, out=tmp_path / "out"
     )
     assert [row["layer"] for row in rows(report, "chosen_layers")[:3]] == [2, 3, 1]
-    assert [row["interval"] for row in rows(report, "chosen_layers")[:3]] == ["refit", "test", "test"]
+    chosen = rows(report, "chosen_layers")[0]
+    assert chosen["default_ci_low"] < chosen["ci_low"] < chosen["auc"] == chosen["default_auc"]
     for row in rows(report, "by_layer"):
         sides = [Side(store, name, row["layer"]) for name in plans]
         assert row["<b>a → =b"] == pytest.approx(oracle.auc(*sides, {}, pca=0), abs=0.002)
@@ -112,6 +127,7 @@ def test_cross_format_chooses_on_the_source_and_leaves_out_the_last_state(tmp_pa
     assert '"=' not in (tmp_path / "out" / "tables" / "chosen_layers.csv").read_text(encoding="utf-8")
 
 
+@pytest.mark.slow
 def test_missing_data_prints_the_commands(planted, tmp_path):
     done = shell(
         "featurestore",
@@ -133,6 +149,7 @@ def test_missing_data_prints_the_commands(planted, tmp_path):
     assert "ingest run --dataset cot_chains" in absent.stderr
 
 
+@pytest.mark.slow
 def test_qwens_shape_goes_through_the_whole_product(tmp_path):
     from tiny_models import make_model, make_tokenizer
 

@@ -1,6 +1,4 @@
-"""The charts. Each takes rows of plain values, or a table."""
-
-from __future__ import annotations
+"""Charts of metrics and scores. Each takes rows of plain values, or a table."""
 
 import textwrap
 from collections.abc import Sequence
@@ -15,16 +13,16 @@ from featurestore.utils.display import visible
 
 Rows = list[dict[str, Any]]
 
-# Okabe and Ito's colours, which stay distinct with colour blindness.
-COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999"]
-TITLES = {"auc": "AUC", "accuracy": "Accuracy", "r2": "R²"}
+# Okabe and Ito's colours, which stay distinct with color blindness.
+COLORS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999"]
+_TITLES = {"auc": "AUC", "accuracy": "Accuracy", "r2": "R²"}
 GREY = "#777777"
 _CAPTION_CHARACTERS = 100
 _FONT = "Helvetica, Arial, Liberation Sans, DejaVu Sans, sans-serif"
 
 
 def styled(chart: Any, title: str, lines: Sequence[str], answers: Sequence[dict[str, Any]]) -> Any:
-    """A finished figure: under a title and some lines of caption, and carrying the answers that it shows."""
+    """A finished chart: under a title and some lines of caption, and carrying the answers that it shows."""
     wrapped = [piece for line in lines for piece in textwrap.wrap(visible(line), _CAPTION_CHARACTERS)]
     heading = alt.Title(
         visible(title), subtitle=wrapped, fontSize=14, subtitleFontSize=11, subtitleColor="#555555", offset=12
@@ -50,28 +48,34 @@ def _rule(**at: float) -> Any:
     return chart_of([{}]).mark_rule(color=GREY, strokeDash=[4, 3]).encode(**encoding)
 
 
-def _colour(field: str, names: Sequence[str]) -> Any:
-    palette: Any = {"range": COLOURS} if len(names) <= len(COLOURS) else {"scheme": "tableau20"}
+def palette(names: Sequence[str]) -> Any:
+    colors: Any = {"range": COLORS} if len(names) <= len(COLORS) else {"scheme": "tableau20"}
+    return alt.Scale(domain=list(names), **colors)
+
+
+def _color(field: str, rows: Rows) -> Any:
+    names = list(dict.fromkeys(row[field] for row in rows))
     columns = 1 if max(map(len, names)) > 36 else 2
     legend = alt.Legend(orient="bottom", columns=columns, title=None, symbolOpacity=1)
-    return alt.Color(f"{field}:N", scale=alt.Scale(domain=list(names), **palette), legend=legend)
+    return alt.Color(f"{field}:N", scale=palette(names), legend=legend)
 
 
-def _metric(rows: Rows) -> str:
-    return str(rows[0].get("metric", "auc"))
+def diagonal(ends: Sequence[float], x: str, y: str) -> Any:
+    """The dashed line on which the fields `x` and `y` are equal."""
+    return chart_of([{x: end, y: end} for end in ends]).mark_line(
+        color=GREY, strokeDash=[4, 3], strokeWidth=1
+    )
 
 
-def _tooltip(rows: Rows, *names: str) -> list[Any]:
-    first, last = ("auc", "auc_within_folds") if _metric(rows) == "auc" else ("value", "chance")
-    figures = [alt.Tooltip(f"{name}:Q", format=".3f") for name in (first, "ci_low", "ci_high", last)]
-    return [*(f"{name}:N" for name in names), *figures, "protocol:N"]
+def _tooltip(*names: str) -> list[Any]:
+    numbers = [alt.Tooltip(f"{name}:Q", format=".3f") for name in ("value", "ci_low", "ci_high")]
+    return [*(f"{name}:N" for name in names), *numbers]
 
 
 def curves(rows: Rows, by_depth: bool = False, marked: int | None = None) -> Any:
-    """A metric against layer, with interval bands: one line for each `series`."""
-    names, title = list(dict.fromkeys(row["series"] for row in rows)), TITLES[_metric(rows)]
-    value, floor = ("auc", 0.4) if _metric(rows) == "auc" else ("value", 0)
-    lowest = min(min(row[value], row["ci_low"] or 1) for row in rows)
+    """The cells' metric against layer, with interval bands: one line for each `name`."""
+    title, floor = _TITLES[rows[0]["metric"]], 0.4 if rows[0]["metric"] == "auc" else 0
+    lowest = min(min(row["value"], row["ci_low"] or 1) for row in rows)
     scale = alt.Scale(domain=[min(floor, np.floor(lowest * 10) / 10), 1], nice=False)
     x = alt.X(
         "layer:Q",
@@ -80,19 +84,19 @@ def curves(rows: Rows, by_depth: bool = False, marked: int | None = None) -> Any
         scale=alt.Scale(nice=False, zero=False),
     )
     base = chart_of(rows).encode(
-        x=alt.X("depth:Q", title="Relative depth") if by_depth else x, color=_colour("series", names)
+        x=alt.X("depth:Q", title="Relative depth") if by_depth else x, color=_color("name", rows)
     )
-    y = alt.Y(f"{value}:Q", title=title, scale=scale)
+    y = alt.Y("value:Q", title=title, scale=scale)
     return alt.layer(
         base.mark_area(opacity=0.14).encode(y=alt.Y("ci_low:Q", title=title, scale=scale), y2="ci_high:Q"),
-        *(_rule(y=chance) for chance in sorted({row.get("chance", 0.5) for row in rows})),
+        *(_rule(y=chance) for chance in sorted({row["chance"] for row in rows})),
         *([] if marked is None else [_rule(x=marked)]),
         base.mark_line(strokeWidth=1.8).encode(y=y),
-        base.mark_circle(size=28, opacity=1).encode(y=y, tooltip=_tooltip(rows, "series", "layer")),
+        base.mark_circle(size=28, opacity=1).encode(y=y, tooltip=_tooltip("name", "layer", "protocol")),
     ).properties(width=520, height=280)
 
 
-def heat_map(rows: Rows, over: str, value: str = "auc", title: str = "") -> Any:
+def heat_map(rows: Rows, over: str, value: str = "value", title: str = "") -> Any:
     if over == "layers":
         sparse = alt.Axis(labelAngle=0, labelOverlap=True, labelSeparation=4)
         x = alt.X("test_layer:O", title="Test layer", axis=sparse)
@@ -102,13 +106,13 @@ def heat_map(rows: Rows, over: str, value: str = "auc", title: str = "") -> Any:
         x = alt.X("test:N", title="Test slice", sort=None, axis=alt.Axis(labelAngle=-30))
         y = alt.Y("train:N", title="Train slice", sort=None)
         size = {"width": alt.Step(76), "height": alt.Step(52)}
-    chance = rows[0].get("chance", 0.5)  # it is white, and 1 is the darkest blue
-    shades: dict[str, Any] = {"domain": [0, 1]}
-    if chance != 0.5:
-        shades = {"domain": [-1 if _metric(rows) == "r2" else 0, 1], "domainMid": chance, "clamp": True}
-    scale = alt.Scale(scheme="redblue", interpolate="lab", **shades)
-    base = chart_of(rows).encode(x=x, y=y, tooltip=_tooltip(rows, "train", "test", "layer", "test_layer"))
-    chart = base.mark_rect().encode(color=alt.Color(f"{value}:Q", title=TITLES[_metric(rows)], scale=scale))
+    metric, chance = rows[0]["metric"], rows[0]["chance"]  # chance is white, and 1 is the darkest blue
+    domain = [-1 if metric == "r2" else 0, 1]
+    scale = alt.Scale(scheme="redblue", interpolate="lab", domain=domain, domainMid=chance, clamp=True)
+    base = chart_of(rows).encode(
+        x=x, y=y, tooltip=_tooltip("train", "test", "layer", "test_layer", "protocol")
+    )
+    chart = base.mark_rect().encode(color=alt.Color(f"{value}:Q", title=_TITLES[metric], scale=scale))
     if over == "slices":
         ink = alt.condition(
             f"abs(datum.{value} - {chance}) > {0.6 * (1 - chance)}", alt.value("white"), alt.value("black")
@@ -120,19 +124,19 @@ def heat_map(rows: Rows, over: str, value: str = "auc", title: str = "") -> Any:
     return chart.properties(title=title, **size)
 
 
-def intervals(rows: Rows, title: str = "AUC", reference: float = 0.5) -> Any:
-    """A dot and a bar for each row's `value`, `low` and `high`, beside its `name`."""
+def intervals(rows: Rows, title: str = "") -> Any:
+    """A dot and a bar for each row's `value`, `ci_low` and `ci_high`, beside its `name`. By default they are AUCs."""
     base = chart_of(rows).encode(y=alt.Y("name:N", sort=[row["name"] for row in rows], title=None))
-    scale = alt.Scale(zero=False, padding=12, nice=False)
-    figures = [alt.Tooltip(f"{name}:Q", format=".3f") for name in ("value", "low", "high")]
+    title, scale = (
+        title or _TITLES[rows[0].get("metric", "auc")],
+        alt.Scale(zero=False, padding=12, nice=False),
+    )
     return alt.layer(
-        base.mark_rule(strokeWidth=2, color=COLOURS[0]).encode(
-            x=alt.X("low:Q", title=title, scale=scale), x2="high:Q"
+        base.mark_rule(strokeWidth=2, color=COLORS[0]).encode(
+            x=alt.X("ci_low:Q", title=title, scale=scale), x2="ci_high:Q"
         ),
-        base.mark_circle(size=60, opacity=1, color=COLOURS[0]).encode(
-            x="value:Q", tooltip=["name:N", *figures]
-        ),
-        _rule(x=reference),
+        base.mark_circle(size=60, opacity=1, color=COLORS[0]).encode(x="value:Q", tooltip=_tooltip("name")),
+        _rule(x=rows[0].get("chance", 0.5)),
     ).properties(width=380, height=alt.Step(24))
 
 
@@ -159,7 +163,7 @@ def histograms(scores: pa.Table, names: tuple[str, str] = ("label 0", "label 1")
             x2="end:Q",
             y=alt.Y("count:Q", title="Examples", stack=None),
             y2=alt.datum(0),
-            color=_colour("class", list(classes.values())),
+            color=_color("class", rows),
         )
         .properties(width=280, height=220, title=title)
     )
@@ -168,19 +172,17 @@ def histograms(scores: pa.Table, names: tuple[str, str] = ("label 0", "label 1")
 def roc_and_histograms(fpr: list[float], tpr: list[float], scores: pa.Table, titles: tuple[str, str]) -> Any:
     rows = [{"order": i, "fpr": x, "tpr": y} for i, (x, y) in enumerate(zip(fpr, tpr, strict=True))]
     axes = {"x": alt.X("fpr:Q", title="False-positive rate"), "y": alt.Y("tpr:Q", title="True-positive rate")}
-    diagonal = (
-        chart_of([rows[0], rows[-1]]).mark_line(color=GREY, strokeDash=[4, 3], strokeWidth=1).encode(**axes)
+    line = chart_of(rows).mark_line(color=COLORS[0]).encode(order="order:Q", **axes)
+    left = (diagonal([0, 1], "fpr", "tpr").encode(**axes) + line).properties(
+        width=220, height=220, title=titles[0]
     )
-    line = chart_of(rows).mark_line(color=COLOURS[0]).encode(order="order:Q", **axes)
-    left = (diagonal + line).properties(width=220, height=220, title=titles[0])
     return alt.hconcat(left, histograms(scores, title=titles[1]))
 
 
-def difference(sides: Rows, gap: Rows, title: str = "AUC", chance: float = 0.5) -> Any:
-    """Two figures above their difference, each as `intervals` takes them."""
-    return alt.vconcat(
-        intervals(sides, title, chance), intervals(gap, f"Difference in {title.replace('Acc', 'acc')}", 0)
-    )
+def difference(sides: Rows, gap: dict[str, Any]) -> Any:
+    """Two metrics above their difference, each as `intervals` takes them."""
+    title = f"Difference in {_TITLES[sides[0]['metric']].replace('Acc', 'acc')}"
+    return alt.vconcat(intervals(sides), intervals([gap | {"chance": 0}], title))
 
 
 def learning_curve(rows: Rows) -> Any:
@@ -194,7 +196,7 @@ def learning_curve(rows: Rows) -> Any:
             x=alt.X("n:Q", title="Training rows of a fit"),
             # Up to 1, since a scale that fits the points would make noise look like learning.
             y=alt.Y("auc:Q", title="AUC", scale=alt.Scale(zero=False, domainMax=1)),
-            color=_colour("series", names),
+            color=_color("series", points),
         )
     )
     return (line + _rule(y=0.5)).properties(width=380, height=200)
@@ -206,21 +208,20 @@ def calibration(rows: Rows) -> Any:
         "x": alt.X("predicted:Q", title="Predicted probability"),
         "y": alt.Y("observed:Q", title="Share with label 1"),
     }
-    ends = chart_of([{"predicted": end, "observed": end} for end in (0, 1)])
     return alt.layer(
-        ends.mark_line(color=GREY, strokeDash=[4, 3], strokeWidth=1).encode(**axes),
-        chart_of(rows).mark_line(point={"color": COLOURS[0]}, color=COLOURS[0]).encode(**axes),
+        diagonal([0, 1], "predicted", "observed").encode(**axes),
+        chart_of(rows).mark_line(point={"color": COLORS[0]}, color=COLORS[0]).encode(**axes),
     ).properties(width=220, height=220)
 
 
 def dose_response(rows: Rows) -> Any:
     """`effect`, `low` and `high` against `strength` for each `series`. No strength means projected out."""
-    colour, title = (
-        _colour("series", list(dict.fromkeys(row["series"] for row in rows))),
+    color, title = (
+        _color("series", rows),
         'Change in log-odds of "no"',
     )
     base = chart_of([row for row in rows if row["strength"] is not None]).encode(
-        x=alt.X("strength:Q", title="Strength, in standard deviations along the probe"), color=colour
+        x=alt.X("strength:Q", title="Strength, in standard deviations along the probe"), color=color
     )
     curve = alt.layer(
         base.mark_area(opacity=0.18).encode(y=alt.Y("low:Q", title=title), y2="high:Q"),
@@ -228,7 +229,7 @@ def dose_response(rows: Rows) -> Any:
         base.mark_line(point=True).encode(y="effect:Q"),
     )
     out = chart_of([row for row in rows if row["strength"] is None]).encode(
-        x=alt.X("series:N", title="Projected out", axis=alt.Axis(labels=False, ticks=False)), color=colour
+        x=alt.X("series:N", title="Projected out", axis=alt.Axis(labels=False, ticks=False)), color=color
     )
     dots = alt.layer(
         out.mark_rule(strokeWidth=2).encode(y=alt.Y("low:Q", title=None), y2="high:Q"),
