@@ -70,7 +70,6 @@ class WarningCode(StrEnum):
     REVERSED = auto()
     BASELINE_REVERSED = auto()
     FOLDS_DISAGREE = auto()
-    UNLABELLED_ROWS_NOT_POOLED = auto()
     NOT_ABOVE_CHANCE = auto()
     MODEL_HARDLY_ANSWERS = auto()
     NOT_CONVERGED = auto()

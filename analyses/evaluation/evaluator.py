@@ -1,9 +1,8 @@
 """From a pair's scores to its metrics and intervals."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -21,7 +20,7 @@ from analyses.evaluation.metrics import HEADLINE, Sample, numbers
 from analyses.evaluation.pooling import ChainPooling
 from analyses.results import SCORES, Cell, Estimate
 from analyses.utils.arrays import Array
-from featurestore.errors import Caution, InputError, WarningCode
+from featurestore.errors import Caution, InputError
 
 
 def _vectors(values: Array, is_known: Array | None = None) -> pa.Array:
@@ -55,6 +54,20 @@ def score_table(examples: Examples, rows: Array, target: Target, scores: Array, 
     return pa.table(columns, schema=SCORES if target.kind == "binary" else None)
 
 
+def _whole_chains(examples: Examples, pair: Pair) -> Pair:
+    """With the unlabelled rows of its chains. Where labels stop at the first error, pooling without them would
+    show where that is.
+    """
+    folds = np.full(len(examples), np.nan)
+    folds[examples.chains[pair.rows]] = pair.folds
+    rows = np.union1d(
+        pair.rows, pair.test.unlabelled[np.isfinite(folds[examples.chains[pair.test.unlabelled]])]
+    )
+    folds = folds[examples.chains[rows]].astype(np.int64)
+    folds[np.searchsorted(rows, pair.rows)] = pair.folds
+    return replace(pair, rows=rows, folds=folds)
+
+
 class Evaluator:
     """`rows`, `labels` and `folds` are of what a metric counts: test rows, or with `aggregate` each chain's last.
 
@@ -62,9 +75,11 @@ class Evaluator:
     """
 
     def __init__(self, splitter: Splitter, pair: Pair, must_vary: bool = True) -> None:
-        self.examples, self.options, self.pair = splitter.examples, splitter.options, pair
-        self._splitter = splitter
+        self.examples, self.options, self._splitter = splitter.examples, splitter.options, splitter
         self.metric = HEADLINE[self.examples.target.kind]
+        if self.options.aggregate != "none" and self.examples.target.kind == "binary":
+            pair = _whole_chains(self.examples, pair)
+        self.pair = pair
         self._chains = None if self.options.aggregate == "none" else ChainPooling(self.examples, pair.rows)
         counted = self._chains.last if self._chains else slice(None)
         self.rows, self.folds = pair.rows[counted], pair.folds[counted]
@@ -105,10 +120,10 @@ class Evaluator:
 
     def pooled_labels(self, labels: Array) -> Array:
         """From a label for each example."""
-        own = labels[self.pair.rows]
+        of_rows = labels[self.pair.rows]
         if self._chains is None:
-            return own
-        return self._chains.target(with_values(self.examples.target, own), self.pair.test.name).values
+            return of_rows
+        return self._chains.target(with_values(self.examples.target, of_rows), self.pair.test.name).values
 
     def pooled(self, scores: Array) -> Array:
         """From a score for each of the pair's rows."""
@@ -180,33 +195,28 @@ class Evaluator:
         }
 
     @cached_property
-    def _tested_concept(self) -> Concept | None:
-        """What is erased, on the test slice if that has it."""
-        with suppress(InputError):
-            return (
-                Concept(self.examples, self.options.erase, self.pair.test, False)
-                if self.options.erase
-                else None
-            )
-        return None
+    def _tested_concept(self) -> Concept:
+        return Concept(self.examples, str(self.options.erase), self.pair.test, False)
 
     def _concept_left(self, scores: Array) -> float | None:
-        with suppress(InputError):  # it may not vary apart from the target in the rows that are scored
-            return self._tested_concept.left_in(self.pair.rows, scores) if self._tested_concept else None
+        with suppress(
+            InputError
+        ):  # the test rows may lack the concept, or it may not vary apart from the target
+            return self._tested_concept.left_in(self.pair.rows, scores) if self.options.erase else None
         return None
 
     def cell(self, scores: Sequence[Array], layer: int | None, test_layer: int | None = None) -> Cell:
-        found, pooled = self.estimate(scores), self.pooled(scores[0])
+        estimate, pooled = self.estimate(scores), self.pooled(scores[0])
         last, is_binary = self.examples.last_layer, self.target.kind == "binary"
         within = self.metric.of(pooled, self.labels, self.folds) if is_binary else np.nan
         return Cell(
             layer=layer,
             test_layer=layer if test_layer is None else test_layer,
             depth=layer / last if last and layer is not None else None,
-            value=found.value,
-            auc=found.value if is_binary else None,
-            ci_low=found.ci_low,
-            ci_high=found.ci_high,
+            value=estimate.value,
+            auc=estimate.value if is_binary else None,
+            ci_low=estimate.ci_low,
+            ci_high=estimate.ci_high,
             auc_within_folds=None if np.isnan(within) else within,
             auc_pooled=self.metric.of(pooled, self.labels) if is_binary else None,
             largest_miss=numbers.largest_miss(pooled, self.labels) if self.target.kind == "number" else None,
@@ -218,16 +228,6 @@ class Evaluator:
         return score_table(self.examples, self.rows, self.target, pooled, self.folds)
 
     def cautions(self) -> list[Caution]:
-        name, examples = self.pair.test.name, self.examples
-        found = small_sample(name, self.target, self.units, self.options.bootstrap > 0, self.compared_folds)
-        if (
-            self._chains
-            and self.target.kind == "binary"
-            and np.isin(examples.chains[self.pair.test.unlabelled], examples.chains[self.rows]).any()
-        ):
-            message = (
-                f"Unlabelled rows of {name} are left out of their chains' scores. Where labels stop at the "
-                "first error, that tells the pooling where the error is."
-            )
-            found.append(Caution(WarningCode.UNLABELLED_ROWS_NOT_POOLED, message))
-        return found + ([refit.too_few(self.pair)] if self.refits and not self.halves else [])
+        name, has_interval = self.pair.test.name, self.options.bootstrap > 0
+        cautions = small_sample(name, self.target, self.units, has_interval, self.compared_folds)
+        return [*cautions, refit.too_few(self.pair)] if self.refits and not self.halves else cautions

@@ -35,8 +35,8 @@ def _bounds(examples: Examples, rows: Array, scores: Array) -> tuple[Array, Arra
     first_wrong = np.full(len(first), np.inf)
     np.minimum.at(first_wrong, chains[wrong], steps[wrong])
     low, high = np.full(len(first), -np.inf), np.where(np.isinf(first_wrong), np.inf, -np.inf)
-    for bound, own in ((low, steps < first_wrong[chains]), (high, steps == first_wrong[chains])):
-        np.maximum.at(bound, chains[own], scores[own])
+    for bound, chosen in ((low, steps < first_wrong[chains]), (high, steps == first_wrong[chains])):
+        np.maximum.at(bound, chains[chosen], scores[chosen])
     return first, low, high
 
 
@@ -49,12 +49,12 @@ def _best_threshold(examples: Examples, rows: Array, scores: Array) -> float:
     distinct = np.unique(scores)
     cuts = np.append((distinct[1:] + distinct[:-1]) / 2, distinct[-1])
 
-    def accuracy(own: Array) -> Array:
-        can = own & (low < high)
+    def accuracy(chosen: Array) -> Array:
+        can = chosen & (low < high)
         right = np.searchsorted(np.sort(low[can]), cuts, "right") - np.searchsorted(
             np.sort(high[can]), cuts, "right"
         )
-        return right / own.sum()
+        return right / chosen.sum()
 
     return float(cuts[np.argmax(_harmonic(accuracy(~is_clean), accuracy(is_clean)))])
 
@@ -81,7 +81,7 @@ def _statistics(examples: Examples, rows: Array, margins: Array, units: Array) -
 def metrics(
     experiment: Experiment, scores: Sequence[Array], layers: Mapping[Fit, Sequence[int]]
 ) -> dict[str, Estimate]:
-    """From the scores of the evaluator's pairs. Each probe's threshold is set out of fold on its own training rows."""
+    """From the scores of the evaluator's pairs. Each threshold is set out of fold on its probe's training rows."""
     examples, evaluator, query = experiment.examples, experiment.evaluator, experiment.question
     thresholds = {}
     for chosen in dict.fromkeys(tuple(layers[fit]) for fit in fits_of(evaluator.pairs)):

@@ -40,7 +40,7 @@ def halves(splitter: Splitter, pair: Pair, choices: int) -> list[Subset]:
     """The two halves of each split in turn, or none if the training rows are too few.
 
     Groups with the same classes are cut at the middle of their order. So each half has its share of each class, and
-    two questions that share groups put nearly all of them in the same half, which pairs their refits.
+    two queries that share groups put nearly all of them in the same half, which pairs their refits.
     """
     examples, rows = splitter.examples, pair.train.rows
     groups, index = np.unique(examples.groups[rows], return_inverse=True)
@@ -56,19 +56,19 @@ def halves(splitter: Splitter, pair: Pair, choices: int) -> list[Subset]:
     def split(number: int) -> list[Subset]:
         keys, first = _keys(splitter.group_hashes, number), []
         for kind in np.unique(kinds).tolist():
-            own = groups[kinds == kind]
-            first.append(own[np.argsort(keys[own])[: (len(own) + (kind + number) % 2) // 2]])
+            members = groups[kinds == kind]
+            first.append(members[np.argsort(keys[members])[: (len(members) + (kind + number) % 2) // 2]])
         is_first = np.isin(examples.groups, np.concatenate(first))
         return [Subset(is_first), Subset(~is_first)]
 
-    found = []
+    subsets = []
     for slot in range(SPLITS):
         tried = map(split, range(slot, SPLITS * _ATTEMPTS, SPLITS))
         usable = (two for two in tried if all(can_fit(splitter, pair, half, choices) for half in two))
         if (both := next(usable, None)) is None:
             return []
-        found += both
-    return found
+        subsets += both
+    return subsets
 
 
 def too_few(pair: Pair) -> Caution:

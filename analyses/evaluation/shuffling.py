@@ -1,7 +1,5 @@
 """Shuffled labels, for the permutation test."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from analyses.data.examples import Examples
@@ -43,15 +41,14 @@ class LabelShuffler:
     def __init__(self, examples: Examples, pair: Pair) -> None:
         self._pair, self._labels = pair, examples.target.values
         rows = pair.train.rows if pair.protocol == "held-out" else np.union1d(pair.train.rows, pair.rows)
+        rows = rows[examples.target.known[rows]]
         sides = np.isin(rows, pair.train.rows) + 2 * np.isin(rows, pair.rows)
         groups = np.unique(examples.groups[rows], return_inverse=True)[1]
         _, first, chains = np.unique(examples.chains[rows], return_index=True, return_inverse=True)
         within = [examples.integers(name)[rows] for name in ("step", "token_index")]
         order = np.lexsort([*within, first[chains], sides, groups])
         self._rows, groups, sides, chains = rows[order], groups[order], sides[order], chains[order]
-        is_binary = (
-            examples.target.kind == "binary"
-        )  # or else no row is a positive, and none needs a positive's care
+        is_binary = examples.target.kind == "binary"  # or else no row needs a positive's care
         labels = self._labels[self._rows] if is_binary else np.zeros(len(rows), dtype=np.int64)
 
         # A sequence is one chain's rows on one side of one group. A part is all the sequences on that side.
@@ -125,10 +122,10 @@ class LabelShuffler:
 
 def shuffles(experiment: Experiment, count: int) -> tuple[list[Target], list[Caution]]:
     """Those of `count` shuffled labellings that leave something to predict in every fit."""
-    question, shuffler = experiment.question, LabelShuffler(experiment.examples, experiment.pair)
+    query, shuffler = experiment.question, LabelShuffler(experiment.examples, experiment.pair)
     shuffler.require_movement()
-    rng, fits = np.random.default_rng([question.seed, 3]), fits_of([experiment.pair])
-    if experiment.splitter.folds_choose_C or dict(question)["layer"] == "cv":
+    rng, fits = np.random.default_rng([query.seed, 3]), fits_of([experiment.pair])
+    if experiment.splitter.folds_choose_C or dict(query)["layer"] == "cv":
         fits += fits_of(map(experiment.splitter.inner_pair, fits))
     target = experiment.examples.target
     blank = np.zeros((len(experiment.pair.rows), *score_shape(target)))

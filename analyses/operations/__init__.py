@@ -1,6 +1,4 @@
-"""The probe questions by name, for the server and the client."""
-
-from __future__ import annotations
+"""The probe queries by name, for the server and the client."""
 
 from dataclasses import dataclass
 from pkgutil import resolve_name
@@ -8,7 +6,7 @@ from pkgutil import resolve_name
 from analyses import results
 from analyses.operations.recording import answered
 from analyses.utils.execution import Execution
-from featurestore import query
+from featurestore import query as queries
 from featurestore.catalog.snapshot import Snapshot
 from featurestore.options import Options
 
@@ -22,23 +20,23 @@ class Operation:
     query: type[Options]
     result: type[results.Result]
 
-    def run(self, snapshot: Snapshot, question: Options, execution: Execution) -> results.Result:
+    def run(self, snapshot: Snapshot, query: Options, execution: Execution) -> results.Result:
         function = resolve_name(f"{__name__}.{self.function}")
         with execution:
-            return answered(self.name, self.query, snapshot, function(snapshot, question, execution))
+            return answered(self.name, self.query, snapshot, function(snapshot, query, execution))
 
 
 OPERATIONS = {
     operation.name: operation
     for operation in (
-        Operation("auc", "evaluate:evaluate", query.AucQuery, results.AucResult),
-        Operation("evaluate", "evaluate:evaluate", query.EvaluateQuery, results.EvaluateResult),
-        Operation("sweep", "grid:sweep", query.SweepQuery, results.SweepResult),
-        Operation("matrix", "grid:matrix", query.MatrixQuery, results.MatrixResult),
-        Operation("ensemble", "evaluate:ensemble", query.EnsembleQuery, results.AucResult),
-        Operation("compare", "compare:compare", query.CompareQuery, results.CompareResult),
-        Operation("controls", "controls:controls", query.ControlsQuery, results.ControlsResult),
-        Operation("project", "project:project", query.ProjectQuery, results.ProjectResult),
-        Operation("audit", "audit:audit", query.AuditQuery, results.AuditResult),
+        Operation("auc", "evaluate:evaluate", queries.AucQuery, results.AucResult),
+        Operation("evaluate", "evaluate:evaluate", queries.EvaluateQuery, results.EvaluateResult),
+        Operation("sweep", "grid:sweep", queries.SweepQuery, results.SweepResult),
+        Operation("matrix", "grid:matrix", queries.MatrixQuery, results.MatrixResult),
+        Operation("ensemble", "evaluate:ensemble", queries.EnsembleQuery, results.AucResult),
+        Operation("compare", "compare:compare", queries.CompareQuery, results.CompareResult),
+        Operation("controls", "controls:controls", queries.ControlsQuery, results.ControlsResult),
+        Operation("project", "project:project", queries.ProjectQuery, results.ProjectResult),
+        Operation("audit", "audit:audit", queries.AuditQuery, results.AuditResult),
     )
 }

@@ -50,7 +50,9 @@ def _shares(experiment: Experiment) -> dict[float, list[Pair]]:
     quarters = [one.is_kept & other.is_kept for one in halves[:2] for other in halves[2:4]]
     subsets = {0.25: map(Subset, quarters), 0.75: (Subset(~quarter) for quarter in quarters[:2])}
     return {
-        share: [splitter.restricted(pair, own) for own in each if refit.can_fit(splitter, pair, own, 1)]
+        share: [
+            splitter.restricted(pair, subset) for subset in each if refit.can_fit(splitter, pair, subset, 1)
+        ]
         for share, each in subsets.items()
     }
 
@@ -79,7 +81,7 @@ def audit(snapshot: Snapshot, query: AuditQuery, execution: Execution) -> AuditR
         return chosen[fit, target].scores
 
     def combination(columns: Sequence[Scorer], with_probe: bool, balanced: bool = True) -> Scorer:
-        """Each fit learns it on out-of-fold values of its own rows."""
+        """Each fit learns it on out-of-fold values of its subset rows."""
 
         def scores(fit: Fit, rows: Array) -> Array:
             inner = experiment.splitter.inner_pair(fit)

@@ -100,8 +100,14 @@ def evaluation(snapshot: Snapshot, query: AucQuery, execution: Execution) -> Eva
     pair, evaluator, kind = experiment.pair, experiment.evaluator, examples.target.kind
     if query.control and kind != "binary":
         raise InputError(f"control sets thresholds on negatives, and the task is {kind}. Leave it out.")
-    controls = [splitter.control_pair(pair, examples.slices[key]) for key in control_keys]
-    controls += [splitter.restricted(control, half) for control in controls for half in evaluator.halves]
+    other = None
+    if query.control:
+        other = Evaluator(
+            splitter, splitter.control_pair(pair, examples.slices[control_keys[0]]), must_vary=False
+        )
+    controls = (
+        [other.pair, *(splitter.restricted(other.pair, half) for half in evaluator.halves)] if other else []
+    )
     layers, n_pairs = _layers(experiment, controls), len(evaluator.pairs)
     scores, probes = engine.run([*evaluator.pairs, *controls], layers, query.test_layer)
     scores, control_scores = scores[:n_pairs], scores[n_pairs:]
@@ -111,8 +117,7 @@ def evaluation(snapshot: Snapshot, query: AucQuery, execution: Execution) -> Eva
     samples = [
         replace(evaluator.sample(one, evaluator.units), is_logit=engine.family.gives_logits) for one in scores
     ]
-    if controls:
-        other = Evaluator(splitter, controls[0], must_vary=False)
+    if other:
         samples = [
             replace(sample, control=other.sample(one, other.units))
             for sample, one in zip(samples, control_scores, strict=True)

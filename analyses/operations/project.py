@@ -1,7 +1,5 @@
 """`project`: a slice's states in two dimensions."""
 
-from __future__ import annotations
-
 from decimal import Decimal
 from typing import Any
 
@@ -10,6 +8,7 @@ import pyarrow as pa
 
 from analyses.data.examples import Examples
 from analyses.data.features import HiddenStates
+from analyses.evaluation.texts import ending, texts_read
 from analyses.results import Axes, ProjectResult
 from analyses.solvers.lapack import gram, top_eigenpairs
 from analyses.utils.arrays import Array
@@ -64,18 +63,11 @@ def _plane(
 
 def _texts(examples: Examples, rows: Array) -> list[str | None]:
     """A chain's text or, where it has several rows, the prompt up to each."""
-    chains = {
-        (dataset.name, chain["chain_id"]): chain
-        for dataset in examples.datasets
-        for chain in examples.snapshot.chains(dataset).select(["chain_id", "text", "prompt"]).to_pylist()
-    }
-    is_alone, texts = np.bincount(examples.chains)[examples.chains[rows]] == 1, []
-    places = examples.meta.select(["dataset", "chain_id", "char_end"]).take(rows).to_pylist()
-    for place, alone in zip(places, is_alone, strict=True):
-        chain = chains[place["dataset"], place["chain_id"]]
-        text = (alone and chain["text"]) or (chain["prompt"] or "")[: place["char_end"]]
-        texts.append("…" + text[1 - _TEXT_CHARACTERS :] if len(text) > _TEXT_CHARACTERS else text or None)
-    return texts
+    is_alone = np.bincount(examples.chains)[examples.chains[rows]] == 1
+    choices = zip(is_alone, texts_read(examples, rows, "text"), texts_read(examples, rows), strict=True)
+    return [
+        ending((alone and whole) or so_far or None, _TEXT_CHARACTERS - 1) for alone, whole, so_far in choices
+    ]
 
 
 def _column(examples: Examples, expression: str | None, rows: Array) -> pa.Array:
@@ -91,40 +83,42 @@ def _column(examples: Examples, expression: str | None, rows: Array) -> pa.Array
 def _probe_cautions(examples: Examples, probe: SavedProbe, rows: Array, layers: list[int]) -> list[Caution]:
     for dataset in examples.datasets:
         check_space(probe, dataset.model, dataset.space)
-    found = []
+    cautions = []
     if seen := int(examples.seen_by(probe, rows).sum()):
         message = (
             f"{seen} of the {len(rows)} rows share a group or a text with the probe's training rows. A probe can "
             "part those by any labels, so draw other rows to judge it."
         )
-        found.append(Caution(WarningCode.TRAINED_ROWS_DRAWN, message))
+        cautions.append(Caution(WarningCode.TRAINED_ROWS_DRAWN, message))
     if layers != [probe.layer]:
         message = f"Probe {probe.name!r} was fitted at layer {probe.layer}, and its score may mean nothing at others."
-        found.append(Caution(WarningCode.LAYER_DIFFERS, message))
-    return found
+        cautions.append(Caution(WarningCode.LAYER_DIFFERS, message))
+    return cautions
 
 
-def project(snapshot: Snapshot, question: ProjectQuery, execution: Execution) -> ProjectResult:
-    probe = read_probe(snapshot, question.probe) if question.probe else None
-    wanted = [(question.slice, question.where), *([(question.fit_on, None)] if question.fit_on else [])]
-    model = question.model or (model_in(probe, snapshot.datasets) if probe else None)
+def project(snapshot: Snapshot, query: ProjectQuery, execution: Execution) -> ProjectResult:
+    probe = read_probe(snapshot, query.probe) if query.probe else None
+    wanted = [(query.slice, query.where), *([(query.fit_on, None)] if query.fit_on else [])]
+    model = query.model or (model_in(probe, snapshot.datasets) if probe else None)
     examples = Examples(
         snapshot,
         wanted,
         execution,
         model=model,
-        dataset=question.dataset,
+        dataset=query.dataset,
         flip=None,
         target="NULL",
         group_by=None,
     )
-    layers = examples.layers(question.layer or ([probe.layer] if probe else None))
+    layers = examples.layers(query.layer or ([probe.layer] if probe else None))
     chosen, cautions = {}, []
     for key, part in examples.slices.items():
-        rows = np.random.default_rng([question.seed, 5]).permutation(part.unlabelled)
-        chosen[key] = np.sort(rows[: question.max_points])
-        if len(rows) > question.max_points:
-            message = f"Only {question.max_points} of the {len(rows)} rows of {part.name} are used. Raise max_points."
+        rows = np.random.default_rng([query.seed, 5]).permutation(part.unlabelled)
+        chosen[key] = np.sort(rows[: query.max_points])
+        if len(rows) > query.max_points:
+            message = (
+                f"Only {query.max_points} of the {len(rows)} rows of {part.name} are used. Raise max_points."
+            )
             cautions.append(Caution(WarningCode.ROWS_SAMPLED, message))
     drawn, fitted = chosen[wanted[0]], chosen[wanted[-1]]
     needed, width = np.union1d(drawn, fitted), examples.selection.width
@@ -139,16 +133,15 @@ def project(snapshot: Snapshot, question: ProjectQuery, execution: Execution) ->
     cautions += _probe_cautions(examples, probe, drawn, layers) if probe else []
 
     def at_layer(layer: int) -> tuple[Array, Axes]:
-        states = HiddenStates(examples, [layer], needed, question.center, execution)
+        states = HiddenStates(examples, [layer], needed, query.center, execution)
         sides = (states.take(rows).astype(np.float64) for rows in (drawn, fitted))
-        found = _plane(next(sides), next(sides), layer, question.standardize, probe)
         execution.advance()
-        return found
+        return _plane(next(sides), next(sides), layer, query.standardize, probe)
 
-    marks: dict[str, Any] = {"color": question.color, "shape": question.shape}
-    if not question.shape and len(np.unique(examples.dataset_index[drawn])) > 1:
+    marks: dict[str, Any] = {"color": query.color, "shape": query.shape}
+    if not query.shape and len(np.unique(examples.dataset_index[drawn])) > 1:
         marks["shape"] = "dataset"
-    if question.color == "label" and (target := examples.datasets[0].target):
+    if query.color == "label" and (target := examples.datasets[0].target):
         marks["color"] = target.fields[0]
     columns = {key: _column(examples, expression, drawn) for key, expression in marks.items()}
     meta = examples.meta.take(drawn)
@@ -168,7 +161,7 @@ def project(snapshot: Snapshot, question: ProjectQuery, execution: Execution) ->
         for xy, axes in planes
     )
     return ProjectResult(
-        query=described(question),
+        query=described(query),
         datasets=examples.provenance(),
         **warning_fields(cautions),
         axes=[axes for _, axes in planes],

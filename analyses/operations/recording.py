@@ -1,7 +1,5 @@
 """What every answer passes through: it is marked with how it was made, and recorded in the store's history."""
 
-from __future__ import annotations
-
 import hashlib
 from functools import cache
 from typing import Any, TypeVar
@@ -26,7 +24,7 @@ Row = dict[str, Any]
 
 @cache
 def _versions() -> dict[str, str]:
-    """Of what the numbers depend on. A package that is loaded tells its own faster than its metadata does."""
+    """Of what the numbers depend on. A package that is loaded tells its record faster than its metadata does."""
     return {**versions("scikit-learn"), "numpy": numpy.__version__, "scipy": scipy.__version__}
 
 
@@ -35,11 +33,11 @@ def probe_read(
 ) -> list[Row]:
     """A result's `inputs`, for a probe that was `given` by its name in the store, or as itself."""
     if isinstance(given, str):
-        own, *others = probe_inputs(snapshot, probe_entry(snapshot, given), steering)
+        record, *others = probe_inputs(snapshot, probe_entry(snapshot, given), steering)
     else:
         fingerprint = files_hash({"": hashlib.sha256(to_bytes(probe)).hexdigest()})
-        own, others = {"kind": "probe", "name": probe.name, "fingerprint": fingerprint}, []
-    return [{**own, "layer": probe.layer}, *others]
+        record, others = {"kind": "probe", "name": probe.name, "fingerprint": fingerprint}, []
+    return [{**record, "layer": probe.layer}, *others]
 
 
 def marked(name: str, model: type[Options] | None, result: R, inputs: list[Row]) -> R:
@@ -67,7 +65,7 @@ def record(snapshot: Snapshot, result: Result) -> None:
 def answered(
     name: str, model: type[Options], snapshot: Snapshot, result: R, inputs: list[Row] | None = None
 ) -> R:
-    """`model` is that of the question's options, and `inputs` are the saved probes that it read."""
+    """`model` is that of the query's options, and `inputs` are the saved probes that it read."""
     inputs, probe = list(inputs or []), result.query.get("probe")
     if probe and "train" not in result.query:  # where nothing is fitted, `probe` names a saved one
         inputs += probe_read(snapshot, probe, read_probe(snapshot, probe))

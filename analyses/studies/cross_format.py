@@ -79,7 +79,9 @@ def cross_format(run: Runner) -> None:
             f"The labels of {flipped} are inverted, so that 1 means error in both.",
         )
     run.report.title, run.report.headline = "Does an error probe transfer across formats?", "chosen_layers"
-    run.report.method = f"Between {source} and {target}: standardise, and L2 logistic regression with no PCA. {papers.SETTINGS}"
+    run.report.method = (
+        f"Between {source} and {target}: L2 logistic regression with no PCA. {papers.SETTINGS}"
+    )
     curves = by_layer(run, source, target, last)
     papers.layer_grid(run, {curves.forward: (0.9817, 0.9971), curves.back: (0.828, None)})
     ensembles(run, curves, last)

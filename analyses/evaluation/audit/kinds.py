@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from analyses.data.examples import Slice
-from analyses.data.splits import Pair
 from analyses.evaluation import metrics
 from analyses.evaluation.evaluator import Evaluator
 from analyses.evaluation.experiment import Experiment
@@ -33,27 +32,28 @@ class Kinds:
             raise InputError(
                 f"by: {by!r} has one value in all of {whole.name!r}. Choose a column that varies."
             )
-        self.pairs: list[Pair] = []
+        self._held: list[Evaluator] = []
         self._left_out: list[str] = []
         for first in range(min(len(self._present), _MOST_HELD_OUT_FITS)):
             held = self._present[first::_MOST_HELD_OUT_FITS]
             is_held = np.isin(self._of[whole.rows], held)
             sides = (
-                Slice(whole.name, whole.datasets, whole.rows[own], whole.rows[:0])
-                for own in (~is_held, is_held)
+                Slice(whole.name, whole.datasets, whole.rows[side], whole.unlabelled)
+                for side in (~is_held, is_held)
             )
             try:
                 pair = experiment.splitter.pair(*sides, test_varies=False)
                 for fit in pair.fits.values():
                     experiment.splitter.inner_pair(fit)
-                self.pairs.append(pair)
+                self._held.append(Evaluator(experiment.splitter, pair, must_vary=False))
             except InputError:
                 self._left_out += self._names[held].tolist()
+        self.pairs = [evaluator.pair for evaluator in self._held]
 
     def cautions(self) -> list[Caution]:
         message = (
             f"These kinds could not be held out, as the others leave too few groups of one label or repeat their "
-            f"texts: {listing(self._left_out)}."
+            f"rows: {listing(self._left_out)}."
         )
         return [Caution(WarningCode.METRIC_LEFT_OUT, message)] if self._left_out else []
 
@@ -81,11 +81,12 @@ class Kinds:
         }
         folds = evaluator.sample(detectors["probe"][0]).fold_numbers
         # Each held-out row's example, label, probe and score.
-        held = [Evaluator(self._experiment.splitter, pair, must_vary=False) for pair in self.pairs]
-        columns = [(one.rows, one.labels, one.folds + (query.folds + 1) * i) for i, one in enumerate(held)]
+        columns = [
+            (one.rows, one.labels, one.folds + (query.folds + 1) * i) for i, one in enumerate(self._held)
+        ]
         held_rows, held_labels, probes = np.hstack([np.empty((3, 0), dtype=int), *map(np.array, columns)])
         probes = np.zeros_like(probes) if query.auc_method == "pooled" else probes
-        held_scores = np.concatenate([[], *map(Evaluator.pooled, held, held_out)])
+        held_scores = np.concatenate([[], *map(Evaluator.pooled, self._held, held_out)])
 
         def summary(kind: int) -> dict[str, Any]:
             here, apart = kinds == kind, self._of[held_rows] == kind

@@ -1,7 +1,5 @@
 """Where a probe's probabilities are wrong: on average, and in the worst rows."""
 
-from __future__ import annotations
-
 import json
 from typing import Any
 
@@ -23,11 +21,11 @@ def calibration(probabilities: Array, labels: Array) -> list[dict[str, Any]]:
     bins = np.searchsorted(np.quantile(probabilities, np.arange(1, count) / count), probabilities)
     return [
         {
-            "predicted": float(probabilities[own].mean()),
-            "observed": float(labels[own].mean()),
-            "n": int(own.sum()),
+            "predicted": float(probabilities[in_bin].mean()),
+            "observed": float(labels[in_bin].mean()),
+            "n": int(in_bin.sum()),
         }
-        for own in (bins == number for number in np.unique(bins))
+        for in_bin in (bins == number for number in np.unique(bins))
     ]
 
 

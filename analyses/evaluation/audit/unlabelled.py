@@ -1,7 +1,5 @@
 """Why some of a slice's rows have no label."""
 
-from __future__ import annotations
-
 import json
 from collections import Counter
 

@@ -1,7 +1,5 @@
 """A model that sees only the text up to each read point."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np
@@ -77,8 +75,8 @@ class _Columns:
         self.width = int(self._cuts[-1]) + numbers.shape[1]
 
     def dot(self, right: Array, exactly: bool = False) -> Array:
-        *own, last = np.split(right, self._cuts)
-        of_text = sum(part.dot(weights, exactly) for part, weights in zip(self._parts, own, strict=True))
+        *of_parts, last = np.split(right, self._cuts)
+        of_text = sum(part.dot(weights, exactly) for part, weights in zip(self._parts, of_parts, strict=True))
         return (self._numbers * last.T[..., None, :]).sum(axis=-1).T + of_text
 
     def transposed_dot(self, right: Array, power: int = 1) -> Array:
@@ -168,7 +166,7 @@ class Text(Baseline):
         costs[train] = target.take(fit.rows).balanced(np.ones(len(train)) if weights is None else weights)
         spread = numbers[train].std(axis=0)
         scaled = (numbers - numbers[train].mean(axis=0)) / np.where(spread > 0, spread, 1)
-        parts = [_TfIdf(own, costs > 0) for own in self._changes]
+        parts = [_TfIdf(changes, costs > 0) for changes in self._changes]
         if target.kind != "binary":
             return _vector_scores(_Columns(parts, scaled), target.take(self._rows), costs)
         return _logistic_scores(parts, scaled, target.values[self._rows], costs)

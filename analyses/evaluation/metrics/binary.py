@@ -38,7 +38,7 @@ def auc(sample: Sample, by_pairs: bool = False) -> Statistic:
         wins, pairs = by_fold(weights) - n_positive * edges[:-1], n_positive * np.diff(edges, axis=0)
         return wins.sum(axis=0) / pairs.sum(axis=0) if by_pairs else mean_ratio(wins, pairs)
 
-    row_weights = sizes[1 - labels, folds] if by_pairs else 1 / sizes[labels, folds]
+    row_weights = sizes[1 - labels, folds] if by_pairs else 1 / np.maximum(sizes[labels, folds], 1)
     n_groups = min(effective_count(sample.units[rows], row_weights[rows]) for rows in (negatives, positives))
     return Statistic(compute, n_groups, reach=0.5)
 

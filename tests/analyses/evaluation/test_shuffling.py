@@ -93,10 +93,11 @@ def test_labels_move_between_chains_that_all_differ_in_length(tmp_path, follows_
     store = stored(
         tmp_path, wrong_from_a_quarter(lambda size: size >= 70 if follows_length else size % 2 == 0)
     )
-    result = analyses.controls(store, train="d", layer=0, aggregate="max", shuffles=39)
+    result = analyses.controls(store, train="d", layer=0, aggregate="max", shuffles=39, bootstrap=0)
     assert (result.probe.auc, result.controls[0].p_value) == (1, 1 / 40)
     assert result.controls[0].auc == pytest.approx(0.5, abs=0.08)
-    assert ("length_predicts_label" in result.warning_codes) == follows_length
+    (length,) = (control for control in result.controls if control.control == "length")
+    assert (length.auc > 0.9) == follows_length
 
 
 def drawn_chains(path, columns):

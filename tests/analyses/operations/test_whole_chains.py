@@ -143,3 +143,24 @@ def test_a_server_counts_chains_against_its_limit(store):
 def test_what_cannot_be_pooled_is_refused(store, options, message):
     with pytest.raises(InputError, match=message):
         analyses.auc(store, layer=1, **ASKED, **options)
+
+
+@pytest.mark.parametrize("aggregate", ["last", "mean", "max"])
+def test_where_labels_stop_does_not_reach_the_pooled_score(tmp_path, aggregate):
+    """The states show only the step. Labels stop at the first error, so a wrong chain's last labelled step is early."""
+    rng, store = np.random.default_rng(0), featurestore.open(tmp_path, create=True)
+    chains, steps = np.divmod(np.arange(1200), 6)
+    first_wrong = rng.choice([0, 1, 2, 9, 9, 9], 200)[chains]
+    labels = [
+        None if step > first else int(step == first) for step, first in zip(steps, first_wrong, strict=True)
+    ]
+    add(
+        store,
+        "d",
+        rng.normal(size=(1200, 2)) / 9 + steps[:, None],
+        label=labels,
+        chain_id=chains,
+        step=steps + 1,
+    )
+    result = analyses.controls(store, train="d", layer=0, aggregate=aggregate, shuffles=3, interval="test")
+    assert (result.probe.n_test, result.probe.auc) == (200, pytest.approx(0.5, abs=0.1))
