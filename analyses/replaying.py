@@ -14,8 +14,7 @@ from analyses.operations import OPERATIONS
 from analyses.results import Replay, Result
 from featurestore.errors import FeatureStoreWarning, InputError, NotFoundError, listing
 from featurestore.history import records
-from featurestore.history.answer import Answer, DatasetRead, listed
-from featurestore.history.files import Source, answers_of
+from featurestore.history.answer import Answer, DatasetRead, Source, answers_of, listed
 from featurestore.opening import StoreLike, opened
 
 if TYPE_CHECKING:

@@ -69,7 +69,7 @@ def wide_store() -> Path:
         )
         (FOLDER / f"{name}.json").write_text(json.dumps(columns))
         if source != "cot_chains":
-            _copy_lens(small._repository.snapshot(), store._repository.snapshot(), name)
+            _copy_lens(small.snapshot(), store.snapshot(), name)
     done.touch()
     return path
 

@@ -17,7 +17,7 @@ from analyses.results import Result
 from benchmarks.harness import FOLDER, Line
 from featurestore import query
 from featurestore.history import records
-from featurestore.opening import open_repository
+from featurestore.opening import open_local
 
 LONG = 10_000
 
@@ -44,7 +44,7 @@ def cost(long: int = LONG) -> Iterator[Line]:
             "a matrix of 29 × 29 layers": analyses.matrix(store, train="a", test="b", bootstrap=0),
             "an AUC of 400 rows": analyses.auc(store, train="a", layer=0),
         }
-    snapshot = open_repository(store).snapshot()
+    snapshot = open_local(store).snapshot()
     for case, result in results.items():
         name = str(result.operation)
         model = getattr(query, f"{name.capitalize()}Query")

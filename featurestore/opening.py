@@ -38,6 +38,3 @@ def opened(store: StoreLike) -> Store | featurestore.RemoteStore:
 
 def open_local(store: StoreLike, create: bool = False) -> Store:
     return store if isinstance(store, Store) else Store(local_location(store), create=create)
-
-
-open_repository = open_local

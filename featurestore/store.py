@@ -4,34 +4,64 @@ from __future__ import annotations
 
 import datetime
 import os
+from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import featurestore
 from featurestore.catalog import slices
-from featurestore.errors import InputError, emit
-from featurestore.history import listing
-from featurestore.history.files import Source, answers_of
-from featurestore.options import takes
+from featurestore.catalog.snapshot import Snapshot, SqlRunner
+from featurestore.errors import DamageError, InputError, NotFoundError, emit
+from featurestore.history import records
+from featurestore.history.answer import Source, answers_of
+from featurestore.options import HistoryOptions, RelabelOptions, SelectOptions, takes
 from featurestore.storage import commits
+from featurestore.storage.objects import Folder, connect
 from featurestore.storage.records import LensRecord
-from featurestore.store_options import HistoryOptions, RelabelOptions, SelectOptions
 from featurestore.utils.column_names import Names
 from featurestore.utils.layer_lists import Layers
 from featurestore.utils.locations import local_location
-from featurestore.writing.garbage import Garbage, collect, find_garbage
-from featurestore.writing.repository import Repository
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
-    from featurestore.writing.verifying import Damage
+    from featurestore.writing.maintenance import Damage, Garbage
 
 _SHOWN_COLUMNS = ["row", "chain_id", "step", "position", "label", "token"]
 
 
-class Store(Repository):
+class Store:
     """A store in a folder or on S3, from `open`. Each call sees the newest commit, so it never needs reopening."""
+
+    def __init__(
+        self, location: str | os.PathLike[str], *, create: bool = False, sql_runner: SqlRunner | None = None
+    ) -> None:
+        """`sql_runner` runs its SQL, where that comes from callers who cannot be trusted."""
+        self.storage = connect(location)
+        self.location = self.storage.url
+        commits.prepare(self.storage, create)
+        self._sql_runner = sql_runner
+        self._last: Snapshot | None = None
+
+    def snapshot(self) -> Snapshot:
+        """The store as of its newest commit."""
+        commits.prepare(self.storage, create=False)  # a newer release may have migrated it since
+        commit, last = commits.latest(self.storage), self._last
+        if last is None or last.checksum != commit.checksum:
+            last = self._last = Snapshot(self.storage, commit, self._sql_runner)
+        return last
+
+    def refresh(self) -> None:
+        """Bring the head and the catalog up to date after a commit, also one whose writer died."""
+        with suppress(OSError):  # a read-only store
+            commits.update_head(self.storage)
+        if isinstance(self.storage, Folder):  # for readers that do not use this package
+            try:
+                self.snapshot().catalog.path()
+            except NotFoundError:  # `gc` has made a later commit, and its catalog
+                pass
+            except (OSError, DamageError) as error:
+                emit([f"Committed, but the catalog is stale. {error}"], stacklevel=4)
 
     def __repr__(self) -> str:
         names = ", ".join(sorted({item.name for item in self.snapshot().datasets}))
@@ -73,8 +103,8 @@ class Store(Repository):
         }
 
     @cached_property
-    def _history(self) -> listing.History:
-        return listing.History(self.storage)
+    def _history(self) -> records.History:
+        return records.History(self.storage)
 
     def history_rows(self, asked: HistoryOptions) -> list[dict[str, Any]]:
         return self._history.rows(self.snapshot(), asked)
@@ -82,7 +112,7 @@ class Store(Repository):
     @takes(HistoryOptions)
     def history(self, **options: Any) -> pa.Table:
         """List past results, newest first, and whether their data has changed since."""
-        return listing.as_table(self.history_rows(HistoryOptions.of(options)))
+        return records.as_table(self.history_rows(HistoryOptions.of(options)))
 
     def answer(self, id: str) -> dict[str, Any]:
         """Return one row of `history`, with its `result` as it was.
@@ -216,8 +246,7 @@ class Store(Repository):
         Returns:
             The `owner`, `file` and `problem` of each damaged file.
         """
-        from featurestore.history.upkeep import damaged_answers
-        from featurestore.writing.verifying import verify
+        from featurestore.writing.maintenance import damaged_answers, verify
 
         damage = verify(self.storage, repair)
         if not damage:
@@ -241,7 +270,7 @@ class Store(Repository):
         Returns:
             The `path`, `bytes` and `reason` of each.
         """
-        from featurestore.history.upkeep import unwanted_answers
+        from featurestore.writing.maintenance import collect, find_garbage, unwanted_answers
 
         garbage = find_garbage(self.storage, unfinished) + unwanted_answers(self.storage, history_before)
         if garbage and not dry_run:
@@ -270,8 +299,7 @@ class Store(Repository):
         Returns:
             The names of what was copied or mended.
         """
-        from featurestore.history import upkeep
-        from featurestore.writing.copying import Cargo, copy
+        from featurestore.writing.copying import Cargo, behind, copy, copy_answers
 
         snapshot, answers = self.snapshot(), None
         if result is None:
@@ -279,12 +307,12 @@ class Store(Repository):
         elif dataset or model:
             raise InputError("A result names its own datasets and model. Give it without those.")
         else:
-            cargo = upkeep.behind(snapshot, answers := answers_of(result, self.answer))
-        target = Repository(local_location(destination), create=True)
+            cargo = behind(snapshot, answers := answers_of(result, self.answer))
+        target = Store(local_location(destination), create=True)
         copied = copy(snapshot, cargo, target.storage, replace)
         target.refresh()
         chosen = list(cargo.layers) if dataset or model else None
-        upkeep.copy_answers(snapshot.storage, target.storage, chosen, answers)
+        copy_answers(snapshot.storage, target.storage, chosen, answers)
         return copied
 
     @property

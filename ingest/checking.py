@@ -22,7 +22,7 @@ from featurestore.storage.states import BLOCK_ROWS, Floats, StatesArray
 from featurestore.utils.machine import cpu_count
 from featurestore.utils.progress import say
 from featurestore.utils.version import versions
-from featurestore.writing.block_writer import BlockWriter
+from featurestore.writing.dataset_writer import BlockWriter
 from ingest.checked import Check, CheckResult
 from ingest.datasets.arithmetic import cot_chains
 from ingest.forward import self_check

@@ -12,10 +12,10 @@ from featurestore.errors import InputError, NotFoundError, needs_extra
 from featurestore.opening import StoreLike
 from featurestore.options import takes
 from featurestore.storage.datasets import Dataset
+from featurestore.store import Store
 from featurestore.utils.hashing import digest
 from featurestore.utils.locations import local_location
 from featurestore.utils.progress import say
-from featurestore.writing.repository import Repository
 from ingest import pipeline
 from ingest.grading import graders, labels
 from ingest.grading.graders import Grader
@@ -82,7 +82,7 @@ def generate(
         else:
             result = _generate(with_command(request, "generate", data, asked), asked, grader, old, before)
         if not asked.dry_run:
-            Repository(location).refresh()
+            Store(location).refresh()
         return result
 
 

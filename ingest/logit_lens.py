@@ -11,15 +11,15 @@ import pyarrow as pa
 from featurestore.catalog import slices
 from featurestore.catalog.snapshot import Snapshot
 from featurestore.errors import InputError, NotFiniteError, needs_extra
-from featurestore.opening import StoreLike, open_repository
+from featurestore.opening import StoreLike, open_local
 from featurestore.options import comma_separated
 from featurestore.storage.commits import now
 from featurestore.storage.datasets import Dataset
 from featurestore.storage.entries import to_parquet
 from featurestore.storage.records import LensRecord
 from featurestore.utils.progress import progress
+from featurestore.writing.maintenance import entry_damage
 from featurestore.writing.small_entries import write_derived
-from featurestore.writing.verifying import entry_damage
 from ingest.models import identity, matching
 
 if TYPE_CHECKING:
@@ -53,7 +53,7 @@ def lens(
     Raises:
         InputError: If the states are not of the residual stream, or not of these weights.
     """
-    repository = open_repository(store)
+    repository = open_local(store)
     snapshot = repository.snapshot()
     given = None
     if not (model is None or isinstance(model, str)):

@@ -17,9 +17,9 @@ from featurestore.storage import commits
 from featurestore.storage.datasets import Dataset, check_name
 from featurestore.storage.objects import connect
 from featurestore.storage.records import StatesRecord
+from featurestore.store import Store
 from featurestore.utils.locations import local_location
 from featurestore.utils.progress import say
-from featurestore.writing.repository import Repository
 from ingest.datasets.sources import load_source
 from ingest.layouts.chains import Source, refuse
 from ingest.models.defaults import choose_dtype, choose_model
@@ -72,7 +72,7 @@ def run(
         else:
             result = _ingest(with_command(request, "run", dataset, asked), old, before)
         if not asked.dry_run:  # here, as the catalog needs as much memory as the plan did
-            Repository(location).refresh()
+            Store(location).refresh()
         return result
 
 

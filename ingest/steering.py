@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from featurestore.catalog.snapshot import Snapshot
 from featurestore.errors import ConflictError, InputError, NotFiniteError
-from featurestore.opening import StoreLike, open_repository
+from featurestore.opening import StoreLike, open_local
 from featurestore.options import takes
 from featurestore.probes import SavedProbe
 from featurestore.probes.checks import check_space, direction_of, model_in
@@ -47,7 +47,7 @@ def steer(*, store: StoreLike = None, model: Any = None, tokenizer: Any = None, 
         InputError: If the probe has no one direction or scores whole chains, or its layer is the model's last.
         ConflictError: If the probe has a measurement with other options, and `replace` is not set.
     """
-    asked, repository = SteerOptions.of(options), open_repository(store)
+    asked, repository = SteerOptions.of(options), open_local(store)
     snapshot = repository.snapshot()
     entry, probe = probe_entry(snapshot, asked.probe), read_probe(snapshot, asked.probe)
     settings = asked.model_dump(exclude={"device", "model", "replace"})

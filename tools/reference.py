@@ -6,7 +6,7 @@ import textwrap
 from collections import defaultdict
 from pathlib import Path
 
-from featurestore.cli.help import command_groups, parameter_groups
+from featurestore.cli.common import command_groups, parameter_groups
 from tools import interface
 
 ROOT = Path(__file__).resolve().parents[1]

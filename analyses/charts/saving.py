@@ -8,7 +8,7 @@ from typing import Any
 
 import altair as alt
 
-from featurestore.history.files import with_answers
+from featurestore.history.answer import with_answers
 
 _KEY = "featurestore"
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from analyses.data.examples import Examples, Slice
 from featurestore.catalog import slices
-from featurestore.catalog.catalog_file import literal
+from featurestore.catalog.database import literal
 from featurestore.errors import Caution, InputError, WarningCode
 from featurestore.probes.token_choice import TokenChoice, conjuncts
 from featurestore.query import Fitting

@@ -11,7 +11,7 @@ from analyses.results import Result, captions
 from featurestore.catalog.snapshot import Snapshot
 from featurestore.history import records
 from featurestore.history.answer import Answer, files_hash, lens_inputs, listed, probe_inputs
-from featurestore.history.listing import tested_slices
+from featurestore.history.records import tested_slices
 from featurestore.options import Options
 from featurestore.probes import SavedProbe
 from featurestore.probes.collection import probe_entry, read_probe

@@ -9,7 +9,7 @@ from analyses.results.cells import Cell, chart_rows
 from analyses.studies import papers
 from analyses.studies.papers import OURS, defaults, dots, gap_row, name_of, row, sentence
 from analyses.studies.runner import Runner
-from featurestore.catalog.catalog_file import literal
+from featurestore.catalog.database import literal
 from featurestore.errors import InputError
 from featurestore.utils.layer_lists import format_layers
 

@@ -73,8 +73,7 @@ class Snapshot:
 
     def evaluate(self, dataset: Dataset, expression: str) -> pa.ChunkedArray:
         """An SQL expression's value for each row. It sees `examples`, `text`, `from_end` and `extra`'s fields."""
-        from featurestore.catalog.catalog_file import literal
-        from featurestore.catalog.database import FROM_END, quoted
+        from featurestore.catalog.database import FROM_END, literal, quoted
         from featurestore.storage.tables import RESERVED
 
         taken = set(RESERVED)

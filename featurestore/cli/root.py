@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from featurestore.cli import history, reading, upkeep
+from featurestore.cli import commands
 from featurestore.cli.common import Commands, new_app, run_app
 from featurestore.errors import suggestion
 from featurestore.utils.version import __version__
@@ -49,8 +49,8 @@ def _root(version: Annotated[bool, typer.Option("--version", help="Print the ver
 
 
 for _command in (
-    *(reading.ls, reading.show, reading.sql, reading.export, history.history),
-    *(upkeep.verify, upkeep.rm, upkeep.gc, upkeep.copy),
+    *(commands.ls, commands.show, commands.sql, commands.export, commands.history),
+    *(commands.verify, commands.rm, commands.gc, commands.copy),
 ):
     app.command()(_command)
 

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
+import featurestore
 from featurestore.catalog.snapshot import Snapshot
 from featurestore.errors import NotFoundError, listing, suggestion
 from featurestore.probes.checks import check_space, direction_of, space_of
 from featurestore.probes.saved_probe import SavedProbe, from_bytes, readable, to_bytes
 from featurestore.storage import commits
 from featurestore.storage.records import ProbeRecord
-from featurestore.writing.repository import Repository
 from featurestore.writing.small_entries import free_probe_name, write_entry
 
 _FILE = "probe.safetensors"
@@ -46,11 +46,11 @@ def read_probe(snapshot: Snapshot, name: str) -> SavedProbe:
 class Probes:
     """`store.probes`: iterate for the names, index for a probe."""
 
-    def __init__(self, repository: Repository) -> None:
-        self._repository = repository
+    def __init__(self, store: featurestore.Store) -> None:
+        self._store = store
 
     def __iter__(self) -> Iterator[str]:
-        return iter(probe_entries(self._repository.snapshot()))
+        return iter(probe_entries(self._store.snapshot()))
 
     def __repr__(self) -> str:
         return f"<Probes: {listing(self)}>"
@@ -59,7 +59,7 @@ class Probes:
         return sum(1 for _ in self)
 
     def __getitem__(self, name: str) -> SavedProbe:
-        return read_probe(self._repository.snapshot(), name)
+        return read_probe(self._store.snapshot(), name)
 
     def add(self, probe: SavedProbe, *, name: str | None = None, replace: bool = False) -> SavedProbe:
         """Save a probe in the store.
@@ -77,25 +77,25 @@ class Probes:
         """
         named = probe.model_copy(update={"name": name or probe.name})
         write_entry(
-            self._repository.storage,
+            self._store.storage,
             f"probe {named.name!r}",
             ProbeRecord(name=named.name, created=commits.now()),
             {_FILE: to_bytes(named)},
             lambda commit: free_probe_name(commit, named.name, replace),
         )
-        self._repository.refresh()
+        self._store.refresh()
         return named
 
     def remove(self, name: str) -> None:
         """Remove a probe, and its steering measurement."""
-        probe_entry(self._repository.snapshot(), name)
+        probe_entry(self._store.snapshot(), name)
         commits.append(
-            self._repository.storage,
+            self._store.storage,
             f"remove probe {name!r}",
             lambda commit: free_probe_name(commit, name, True),
             frees=True,
         )
-        self._repository.refresh()
+        self._store.refresh()
 
     def cosine(self, first: str, second: str) -> float:
         """The cosine between the directions of the probes with these names.

@@ -1,4 +1,4 @@
-"""Copying datasets between stores, checking each file at both ends. An interrupted copy resumes."""
+"""Copying datasets, probes and history between stores, checking each file at both ends. It resumes."""
 
 from __future__ import annotations
 
@@ -10,7 +10,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from featurestore.catalog.snapshot import Snapshot
-from featurestore.errors import ConflictError, listing
+from featurestore.errors import ConflictError, DamageError, NotFoundError, listing
+from featurestore.history import records
+from featurestore.history.answer import Answer, Holdings
+from featurestore.history.records import History
 from featurestore.storage import commits
 from featurestore.storage.commits import CollectedError, Commit
 from featurestore.storage.datasets import Dataset, find_dataset
@@ -20,8 +23,9 @@ from featurestore.storage.records import DerivedRecord, LensRecord, ProbeRecord,
 from featurestore.storage.states import states_array
 from featurestore.utils.hashing import digest
 from featurestore.utils.layer_lists import format_layers
+from featurestore.utils.progress import say
+from featurestore.writing.maintenance import owner_of
 from featurestore.writing.small_entries import admit, free_probe_name
-from featurestore.writing.verifying import owner_of
 
 
 @dataclass
@@ -253,3 +257,60 @@ class _Copier:
                 count += sum(pool.map(fill_chunk, ours.places()))
         self._whole[entry] = record
         return count
+
+
+def behind(snapshot: Snapshot, answers: list[Answer]) -> Cargo:
+    """The datasets, layers, lenses and probes that these answers read."""
+    holdings, cargo = Holdings(snapshot), Cargo({}, set(), [])
+    if changes := [change for answer in answers for change in answer.changes_in(holdings)]:
+        raise ConflictError(
+            f"This store no longer holds what the result read. {' '.join(dict.fromkeys(changes))} Ask the "
+            "query again, and give its new result."
+        )
+    for answer in answers:
+        for read in answer.datasets:
+            named = [item for _, item in holdings.named(read.dataset)]
+            equal = [item for item in named if item.whole == (read.excerpt_of or read.fingerprint)]
+            dataset = min(equal, key=lambda item: item.model != read.model)
+            layers = set(dataset.layers).intersection(answer.layers or ()) or dataset.layers
+            cargo.layers.setdefault(dataset, set()).update(layers)
+            if any((item.kind, item.name) == ("lens", read.dataset) for item in answer.inputs):
+                cargo.with_lens.add(dataset)
+    probes = {answer.probe for answer in answers}
+    cargo.probes += [
+        entry for entry, record in snapshot.commit.records(ProbeRecord).items() if record.name in probes
+    ]
+    return cargo
+
+
+def _query(answer: Answer) -> object:
+    """`scores` changes no number, and a client always asks its server for them."""
+    return {**answer.query, "scores": None}, answer.datasets
+
+
+def copy_answers(
+    source: Storage, target: Storage, datasets: list[Dataset] | None, answers: list[Answer] | None
+) -> None:
+    """All answers; or those that read only these datasets; or the records of these answers."""
+    names = records.names(source)
+    if datasets is not None or answers is not None:
+        held = {(item.name, item.model) for item in datasets or ()}
+        asked = [_query(answer) for answer in answers or ()]
+        names = [
+            name
+            for name, summary in History(source).summaries()[0].items()
+            if _query(summary) in asked or {(item.dataset, item.model) for item in summary.datasets} <= held
+        ]
+    whole = History(target).summaries()[0] if names else {}
+
+    def copy_answer(name: str) -> bool:
+        try:
+            target.put(records.key_of(name), records.read(source, name))
+        except (DamageError, NotFoundError):  # `verify` tells of it, and it must not stop a backup
+            return False
+        return True
+
+    with ThreadPoolExecutor(8) as pool:
+        count = sum(pool.map(copy_answer, (name for name in names if name not in whole)))
+    if count:
+        say(f"Copied {count} answer{'s' * (count > 1)} of the history.")

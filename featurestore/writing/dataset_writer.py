@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import hashlib
 import json
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import pyarrow as pa
 
@@ -17,9 +19,10 @@ from featurestore.storage.datasets import Dataset, find_dataset
 from featurestore.storage.entries import Claim, delete_entries, entry_key, file_fault, mend_files, to_parquet
 from featurestore.storage.objects import Storage
 from featurestore.storage.records import MetadataRecord, Record, StatesRecord
-from featurestore.storage.states import BLOCK_ROWS, states_array
+from featurestore.storage.states import BLOCK_ROWS, Floats, StatesArray, states_array
 from featurestore.storage.tables import summarise
 from featurestore.utils.hashing import digest
+from featurestore.utils.machine import cpu_count
 from featurestore.writing.small_entries import admit, publish
 
 
@@ -202,3 +205,35 @@ class DatasetWriter:
                 "--replace to bring back the source's labels and then relabel it again."
             )
         return is_whole
+
+
+_WAITING_BYTES = 2**29
+_SPARE_THREADS = 2  # for those that wait on the disk
+
+
+class BlockWriter:
+    """Leaving the `with` waits for every chunk, so that work done before an interruption is kept."""
+
+    def __init__(self, array: StatesArray) -> None:
+        self._array = array
+        self._pool = ThreadPoolExecutor(cpu_count() + _SPARE_THREADS)
+        self._waiting: deque[Future[None]] = deque()
+        self._most = max(1, _WAITING_BYTES // (4 * array.block_rows * array.width))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, failure: object, *_: object) -> None:
+        self._pool.shutdown()
+        if failure is None:
+            for future in self._waiting:
+                future.result()
+
+    def write(self, block: int, states: Floats, overwrite: bool = False) -> None:
+        """`states`, (rows, layers, width), must not change afterwards. Raises what an earlier write raised."""
+        for index in range(len(self._array.layers)):
+            self._waiting.append(
+                self._pool.submit(self._array.write_chunk, block, index, states[:, index], overwrite)
+            )
+        while self._waiting and (self._waiting[0].done() or len(self._waiting) > self._most):
+            self._waiting.popleft().result()

@@ -9,14 +9,13 @@ import pyarrow as pa
 
 from featurestore.catalog.snapshot import Snapshot
 from featurestore.errors import ConflictError, InputError
+from featurestore.options import RelabelOptions
 from featurestore.storage.commits import Commit, now
 from featurestore.storage.datasets import Dataset, find_dataset
 from featurestore.storage.records import Origin
 from featurestore.storage.tables import summarise
-from featurestore.store_options import RelabelOptions
 from featurestore.writing.dataset_writer import NewDataset
-from featurestore.writing.label_matching import match
-from featurestore.writing.label_table import LabelTable
+from featurestore.writing.label_table import LabelTable, match
 from featurestore.writing.small_entries import publish
 
 _FEWEST_FLIPS = 5  # that can suggest labels the wrong way round

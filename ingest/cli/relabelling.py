@@ -13,7 +13,7 @@ from featurestore.cli.common import JsonOption, ModelOption, StoreOption, print_
 from featurestore.cli.flags import with_flags
 from featurestore.errors import emit
 from featurestore.opening import open_local
-from featurestore.store_options import RelabelOptions
+from featurestore.options import RelabelOptions
 from featurestore.utils.labels import MISSING, spelling
 from ingest.options import FileOptions
 

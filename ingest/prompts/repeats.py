@@ -14,7 +14,7 @@ from featurestore.catalog.snapshot import Snapshot
 from featurestore.errors import DamageError, NotFoundError
 from featurestore.storage.datasets import Dataset
 from featurestore.utils.progress import say
-from featurestore.writing.verifying import entry_damage
+from featurestore.writing.maintenance import entry_damage
 from ingest.options import RunOptions
 from ingest.prompts.chats.template import DEFAULT_DATE, date_formats, prints_date
 from ingest.prompts.request import Request

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 
 from featurestore.catalog.snapshot import Snapshot
 from featurestore.errors import ConflictError, FeatureStoreError
+from featurestore.store import Store
 from featurestore.utils.hashing import digest
 from featurestore.utils.progress import progress, say
-from featurestore.writing.repository import Repository
 from ingest.forward.decoding import Decoder, Writer
 from ingest.forward.sampling import Sampling
 from ingest.layouts.responses import Question, Response
@@ -166,7 +166,7 @@ def write_responses(
         for question, key in zip(questions, keys, strict=True):
             question.response = found[key]
         return Written(keys, mark)
-    storage, about = Repository(before.storage.url, create=True).storage, f"responses of {request.name!r}"
+    storage, about = Store(before.storage.url, create=True).storage, f"responses of {request.name!r}"
     checkpoints = Checkpoints.claim(storage, about, uuid.uuid4().hex if is_hooked else mark)
     job = Job(
         ref, request.dtype, options.device, options.attention, options.batch_tokens, decoding, checkpoints

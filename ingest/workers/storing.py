@@ -12,9 +12,9 @@ from featurestore.catalog.snapshot import Snapshot
 from featurestore.errors import FeatureStoreWarning
 from featurestore.storage.datasets import Dataset
 from featurestore.storage.records import Origin, StatesRecord
+from featurestore.store import Store
 from featurestore.utils.hashing import digest
 from featurestore.writing.dataset_writer import DatasetWriter, NewDataset
-from featurestore.writing.repository import Repository
 from ingest.prompts.confidence_fields import held_confidence, with_confidence
 from ingest.prompts.plan import Plan
 from ingest.prompts.repeats import is_whole
@@ -34,7 +34,7 @@ def store(
     """The status, and how many chains went through the model. `files` go into the states' entry."""
     options, old = request.options, before.find(request.name, request.model.name)
     new = _new_dataset(request, plan, states, old, before)
-    writer = DatasetWriter(Repository(before.storage.url, create=True).storage, new, options.replace)
+    writer = DatasetWriter(Store(before.storage.url, create=True).storage, new, options.replace)
     was_stored = old is not None and writer.matches(old)
     was_whole = old is not None and was_stored and is_whole(old, before, options)
     confidence = held_confidence(before, new.confidence) if new.confidence else None

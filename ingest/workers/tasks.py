@@ -13,7 +13,7 @@ from featurestore.errors import DamageError, NotFoundError
 from featurestore.storage.objects import connect
 from featurestore.storage.records import StatesRecord
 from featurestore.storage.states import Floats, StatesArray, states_array
-from featurestore.writing.block_writer import BlockWriter
+from featurestore.writing.dataset_writer import BlockWriter
 from ingest.forward.extractor import Extractor
 from ingest.models.identity import ModelRef
 from ingest.models.loading import load_model

@@ -21,7 +21,7 @@ from analyses.operations.recording import record
 from analyses.utils.execution import Execution
 from featurestore.catalog.snapshot import Snapshot
 from featurestore.errors import NotFoundError
-from featurestore.writing.repository import Repository
+from featurestore.store import Store
 from server.answers.cache import Cache
 from server.answers.keys import answer_key
 from server.limits import Limits
@@ -78,8 +78,8 @@ class Job:
 
 
 class Jobs:
-    def __init__(self, repository: Repository, cache: Cache, limits: Limits, problems: Problems) -> None:
-        self._repository, self._cache, self._limits, self._problems = repository, cache, limits, problems
+    def __init__(self, store: Store, cache: Cache, limits: Limits, problems: Problems) -> None:
+        self._store, self._cache, self._limits, self._problems = store, cache, limits, problems
         self._short = Pool("single queries", limits.workers, limits.waiting)
         self._long = Pool("long queries", limits.workers, limits.waiting)
         self._computing: dict[str, Computation] = {}
@@ -96,7 +96,7 @@ class Jobs:
         """A job, with its answer if that is cached."""
 
         def look_up() -> tuple[Snapshot, str, bytes | None]:
-            snapshot = self._repository.snapshot()
+            snapshot = self._store.snapshot()
             key = answer_key(operation, query, snapshot)
             if (answer := self._cache.get(key)) is not None and self._is_new(key):
                 record(snapshot, OPERATIONS[operation].result.model_validate_json(answer))

@@ -12,8 +12,7 @@ from starlette.concurrency import run_in_threadpool
 from featurestore.options import Options
 from featurestore.probes.collection import probe_entries, read_probe
 from featurestore.probes.saved_probe import to_bytes
-from featurestore.remote.connection import TRUNCATED
-from featurestore.remote.protocol import ARROW
+from featurestore.remote.connection import ARROW, TRUNCATED
 from featurestore.storage.records import SteeringRecord
 from server.routes.service import Service
 from server.routes.streams import BYTES, JSON, attachment

@@ -14,8 +14,7 @@ from analyses.operations import OPERATIONS
 from analyses.results import Replay, Result, SteeringResult, captions
 from featurestore.errors import ConflictError, InputError
 from featurestore.history.answer import Answer
-from featurestore.options import Options
-from featurestore.store_options import HistoryOptions
+from featurestore.options import HistoryOptions, Options
 from featurestore.utils.hashing import digest
 from server.routes.queries import ACCEPTED, answer_to
 from server.routes.service import Service

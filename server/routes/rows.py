@@ -15,11 +15,11 @@ from pydantic import Field
 from featurestore.catalog.slices import choose_layers
 from featurestore.catalog.snapshot import Snapshot
 from featurestore.errors import ConflictError
-from featurestore.remote.protocol import ARROW, parse_places
+from featurestore.options import SelectOptions
+from featurestore.remote.connection import ARROW, parse_places
 from featurestore.selection import LocalSelection, select
 from featurestore.storage.datasets import Dataset
 from featurestore.storage.states import Rows
-from featurestore.store_options import SelectOptions
 from featurestore.utils.hashing import digest
 from featurestore.utils.layer_lists import format_layers
 from server.routes import streams

@@ -13,7 +13,7 @@ import pyarrow as pa
 from starlette.responses import StreamingResponse
 from starlette.types import Message, Receive, Scope, Send
 
-from featurestore.remote.protocol import BATCH_BYTES
+from featurestore.remote.connection import BATCH_BYTES
 from featurestore.selection import LocalSelection
 from featurestore.storage.states import BLOCK_ROWS, Floats, Rows
 from server.web.problems import busy

@@ -17,7 +17,7 @@ from support import add, planted_store, shell
 import analyses
 import featurestore
 from featurestore import ConflictError, DamageError, InputError, LimitError, NotFoundError
-from featurestore.remote import selection
+from featurestore.remote import store as selection
 
 pytestmark = pytest.mark.filterwarnings("ignore::featurestore.FeatureStoreWarning")
 HIDDEN = np.random.default_rng(0).normal(size=(700, 3, 8)).astype("float32")

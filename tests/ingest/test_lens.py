@@ -17,7 +17,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::featurestore.FeatureStoreWarnin
 
 def stored(store, name, layer, vocabulary):
     """(rows, vocabulary) probabilities, zero outside each row's top 50."""
-    snapshot = store._repository.snapshot()
+    snapshot = store.snapshot()
     (dataset,) = [item for item in snapshot.datasets if item.name == name]
     (entry,) = snapshot.derived(LensRecord, dataset.states_id)
     table = snapshot.table(entry, f"layer-{layer}.parquet", name).to_pydict()

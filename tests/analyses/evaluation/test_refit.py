@@ -13,14 +13,14 @@ from analyses.evaluation.experiment import Experiment
 from analyses.evaluation.shuffling import LabelShuffler
 from analyses.utils.execution import Execution
 from benchmarks.intervals import CASES, Case, simulate
-from featurestore.opening import open_repository
+from featurestore.opening import open_local
 from featurestore.query import AucQuery
 
 pytestmark = pytest.mark.filterwarnings("ignore::featurestore.FeatureStoreWarning")
 
 
 def experiment_of(store, **options):
-    return Experiment(open_repository(store).snapshot(), AucQuery(**options), Execution())
+    return Experiment(open_local(store).snapshot(), AucQuery(**options), Execution())
 
 
 def bounds(cell):

@@ -102,7 +102,7 @@ def test_labels_move_between_chains_that_all_differ_in_length(tmp_path, follows_
 
 def drawn_chains(path, columns):
     question = AucQuery(layer=0, train="d")
-    experiment = Experiment(stored(path, columns)._repository.snapshot(), question, Execution())
+    experiment = Experiment(stored(path, columns).snapshot(), question, Execution())
     labels = LabelShuffler(experiment.examples, experiment.pair).draw(np.random.default_rng(0))
     order = np.lexsort([columns["token_index"], columns["chain_id"]])
     assert (labels != columns["label"]).any()

@@ -16,7 +16,7 @@ from analyses.solvers import leace
 from analyses.utils.bases import beyond, span
 from analyses.utils.execution import Execution, Tuning
 from featurestore.errors import InputError
-from featurestore.opening import open_repository
+from featurestore.opening import open_local
 from featurestore.query import AucQuery
 
 pytestmark = pytest.mark.filterwarnings("ignore::featurestore.FeatureStoreWarning")
@@ -185,7 +185,7 @@ def test_erase_on_never_sees_a_tested_group(world, test):
             "C": "cv",
         }
     )
-    experiment = Experiment(open_repository(world).snapshot(), asked, Execution())
+    experiment = Experiment(open_local(world).snapshot(), asked, Execution())
     splitter, groups, pair = experiment.splitter, experiment.examples.groups, experiment.pair
     for fold, outer in pair.fits.items():
         tested, inner = pair.rows[pair.folds == fold], splitter.inner_pair(outer)

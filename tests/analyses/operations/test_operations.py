@@ -179,9 +179,7 @@ def test_the_baselines_see_text_and_confidence(tmp_path):
 
 def test_shuffles_keep_the_structure_of_groups(planted):
     def drawn(train, test):
-        experiment = Experiment(
-            planted._repository.snapshot(), AucQuery(layer=2, train=train, test=test), Execution()
-        )
+        experiment = Experiment(planted.snapshot(), AucQuery(layer=2, train=train, test=test), Execution())
         labels = LabelShuffler(experiment.examples, experiment.pair).draw(np.random.default_rng(0))
         assert 0.3 < (labels != experiment.examples.target.values)[experiment.pair.train_rows].mean() < 0.7
         assert labels.sum() == experiment.examples.target.values.sum()
@@ -195,7 +193,7 @@ def test_shuffles_keep_the_structure_of_groups(planted):
 def test_shuffles_move_labels_to_clean_chains_too(tmp_path):
     store, chains = featurestore.open(tmp_path, create=True), np.arange(400) // 4
     add(store, "d", np.ones((400, 2)), label=(np.arange(400) % 4 == 0) & (chains < 50), group_id=chains)
-    experiment = Experiment(store._repository.snapshot(), AucQuery(layer=0, train="d"), Execution())
+    experiment = Experiment(store.snapshot(), AucQuery(layer=0, train="d"), Execution())
     labels = LabelShuffler(experiment.examples, experiment.pair).draw(np.random.default_rng(0))
     assert 15 < labels[chains >= 50].sum() < 35
 

@@ -11,7 +11,7 @@ from store_tools import command, files, put
 from tiny_models import save_model
 
 import featurestore
-from featurestore.cli.help import parameter_groups
+from featurestore.cli.common import parameter_groups
 from tools import interface
 
 COMMANDS = {path: found for path, found in interface.commands().items() if not interface.is_group(found)}

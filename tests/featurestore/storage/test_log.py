@@ -80,7 +80,7 @@ def test_an_abridged_commit_is_checked_but_never_taken_for_the_store(storage, tm
 @pytest.mark.parametrize("many", [2, 100], ids=["added at the end", "in order"])
 @pytest.mark.slow
 def test_a_catalog_that_reuses_rows_equals_one_from_the_files(tmp_path, monkeypatch, many):
-    monkeypatch.setattr("featurestore.catalog.catalog_file._MANY", many)
+    monkeypatch.setattr("featurestore.catalog.database._MANY", many)
     store = featurestore.open(root := tmp_path / "store", create=True)
     for name, n_rows in (("c", 6), ("a", 2), ("e", 8), ("b", 4), ("d", 10)):
         put(

@@ -17,8 +17,7 @@ import analyses
 import featurestore
 import ingest
 from featurestore import DamageError, FeatureStoreError, InputError, NotFoundError
-from featurestore.storage.aws_profiles import s3_settings
-from featurestore.storage.objects import connect
+from featurestore.storage.objects import connect, s3_settings
 from featurestore.storage.states import StatesArray
 
 

@@ -20,8 +20,7 @@ from featurestore.catalog import database as catalog
 from featurestore.storage import commits
 from featurestore.storage.objects import Folder
 from featurestore.storage.records import Record
-from featurestore.writing.block_writer import BlockWriter
-from featurestore.writing.dataset_writer import DatasetWriter
+from featurestore.writing.dataset_writer import BlockWriter, DatasetWriter
 
 
 def flip(path, at=None):

@@ -20,7 +20,7 @@ from featurestore import ConflictError, NotFoundError
 from featurestore.catalog.database import Catalog
 from featurestore.storage import commits
 from featurestore.storage.objects import connect
-from featurestore.writing import garbage
+from featurestore.writing import maintenance
 
 pytestmark = pytest.mark.filterwarnings("ignore::featurestore.FeatureStoreWarning")
 IDS = ["a", "b", "c", "d"]
@@ -170,6 +170,6 @@ def test_it_finds_the_race_of_a_gc_that_only_looks_before_it_deletes(lab, monkey
                 storage.delete(f"entries/{entry}")
         return entries
 
-    monkeypatch.setattr(garbage, "delete_entries", look_and_delete)
+    monkeypatch.setattr(maintenance, "delete_entries", look_and_delete)
     with pytest.raises(AssertionError, match="has lost its files"):
         interleave(lab, monkeypatch, 300)

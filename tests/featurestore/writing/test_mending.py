@@ -13,7 +13,7 @@ from store_tools import command, files, put
 import featurestore
 from featurestore import ConflictError, DamageError
 from featurestore.storage import objects as storage
-from featurestore.writing import garbage
+from featurestore.writing import maintenance
 
 FORMAT1 = Path(__file__).parents[2] / "fixtures" / "format1"
 
@@ -98,11 +98,11 @@ def test_a_restore_survives_a_gc_that_had_listed_its_files(store, tmp_path):
     backup = featurestore.open(tmp_path / "backup")
     for is_deleted_first in (False, True, True):
         store.remove("d")
-        listed = garbage.find_garbage(disk, False)
+        listed = maintenance.find_garbage(disk, False)
         if is_deleted_first:
-            garbage.collect(disk, listed)
+            maintenance.collect(disk, listed)
         assert backup.copy_to(store.location) == ["d"]
-        garbage.collect(disk, listed)
+        maintenance.collect(disk, listed)
         np.testing.assert_array_equal(store.select().array(), hidden)
         assert store.copy_to(backup.location) == []  # which knows them under their new ids too
 

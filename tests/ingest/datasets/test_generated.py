@@ -38,7 +38,7 @@ def test_results_are_the_models_own_and_labels_check_the_arithmetic(smol, tmp_pa
         assert json.loads(row["extra"])["logprob"] == pytest.approx(
             float(logprobs.max(-1).values.sum()), abs=1e-3
         )
-    note = store._repository.snapshot().datasets[0].metadata.notes[0]
+    note = store.snapshot().datasets[0].metadata.notes[0]
     assert int(re.search(r"(\d+) of 10 chains were left out", note)[1]) == 10 - len(rows) // 4
 
 

@@ -33,7 +33,7 @@ def assert_as_alone(model, tmp_path_factory):
         store = featurestore.open(location)
         assert store.select().meta.equals(alone.meta)
         assert relative_error(store.select().array(), alone.array()) < 1e-4
-        assert (store.verify(), store._repository.storage.children("commits")) == ([], ["00000001.json"])
+        assert (store.verify(), store.storage.children("commits")) == ([], ["00000001.json"])
 
     return check
 

@@ -22,7 +22,7 @@ def experiment_on(path, texts, ends, labels, chains):
     store = featurestore.open(path, create=True)
     columns = {"label": labels, "chain_id": chains, "group_id": chains, "char_end": ends}
     add(store, "d", np.ones((len(ends), 2)), text=[texts[chain] for chain in chains], **columns)
-    return Experiment(store._repository.snapshot(), AucQuery(layer=0, train="d", folds=2), Execution())
+    return Experiment(store.snapshot(), AucQuery(layer=0, train="d", folds=2), Execution())
 
 
 def text_scores(experiment):
