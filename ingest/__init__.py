@@ -7,21 +7,26 @@ from typing import TYPE_CHECKING
 from featurestore.utils.lazy import lazy_names
 
 if TYPE_CHECKING:
-    from ingest.checking import check
-    from ingest.generation import generate
+    from ingest.check_result import Check, CheckResult
+    from ingest.generation import GenerateResult, generate
     from ingest.logit_lens import lens
+    from ingest.machine_check import check
     from ingest.monitor import Monitor, score
     from ingest.monitoring.following import Event
     from ingest.monitoring.live import Generation, LiveChain
     from ingest.monitoring.records import Passage, ScoredChain, ScoredRead
     from ingest.monitoring.results import Scored
     from ingest.monitoring.watching import Watch
-    from ingest.pipeline import run
+    from ingest.pipeline import IngestResult, run
     from ingest.steering import steer
 
 __all__ = [
+    "Check",
+    "CheckResult",
     "Event",
+    "GenerateResult",
     "Generation",
+    "IngestResult",
     "LiveChain",
     "Monitor",
     "Passage",
@@ -38,7 +43,11 @@ __all__ = [
 ]
 __getattr__, __dir__ = lazy_names(
     __name__,
-    check="checking",
+    check="machine_check",
+    Check="check_result",
+    CheckResult="check_result",
+    IngestResult="pipeline",
+    GenerateResult="generation",
     run="pipeline",
     generate="generation",
     lens="logit_lens",

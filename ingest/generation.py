@@ -7,12 +7,10 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from featurestore.catalog.snapshot import Snapshot
 from featurestore.errors import InputError, NotFoundError, needs_extra
 from featurestore.opening import StoreLike
 from featurestore.options import takes
 from featurestore.storage.datasets import Dataset
-from featurestore.store import Store
 from featurestore.utils.hashing import digest
 from featurestore.utils.locations import local_location
 from featurestore.utils.progress import say
@@ -25,9 +23,9 @@ from ingest.layouts.questions import read_questions
 from ingest.layouts.responses import POSITIONS, Question
 from ingest.options import GenerateOptions
 from ingest.pipeline import IngestResult
-from ingest.prompts.command import with_command
+from ingest.prompts.command import made_by
 from ingest.prompts.question_defaults import Defaults, choose_defaults
-from ingest.prompts.request import Request
+from ingest.prompts.request import Request, make_request
 from ingest.prompts.settings import prompt_settings
 
 if TYPE_CHECKING:
@@ -71,23 +69,16 @@ def generate(
     """
     location, asked = local_location(store), GenerateOptions.of(options)
     with needs_extra("ingest"):
-        before = pipeline.snapshot_of(location)
-        request, grader = _request(data, model, tokenizer, asked, before)
-        old = before.find(request.name, request.model.name)
-        if old and not asked.dry_run and pipeline.is_repeat(request, old, before):
-            counts = old.metadata.responses or {}
-            result = GenerateResult(
-                **vars(pipeline.repeated(request, old)), grader=grader.name, responses=counts
+        request, grader = _request(data, location, model, tokenizer, asked)
+        if request.old and (result := pipeline.repeated(request)):
+            return GenerateResult(
+                **vars(result), grader=grader.name, responses=request.old.metadata.responses or {}
             )
-        else:
-            result = _generate(with_command(request, "generate", data, asked), asked, grader, old, before)
-        if not asked.dry_run:
-            Store(location).refresh()
-        return result
+        return _generate(request, asked, grader, made_by(request, "generate", data, asked))
 
 
 def _request(
-    data: Any, model: Any, tokenizer: Any, asked: GenerateOptions, before: Snapshot
+    data: Any, location: str, model: Any, tokenizer: Any, asked: GenerateOptions
 ) -> tuple[Request, Grader]:
     if isinstance(data, str | os.PathLike) and not Path(data).expanduser().exists():
         raise NotFoundError(f"There is no file {data}. Give a file of questions.")
@@ -105,29 +96,27 @@ def _request(
     )
     settings = replace(prompt_settings(source, options), kind="responses", read=asked.read)
     source.kind = "responses"
-    request = pipeline.request_for(source, settings, model, tokenizer, options, before)
+    if asked.dry_run:
+        options = options.model_copy(update={"show_prompt": asked.show_prompt or "first"})
+    request = make_request(source, settings, location, model, tokenizer, options)
     # What the user's own grader does cannot be hashed, so its responses are graded again.
     if request.key is None or not is_built_in:
         return replace(request, key=None), grader
     decoding = asked.model_dump(
         include={"chat", "max_new_tokens", "stop", "temperature", "top_p", "top_k", "seed"}
     )
-    return replace(
-        request, key=digest(request.key, request.model.generation_id(), grader.name, decoding)
-    ), grader
+    files = request.model.ref.files_id(["generation_config.json"])
+    return replace(request, key=digest(request.key, files, grader.name, decoding)), grader
 
 
 def _generate(
-    request: Request, asked: GenerateOptions, grader: Grader, old: Dataset | None, before: Snapshot
+    request: Request, asked: GenerateOptions, grader: Grader, command: dict[str, Any]
 ) -> GenerateResult:
-    from ingest.models import loading
-    from ingest.prompts import dataset_plan, responses, stored_responses
+    from ingest.prompts import dataset_plan, responses
     from ingest.workers.responding import Written, write_responses
 
-    shape, tokenizer = loading.load_shape(request.model), loading.load_tokenizer(request.model)
-    layers = dataset_plan.layers_to_keep(request.options, shape)
-    request, decoding, defaults = _settled(request, asked, grader, old, before)
-    source, written, in_reasoning = request.source, Written(), False
+    request, decoding, defaults = _settled(request, asked, grader)
+    source, tokenizer, written, in_reasoning = request.source, request.model.tokenizer, Written(), False
     if asked.response:
         for question in _questions(request):
             if question.response:
@@ -135,16 +124,16 @@ def _generate(
                     question.response, decoding.stops, decoding.end_tokens, tokenizer
                 )
     else:
-        prompts = dataset_plan.question_prompts(request, tokenizer, shape)
+        prompts = dataset_plan.question_prompts(request)
         if source.bad and not (asked.skip_bad and prompts):
             raise refuse(source.bad)
         in_reasoning = responses.ResponseText(tokenizer, prompts[0]).starts_in_reasoning
         source.notes.append(decoding.describe())
-    told, source.notes = source.notes, []
-    say("\n".join(told))  # before the long wait, so that a wrong reading can be stopped
+    request.tell()  # before the long wait, so that a wrong reading can be stopped
+    questions, counts, references = _questions(request), {}, {}
     if not (asked.response or asked.dry_run):
-        written = write_responses(request, _questions(request), prompts, decoding, before)
-    questions, counts, shown = _questions(request), {}, ""
+        written = write_responses(request, questions, prompts, decoding)
+    shown = "Nothing is generated in a dry run, so only each chain's row at `prompt` is counted."
     if asked.response or not asked.dry_run:
         moved: dict[str, str] = {}
         for question, fields in zip(questions, labels.grade(questions, grader, in_reasoning), strict=True):
@@ -153,42 +142,32 @@ def _generate(
         groups = labels.by_outcome(questions)
         counts = {outcome: len(members) for outcome, members in groups.items()}
         shown = f"{labels.examples(groups)}\n{labels.summary(counts)}"
-    plan = dataset_plan.plan_source(request, tokenizer, shape)
-    source.notes[:0] = told
-    states = dataset_plan.describe_states(request, plan, layers, shape, old, responses=written.mark)
-    if asked.dry_run:
-        say(shown or "Nothing is generated in a dry run, so only each chain's row at `prompt` is counted.")
-        request = replace(
-            request, options=request.options.model_copy(update={"show_prompt": asked.show_prompt or "first"})
-        )
-        result = pipeline.previewed(request, plan, states, tokenizer)
-        references = {question.id: list(question.references) for question in questions}
-        return GenerateResult(**vars(result), grader=grader.name, responses=counts, references=references)
-    keyed = [
-        (key, item.response) for key, item in zip(written.keys, questions, strict=False) if item.response
-    ]
-    files = stored_responses.responses_file(plan, keyed)
-    request = replace(
-        request, outcomes=counts, generation={"grader": grader.name, "defaults": asdict(defaults)}
+    generation = {"grader": grader.name, "defaults": asdict(defaults)}
+    result = pipeline.ingested(
+        request, {"made_by": command, "responses": counts, "generation": generation}, written
     )
-    result = pipeline.stored(request, plan, states, before, written.weights, files)
-    if written.checkpoints:
-        written.checkpoints.release()
+    if asked.dry_run:
+        references = {question.id: list(question.references) for question in questions}
     say(shown)
-    return GenerateResult(**vars(result), grader=grader.name, responses=counts, generated=written.n_generated)
+    return GenerateResult(
+        **vars(result),
+        grader=grader.name,
+        responses=counts,
+        generated=written.n_generated,
+        references=references,
+    )
 
 
-def _settled(
-    request: Request, asked: GenerateOptions, grader: Grader, old: Dataset | None, before: Snapshot
-) -> tuple[Request, Decoding, Defaults]:
+def _settled(request: Request, asked: GenerateOptions, grader: Grader) -> tuple[Request, Decoding, Defaults]:
     """Fill in what the user left open: as the stored dataset has it, if that lets its responses be used again."""
     from ingest.forward.sampling import Sampling
     from ingest.models import loading
-    from ingest.prompts import dataset_plan, repeats, stored_responses
+    from ingest.prompts import dataset_plan, stored_responses
     from ingest.workers.responding import Decoding, wanted_responses
 
-    shape, tokenizer = loading.load_shape(request.model), loading.load_tokenizer(request.model)
-    ends = loading.load_end_tokens(request.model, tokenizer)
+    model, old = request.model, request.old
+    context, generation_config = model.shape.context, loading.load_generation_config(model.ref)
+    ends = loading.end_tokens(generation_config, loading.load_config(model.ref), model.tokenizer)
 
     def under(defaults: Defaults, request: Request) -> tuple[Request, Decoding]:
         chat = defaults.chat if asked.chat is None else asked.chat
@@ -198,21 +177,19 @@ def _settled(
             **defaults.sampling
             | asked.model_dump(include={"temperature", "top_p", "top_k"}, exclude_none=True)
         )
-        decoding = Decoding(
-            asked.max_new_tokens or defaults.max_new_tokens, sampling, stops, ends, shape.context
-        )
-        return repeats.settle(replace(request, settings=settings), tokenizer, old, before), decoding
+        decoding = Decoding(asked.max_new_tokens or defaults.max_new_tokens, sampling, stops, ends, context)
+        return dataset_plan.settled(replace(request, settings=settings)), decoding
 
     def finds_responses(defaults: Defaults, old: Dataset) -> bool:
         if asked.response:
             return old.states.responses == "given" and old.states.prompt["template"] == asked.template
         some = replace(request.source, chains=request.source.chains[:_TRIED], bad=[], notes=[])
         trial, decoding = under(defaults, replace(request, source=some))
-        wanted = wanted_responses(trial, dataset_plan.question_prompts(trial, tokenizer, shape), decoding)
-        return bool(stored_responses.held_responses(before, [old], dict(wanted)))
+        wanted = wanted_responses(trial, dataset_plan.question_prompts(trial), decoding)
+        return bool(stored_responses.held_responses(request.before, [old], dict(wanted)))
 
-    sampling = asdict(Sampling.of(loading.load_generation_config(request.model)))
-    defaults = choose_defaults(asked, _questions(request), grader.instruction, tokenizer, sampling)
+    sampling = asdict(Sampling.of(generation_config))
+    defaults = choose_defaults(asked, _questions(request), grader.instruction, model.tokenizer, sampling)
     if old and old.states.responses:
         stored = Defaults(
             **(old.metadata.generation or {}).get("defaults", {"chat": old.states.prompt["chat"]})

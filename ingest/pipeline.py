@@ -9,28 +9,22 @@ import time
 from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
-from featurestore.catalog.snapshot import Snapshot
-from featurestore.errors import InputError, needs_extra
-from featurestore.opening import StoreLike
+from featurestore.errors import needs_extra
+from featurestore.opening import StoreLike, open_local
 from featurestore.options import takes
-from featurestore.storage import commits
-from featurestore.storage.datasets import Dataset, check_name
-from featurestore.storage.objects import connect
 from featurestore.storage.records import StatesRecord
-from featurestore.store import Store
 from featurestore.utils.locations import local_location
 from featurestore.utils.progress import say
 from ingest.datasets.sources import load_source
-from ingest.layouts.chains import Source, refuse
-from ingest.models.defaults import choose_dtype, choose_model
+from ingest.layouts.chains import refuse
 from ingest.options import RunOptions
-from ingest.prompts import preview, repeats
-from ingest.prompts.command import with_command
-from ingest.prompts.request import Request
-from ingest.prompts.settings import PromptSettings, prompt_settings
+from ingest.prompts import preview
+from ingest.prompts.command import made_by
+from ingest.prompts.request import Request, make_request
+from ingest.prompts.settings import prompt_settings
 
 if TYPE_CHECKING:
-    from ingest.prompts.plan import Plan
+    from ingest.workers.responding import Written
 
 
 @dataclass(frozen=True)
@@ -59,124 +53,80 @@ def run(
 ) -> IngestResult:
     """Run a model over a dataset once, and store its states.
 
-    `dataset` is a built-in name, a file, a list of dicts, a pandas or Arrow table, or a Hugging Face Dataset.
-    `model` is a hub id, a folder, or a loaded transformers model, with its `tokenizer` if that is not found.
+    Args:
+        dataset: A built-in name, a file, a list of dicts, a pandas or Arrow table, or a Hugging Face Dataset.
+        store: Where to write. Default: `FEATURESTORE`, else `./store`.
+        model: A hub id, a folder, or a loaded transformers model. Default: the store's model.
+        tokenizer: That of a loaded model, if it is not found.
+
+    Returns:
+        What was stored, and how many chains were computed or reused.
+
+    Raises:
+        InputError: If the data can be read in several ways, or has rows that cannot be used.
+        NotFoundError: If the file, the model or a layer does not exist.
+        ConflictError: If the name is taken by other content or settings, and `replace` is not set.
     """
     location, asked = local_location(store), RunOptions.of(options)
     with needs_extra("ingest"):
-        before = snapshot_of(location)
-        request = _request(dataset, model, tokenizer, asked, before)
-        old = before.find(request.name, request.model.name)
-        if old and not asked.dry_run and is_repeat(request, old, before):
-            result = repeated(request, old)
-        else:
-            result = _ingest(with_command(request, "run", dataset, asked), old, before)
-        if not asked.dry_run:  # here, as the catalog needs as much memory as the plan did
-            Store(location).refresh()
-        return result
+        source = load_source(dataset, asked)
+        request = make_request(source, prompt_settings(source, asked), location, model, tokenizer, asked)
+        if result := repeated(request):
+            return result
+        from ingest.prompts.dataset_plan import settled
+
+        request = settled(request)
+        if not source.chains:
+            from ingest.datasets.generated import cot_generated
+            from ingest.forward.decoding import Decoder
+
+            decode = Decoder(request.model.weights, asked.batch_tokens, say).run
+            source = cot_generated(decode, request.model.tokenizer, asked.n, asked.seed, asked.temperature)
+        return ingested(replace(request, source=source), {"made_by": made_by(request, "run", dataset, asked)})
 
 
-def snapshot_of(location: str) -> Snapshot:
-    """The store is not created until there is something to write to it."""
-    storage = connect(location)
-    return Snapshot(storage, commits.latest(storage) if commits.exists(storage) else commits.Commit())
-
-
-def _request(data: Any, model: Any, tokenizer: Any, options: RunOptions, before: Snapshot) -> Request:
-    source = load_source(data, options)
-    return request_for(source, prompt_settings(source, options), model, tokenizer, options, before)
-
-
-def request_for(
-    source: Source,
-    settings: PromptSettings,
-    model: Any,
-    tokenizer: Any,
-    options: RunOptions,
-    before: Snapshot,
-) -> Request:
-    if options.show_prompt and not options.dry_run:
-        raise InputError("--show-prompt is part of a dry run. Add --dry-run, or leave it out.")
-    if not (options.name or source.name):
-        raise InputError("Data from Python needs a name for its dataset. Pass name=.")
-    name = check_name(options.name or source.name or "")
-    ref = choose_model(model, tokenizer, options, before.datasets, name)
-    old = before.find(name, ref.name)
-    if old and old.metadata.confidence:  # once a dataset has it, it keeps it
-        options = options.model_copy(update={"confidence": True})
-    peers = [old] if old else [item for item in before.datasets if item.model == ref.name]
-    return Request.of(name, source, settings, ref, choose_dtype(ref, options, peers), options)
-
-
-def is_repeat(request: Request, old: Dataset, before: Snapshot) -> bool:
-    is_same = bool(request.key) and old.metadata.as_written(request.options.replace).request == request.key
-    lacks_confidence = request.options.confidence and not old.metadata.confidence
-    return is_same and not lacks_confidence and repeats.is_whole(old, before, request.options)
-
-
-def repeated(request: Request, old: Dataset) -> IngestResult:
-    if request.source.bad and not request.options.skip_bad:
+def repeated(request: Request) -> IngestResult | None:
+    """If this very request made the stored dataset, and that is whole."""
+    old, options = request.old, request.options
+    if old is None or request.key is None or options.dry_run:
+        return None
+    if old.metadata.as_written(options.replace).request != request.key or not request.is_whole(old):
+        return None
+    if request.source.bad and not options.skip_bad:
         raise refuse(request.source.bad)
     say(f"{old.title} is already stored, with the same content and settings. Nothing to do.")
     if old.metadata.relabelled:
         say("It keeps the labels that `relabel` gave it. --replace brings back the source's.")
+    open_local(request.before.storage.url).refresh()
     return _result(request, old.states, old.metadata.n_chains, "unchanged")
 
 
-def _ingest(request: Request, old: Dataset | None, before: Snapshot) -> IngestResult:
-    from ingest.models import loading
-    from ingest.prompts import dataset_plan
-
-    shape, weights = loading.load_shape(request.model), None
-    layers, tokenizer = (
-        dataset_plan.layers_to_keep(request.options, shape),
-        loading.load_tokenizer(request.model),
-    )
-    if not request.source.chains:
-        request, weights = _written_by_the_model(request, tokenizer)
-    request = repeats.settle(request, tokenizer, old, before)
-    plan = dataset_plan.plan_source(request, tokenizer, shape)
-    states = dataset_plan.describe_states(request, plan, layers, shape, old)
-    if request.options.dry_run:
-        return previewed(request, plan, states, tokenizer)
-    return stored(request, plan, states, before, weights, {})
+def ingested(request: Request, notes: dict[str, Any], written: Written | None = None) -> IngestResult:
+    """Plan a settled request, and store it or show it. `notes` are more fields of the dataset's record."""
+    result = _ingest(request, notes, written)
+    if not request.options.dry_run:  # here, as the catalog needs as much memory as the plan did
+        open_local(request.before.storage.url).refresh()
+    return result
 
 
-def previewed(request: Request, plan: Plan, states: StatesRecord, tokenizer: Any) -> IngestResult:
-    result = _result(request, states, len(plan.chains), "dry-run")
-    prompts = preview.whole_prompts(plan, wanted) if (wanted := request.options.show_prompt) else []
-    return replace(result, tokens=preview.chosen_tokens(plan, tokenizer), prompts=prompts)
-
-
-def _written_by_the_model(request: Request, tokenizer: Any) -> tuple[Request, Any]:
-    """The request with the chains of `cot_generated`, and the model that was loaded to write them."""
-    from ingest.datasets.generated import cot_generated
-    from ingest.forward.decoding import Decoder
-    from ingest.models import loading
-
-    options = request.options
-    weights = loading.load_model(request.model, options.device, request.dtype, options.attention)
-    decode = Decoder(weights, options.batch_tokens, say).run
-    source = cot_generated(decode, tokenizer, options.n, options.seed, options.temperature)
-    return replace(request, source=source), weights
-
-
-def stored(
-    request: Request,
-    plan: Plan,
-    states: StatesRecord,
-    before: Snapshot,
-    weights: Any,
-    files: dict[str, bytes],
-) -> IngestResult:
-    from ingest.models.devices import choose_device
+def _ingest(request: Request, notes: dict[str, Any], written: Written | None) -> IngestResult:
+    from ingest.prompts.dataset_plan import describe_states, plan_source
+    from ingest.prompts.stored_responses import responses_file
     from ingest.workers.storing import store
 
-    if not request.options.scheduler:
-        choose_device(request.options.device)
+    plan = plan_source(request)
+    states = describe_states(request, plan, **({"responses": written.mark} if written else {}))
+    n_chains, title = len(plan.chains), f"Dataset {request.name!r} of {request.model.ref.name}"
+    if request.options.dry_run:
+        prompts = preview.whole_prompts(plan, wanted) if (wanted := request.options.show_prompt) else []
+        tokens = preview.chosen_tokens(plan, request.model.tokenizer)
+        return replace(_result(request, states, n_chains, "dry-run"), tokens=tokens, prompts=prompts)
     began = time.monotonic()
-    status, computed = store(request, plan, states, before, weights, files)
-    n_chains, title = len(plan.chains), f"Dataset {request.name!r} of {request.model.name}"
+    status, computed = store(
+        request, plan, states, notes, responses_file(plan, written.keyed) if written else {}
+    )
+    if written and written.checkpoints:
+        written.checkpoints.release()
     if status != "unchanged":
         say(
             f"{title} is {status}: {states.n_rows} × {len(states.layers)} × {states.width} in "
@@ -184,21 +134,23 @@ def stored(
         )
     else:
         say(f"{title} is already stored" + (", by another process." if computed else ". Nothing to do."))
-    result = _result(request, states, n_chains, status)
-    return replace(result, computed_chains=computed, reused_chains=n_chains - computed)
+    return _result(request, states, n_chains, status, computed)
 
 
-def _result(request: Request, states: StatesRecord, n_chains: int, status: str) -> IngestResult:
+def _result(
+    request: Request, states: StatesRecord, n_chains: int, status: str, computed: int = 0
+) -> IngestResult:
     return IngestResult(
         dataset=request.name,
-        model=request.model.name,
+        model=request.model.ref.name,
         status=status,
         n_examples=states.n_rows,
         n_chains=n_chains,
         layers=states.layers,
         width=states.width,
         label_means=request.source.label_means,
-        reused_chains=n_chains if status == "unchanged" else 0,
+        computed_chains=computed,
+        reused_chains=0 if status == "dry-run" else n_chains - computed,
         skipped=[asdict(row) for row in request.source.bad],
         disk_bytes=preview.disk_bytes(states),
     )

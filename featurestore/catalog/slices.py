@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from numbers import Integral
 
 from featurestore.errors import InputError, NotFoundError, listing, suggestion
-from featurestore.storage.datasets import Dataset, StateSpace
+from featurestore.storage.datasets import Dataset, StateSpace, weights_ids
 from featurestore.utils.column_names import Names, several
 from featurestore.utils.layer_lists import Layers, format_layers, parse_layers
 
@@ -104,8 +104,10 @@ def _only(terms: list[Term], name: str) -> Term:
 
 def check_comparable(datasets: Sequence[Dataset]) -> None:
     """Refuse states that do not lie in one space."""
+    ids = [weights_ids(item.states) for item in datasets]
+    is_one_model = any(all(one & other for other in ids) for one in ids)
     for index, key in enumerate(StateSpace._fields):
-        if len({item.space[index] for item in datasets}) > 1:
+        if len({item.space[index] for item in datasets}) > 1 and not (key == "weights_id" and is_one_model):
             spaces = listing(dict.fromkeys(f"{d.name} of {d.model} has {d.space[index]}" for d in datasets))
             raise InputError(
                 f"These states cannot be mixed, because their {key} differs: {spaces}. "

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from featurestore.errors import InputError
@@ -28,6 +29,13 @@ class StateSpace(NamedTuple):
     @classmethod
     def of(cls, states: StatesRecord) -> StateSpace:
         return cls(states.weights_id, states.site, states.width)
+
+
+def weights_ids(states: Any) -> set[str]:
+    """Of a record of states or a saved probe: its id, and the same with hub commits, as other stores may have it."""
+    commits = [(states.source or {}).get(key) for key in ("revision", "adapter_revision")]
+    parts = (commit or part for part, commit in zip_longest(states.weights_id.split("+"), commits))
+    return {states.weights_id, "+".join(filter(None, parts))}
 
 
 @dataclass(frozen=True, eq=False)

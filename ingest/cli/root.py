@@ -13,7 +13,7 @@ from featurestore.cli.flags import with_flags
 from featurestore.errors import needs_extra
 from featurestore.utils.display import human_bytes, text_table, visible
 from featurestore.utils.layer_lists import format_layers
-from ingest.cli.checking import check
+from ingest.cli.machine_check import check
 from ingest.cli.monitors import lens, steer
 from ingest.options import GenerateOptions, RunOptions
 

@@ -19,12 +19,11 @@ from ingest.layouts.chains import Source
 
 _MOST_RESULT_TOKENS = 8
 _USUAL_CHAINS = 400
-_USUAL_TOKENS = 64  # of a chain
 
 # Yields the tokens that the model is to take next, is sent the logits after them, and returns the steps, or None.
 Writer = Generator[Sequence[int], Any, list[Step] | None]
-# Runs the writers that these functions make, given about how many tokens each takes. Yields results by their place.
-Decode = Callable[[list[Callable[[], Writer]], int], Iterable[dict[int, list[Step] | None]]]
+# Runs the writers that these functions make. Yields results by their place.
+Decode = Callable[[list[Callable[[], Writer]]], Iterable[dict[int, list[Step] | None]]]
 
 
 def _next_sum(lhs: int, rng: random.Random) -> tuple[str, int]:
@@ -96,7 +95,7 @@ def cot_generated(decode: Decode, tokenizer: Any, n: int | None, seed: int, temp
         partial(_write, tokenizer, f"{GENERATED} {seed} {number}", temperature) for number in range(n)
     ]
     with progress("Generating", n, "chains") as advance:
-        for results in decode(writers, _USUAL_TOKENS):
+        for results in decode(writers):
             for number, steps in results.items():
                 written[number] = steps
             advance(len(results))

@@ -94,7 +94,7 @@ class _TiledMask:
 
     @cached_property
     def tiles(self) -> list[_Tile]:
-        found, start, size = [], 0, len(self._ends)
+        tiles, start, size = [], 0, len(self._ends)
         while start < size:
             ancestors = np.flatnonzero(self._ends[:start] > start)
             # A later branch of the tile may leave the path far up, so a window cuts the keys by each query's depth.
@@ -104,9 +104,9 @@ class _TiledMask:
             keys = np.concatenate([ancestors, np.arange(start, stop)])
             if self._fixed_lengths:  # -1 is hidden from every query
                 keys = np.pad(keys, (0, fixed_length(len(keys)) - len(keys)), constant_values=-1)
-            found.append(_Tile(slice(start, stop), self._on_device(keys)))
+            tiles.append(_Tile(slice(start, stop), self._on_device(keys)))
             start = stop
-        return found
+        return tiles
 
     def _on_device(self, values: Ints) -> Any:
         return torch.from_numpy(values).to(self._device)

@@ -35,7 +35,7 @@ class BatchConfidence:
             targets += [chain.ids[tokens], np.full(len(ahead), _LIKELIEST)]
         self.places, self._predictor_of = np.unique(np.concatenate(predictors), return_inverse=True)
         self._targets = np.concatenate(targets).astype(np.int64)
-        self._found: list[tuple[Any, Any]] = []
+        self._panels: list[tuple[Any, Any]] = []
 
     def measure(self, head: Head, states: Any) -> None:
         """`states` are those of the last layer at `places`."""
@@ -48,13 +48,13 @@ class BatchConfidence:
             step = max(1, _CACHED_VALUES // logits.shape[1]) if logits.device.type == "cpu" else len(logits)
             top, log_total, entropy = torch.cat([_normalise(part) for part in logits.split(step)])[rows].T
             logprobs = torch.where(targets == _LIKELIEST, 0, chosen - top) - log_total
-            self._found.append((which, torch.stack([logprobs, entropy], dim=1)))
+            self._panels.append((which, torch.stack([logprobs, entropy], dim=1)))
 
     def write(self, out: NDArray[np.float64]) -> None:
         """Each row's sum, mean, least and first log-probability and its mean entropy. NaN if it scores no token."""
         values = np.empty((len(self._targets), 2))
-        for which, found in self._found:
-            values[which] = found.cpu().numpy()
+        for which, panel in self._panels:
+            values[which] = panel.cpu().numpy()
         if not np.isfinite(values).all():
             raise NotFiniteError(
                 "The model's log-probabilities are NaN or infinite, so nothing was stored. float16 overflows in "

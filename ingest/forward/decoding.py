@@ -64,10 +64,10 @@ class Decoder:
         """How many are running or waiting."""
         return len(self._added) + sum(len(each.running) + len(each.waiting) for each in self._batchers)
 
-    def run(self, work: Sequence[Callable[[], Writer[T]]], most_tokens: int = 0) -> Iterator[dict[int, T]]:
+    def run(self, work: Sequence[Callable[[], Writer[T]]]) -> Iterator[dict[int, T]]:
         """What the writers that `work` makes return, by their place in it, as they finish.
 
-        Those with a common prefix are run together. Memory follows what is written, whatever `most_tokens` is.
+        Those with a common prefix are run together.
         """
         writers = [make() for make in work]
         rows = {Row(writer, list(next(writer))): at for at, writer in enumerate(writers)}  # type: ignore[arg-type]

@@ -15,7 +15,7 @@ from ingest.forward import packing, self_check
 from ingest.forward.confidence import BatchConfidence
 from ingest.forward.packing import Batch
 from ingest.forward.passes import Passes
-from ingest.forward.self_check import Comparison, Layout
+from ingest.forward.self_check import Layout
 from ingest.models.anatomy import Anatomy
 from ingest.models.devices import is_out_of_memory
 from ingest.models.shapes import shape_of
@@ -27,24 +27,6 @@ class Fallback(NamedTuple):
 
     reason: str
     difference: float | None = None  # from a plain pass, if that was the reason
-
-
-class _Rejected(Exception):
-    """The layout does not give this model's states for this batch."""
-
-    def __init__(self, batch: Batch, why: Fallback) -> None:
-        self.batch, self.why = batch, why
-
-
-class _OutOfMemory(Exception):
-    def __init__(self, batch: Batch) -> None:
-        self.batch = batch
-
-
-class _Output(NamedTuple):
-    states: Floats
-    confidence: NDArray[np.float64] | None
-    advance: Callable[[int], None]
 
 
 class Extractor:
@@ -71,8 +53,9 @@ class Extractor:
         self._fixed_lengths = self.device.type == "cuda" if fixed_lengths is None else fixed_lengths
         self._passes = Passes(self.anatomy, layers, site, self._fixed_lengths, confidence)
         self._context = shape_of(model.config).context
+        self._too_large: list[Batch] = []
         # The longest chain and largest batch found right, for each kind of batch.
-        self._found_right: dict[str, tuple[int, int]] = {}
+        self._checked: dict[str, tuple[int, int]] = {}
 
     def run(
         self,
@@ -83,57 +66,43 @@ class Extractor:
     ) -> None:
         """Write each chain's (layers, width) states to its rows of `out`, calling `advance` with row counts."""
         waiting, budget = {id(chain): chain for chain in chains}, self.budget
+
+        def keep(batch: Batch, measured: BatchConfidence | None, states: Any, copied: Any) -> None:
+            if copied is not None:
+                copied.synchronize()
+            rows = np.concatenate([chain.rows for chain in batch.chains])
+            _scatter(states[:, : len(self._passes.layers)], rows, out)
+            if measured and confidence is not None:
+                measured.write(confidence)
+            for chain in batch.chains:
+                del waiting[id(chain)]
+            advance(len(states))
+
         try:
             while waiting:
-                if (too_large := self._attempt(waiting, _Output(out, confidence, advance))) is not None:
-                    self._make_room(too_large)
+                earlier = None
+                with self._passes.ready():
+                    for batch in self._batches(list(waiting.values())):
+                        measured = None if confidence is None else BatchConfidence(batch)
+                        if (states := self._states(batch, measured)) is None:
+                            break
+                        on_its_way = (batch, measured, *_to_host(states))
+                        if earlier:  # on a GPU, this batch is running meanwhile
+                            keep(*earlier)
+                        earlier = on_its_way
+                    if earlier:
+                        keep(*earlier)
+                if self._too_large:
+                    self._make_room(self._too_large.pop())
         except InputError:
             self.budget = budget
             raise
 
     def try_alone(self, chain: TokenChain) -> None:
         """Run a chain and keep nothing, so that one that does not fit fails before the others are computed."""
-        last = TokenChain(
-            chain.ids, chain.ends.max()[None], chain.ends.max()[None], np.zeros(1, dtype=np.int64)
-        )
-        self.run([last], np.empty((1, len(self._passes.layers), self.anatomy.config.hidden_size), np.float32))
-
-    def _attempt(self, waiting: dict[int, TokenChain], out: _Output) -> Batch | None:
-        """Run what is waiting. Returns the batch that ran out of memory, if one did, with its tensors freed."""
-        try:
-            with self._passes.ready():
-                self._run_batches(waiting, out)
-        except _Rejected as rejected:
-            if _kind(rejected.batch) == "single":  # it shares its pass with nothing, so no layout is at fault
-                self._passes.may_tile = False
-                self._fall_back(Layout.ONE_CHAIN_AT_A_TIME, rejected.why)
-            else:
-                self._fall_back(Layout(self.layout + 1), rejected.why)
-        except _OutOfMemory as error:
-            return error.batch
-        return None
-
-    def _run_batches(self, waiting: dict[int, TokenChain], out: _Output) -> None:
-        def keep(batch: Batch, confidence: BatchConfidence | None, states: Any, copied: Any) -> None:
-            if copied is not None:
-                copied.synchronize()
-            rows = np.concatenate([chain.rows for chain in batch.chains])
-            _scatter(states[:, : len(self._passes.layers)], rows, out.states)
-            if confidence and out.confidence is not None:
-                confidence.write(out.confidence)
-            for chain in batch.chains:
-                del waiting[id(chain)]
-            out.advance(len(states))
-
-        earlier = None
-        for batch in self._batches(list(waiting.values())):
-            confidence = None if out.confidence is None else BatchConfidence(batch)
-            on_its_way = (batch, confidence, *_to_host(self._states(batch, confidence)))
-            if earlier:  # on a GPU, this batch is running meanwhile
-                keep(*earlier)
-            earlier = on_its_way
-        if earlier:
-            keep(*earlier)
+        end = chain.ends.max()[None]
+        out = np.empty((1, len(self._passes.layers), self.anatomy.config.hidden_size), np.float32)
+        self.run([TokenChain(chain.ids, end, end, np.zeros(1, dtype=np.int64))], out)
 
     def _batches(self, chains: list[TokenChain]) -> list[Batch]:
         """The longest chain first, then by size, so that the first batches are the only ones to check."""
@@ -157,33 +126,34 @@ class Extractor:
         return self._context if self._context and length <= self._context < fixed else fixed
 
     def _states(self, batch: Batch, confidence: BatchConfidence | None) -> Any:
-        """A batch that is larger, or has a longer chain, than any of its kind so far is compared with a plain pass."""
-        length, size = self._found_right.get(_kind(batch), (0, 0))
-        is_new = len(batch.longest.needed) > length or batch.ids.size > size
-        comparison = Comparison.of(batch) if is_new and self.layout != Layout.ONE_CHAIN_AT_A_TIME else None
+        """None if the batch has to be laid out again.
+
+        One that is larger, or has a longer chain, than any of its kind so far is compared with a plain pass.
+        """
+        kind, length = _kind(batch), len(batch.longest.needed)
+        longest, largest = self._checked.get(kind, (0, 0))
+        is_new = (length > longest or batch.ids.size > largest) and self.layout != Layout.ONE_CHAIN_AT_A_TIME
         try:
-            if comparison is None:
+            if not is_new:
                 return self._passes.run(batch, confidence)
-            states, difference = comparison.judge(
-                self._passes, self._passes.run(comparison.batch, confidence)
-            )
+            states, difference = self_check.compared(self._passes, batch, confidence)
+            if difference <= self_check.tolerance(self.anatomy.model):
+                self._checked[kind] = max(longest, length), max(largest, int(1.1 * batch.ids.size))
+                return states
+            why = Fallback(f"their states differ from a plain pass by {difference:.1e}", difference)
         except Exception as error:  # each architecture refuses a tree in its own way
             if is_out_of_memory(error):
-                raise _OutOfMemory(batch) from None
-            if comparison is None or isinstance(error, FeatureStoreError):
+                self._too_large.append(batch)
+                return None
+            if isinstance(error, FeatureStoreError) or not is_new:
                 raise
-            raise _Rejected(
-                batch, Fallback(f"the model does not accept them ({type(error).__name__})")
-            ) from error
-        if not difference <= self_check.tolerance(self.anatomy.model):
-            raise _Rejected(
-                batch, Fallback(f"their states differ from a plain pass by {difference:.1e}", difference)
-            )
-        self._found_right[_kind(batch)] = (
-            max(length, len(batch.longest.needed)),
-            max(size, int(1.1 * batch.ids.size)),
-        )
-        return states
+            why = Fallback(f"the model does not accept them ({type(error).__name__})")
+        if kind == "single":  # it shares its pass with nothing, so no layout is at fault
+            self._passes.may_tile = False
+            self._fall_back(Layout.ONE_CHAIN_AT_A_TIME, why)
+        else:
+            self._fall_back(Layout(self.layout + 1), why)
+        return None
 
     def _fall_back(self, layout: Layout, why: Fallback) -> None:
         if layout > self.layout:

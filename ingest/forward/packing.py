@@ -65,7 +65,7 @@ def lengthened(batch: Batch, length: int) -> Batch:
     """The batch with padding that no token sees. In a tree, each padding token is a tree of its own."""
     before = batch.ids.shape[1]
     ids = np.pad(batch.ids, ((0, 0), (0, length - before)), "edge")
-    places = [own + own[0] // before * (length - before) for own in batch.places]
+    places = [run + run[0] // before * (length - before) for run in batch.places]
     if batch.positions is None or batch.subtree_ends is None:
         return Batch(batch.chains, ids, places)
     ends = np.append(batch.subtree_ends, np.arange(before, length) + 1)

@@ -84,7 +84,7 @@ class Passes:
         """(rows, layers, width), on the model's device."""
         device = self.anatomy.device
         inputs = {"input_ids": torch.from_numpy(batch.ids).to(device), "use_cache": False}
-        gather, found = self._gatherer(batch), []
+        gather, heard = self._gatherer(batch), []
         predictors = torch.from_numpy(confidence.places) if confidence else torch.empty(0, dtype=torch.long)
         top: list[Any] = []
         is_tree = batch.subtree_ends is not None
@@ -94,7 +94,7 @@ class Passes:
             inputs["attention_mask"] = torch.ones_like(inputs["input_ids"], dtype=torch.bool)
 
         def listener(layer: int, states: Any) -> None:
-            found.append(gather(states))
+            heard.append(gather(states))
             if layer == self.layers[-1] and not self._to_the_top:
                 raise _Finished
 
@@ -117,15 +117,15 @@ class Passes:
                 self.anatomy.body(**inputs)
             else:
                 hidden = self.anatomy.body(**inputs, output_hidden_states=True).hidden_states
-                found += [gather(hidden[layer]) for layer in self.layers]
-        if len(found) != len(self.layers):
+                heard += [gather(hidden[layer]) for layer in self.layers]
+        if len(heard) != len(self.layers):
             name = type(self.anatomy.model).__name__
             raise InputError(f"A {name} does not run each of its decoder layers once, so it cannot be read.")
         if top:  # in some models it is narrower than the layers below
-            found.append(gather(torch.nn.functional.pad(top[0], (0, found[0].shape[1] - top[0].shape[1]))))
+            heard.append(gather(torch.nn.functional.pad(top[0], (0, heard[0].shape[1] - top[0].shape[1]))))
         if confidence and self._head:
             confidence.measure(self._head, top[0][predictors.to(top[0].device)])
-        return torch.stack(found, dim=1)
+        return torch.stack(heard, dim=1)
 
     def _gatherer(self, batch: Batch) -> Callable[[Any], Any]:
         """From a layer's states to the batch's rows. It copies, so that the rest can be freed."""

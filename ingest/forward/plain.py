@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from ingest.forward import packing
 from ingest.models.devices import device_of
 from ingest.models.inference import evaluating
 from ingest.prompts.token_chains import TokenChain
@@ -17,7 +16,7 @@ from ingest.prompts.token_chains import TokenChain
 def plain_states(model: Any, chains: Sequence[TokenChain], batch_size: int) -> Any:
     """(rows, layers, width) at the chains' last read tokens, by `output_hidden_states=True` on padded batches."""
     device = device_of(model.get_input_embeddings())
-    found: dict[int, Any] = {}
+    by_row: dict[int, Any] = {}
     chains = sorted(chains, key=lambda chain: len(chain.ids))
     with evaluating(model):
         for start in range(0, len(chains), batch_size):
@@ -30,10 +29,12 @@ def plain_states(model: Any, chains: Sequence[TokenChain], batch_size: int) -> A
             owners = [index for index, chain in enumerate(some) for _ in chain.ends]
             tokens = [int(token) for chain in some for token in chain.ends]
             states = torch.stack([layer[owners, tokens].to(device) for layer in hidden], dim=1).float().cpu()
-            found.update(zip((int(row) for chain in some for row in chain.rows), states, strict=True))
-    return torch.stack([found[row] for row in sorted(found)])
+            by_row.update(zip((int(row) for chain in some for row in chain.rows), states, strict=True))
+    return torch.stack([by_row[row] for row in sorted(by_row)])
 
 
-def distinct_tokens(chains: Sequence[TokenChain]) -> int:
-    """How many have to be computed, if each prefix is computed once."""
-    return sum(tree.ids.size for tree in packing.trees(chains, sum(len(chain.ids) for chain in chains)))
+def plain_logits(model: Any, ids: list[int], n_last: int) -> Any:
+    """(n_last, vocabulary) after the last tokens of a text, from one pass with no cache."""
+    inputs = torch.tensor([ids], device=device_of(model.get_input_embeddings()))
+    with evaluating(model):
+        return model(input_ids=inputs, use_cache=False).logits[0, -n_last:].float()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from enum import IntEnum
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from ingest.forward import packing
+from ingest.forward.confidence import BatchConfidence
 from ingest.forward.packing import Batch
 from ingest.forward.passes import Passes
 from ingest.models.shapes import expert_share, rescaled_past
@@ -61,61 +62,51 @@ def tolerance(model: Any) -> float:
     return TOLERANCE.get(model.dtype, TOLERANCE[torch.float32])
 
 
-def errors(found: Any, expected: Any) -> Any:
+def errors(states: Any, expected: Any) -> Any:
     """For each of (rows, layers, width) states, the relative error at its worst layer."""
-    found, expected = found.float(), expected.float().to(found.device)
-    return ((found - expected).norm(dim=-1) / expected.norm(dim=-1).clamp_min(1e-30)).amax(dim=1)
+    states, expected = states.float(), expected.float().to(states.device)
+    return ((states - expected).norm(dim=-1) / expected.norm(dim=-1).clamp_min(1e-30)).amax(dim=1)
 
 
-def difference(model: Any, found: Any, expected: Any) -> float:
+def difference(model: Any, states: Any, expected: Any) -> float:
     """The relative error by which (rows, layers, width) states are judged. In float32 it is the worst row's.
 
     16-bit rounding moves a few tokens several times as far as the rest, while a wrong layout moves nearly all. So
     there it is the error within which three quarters of the rows lie, or a fifth of the worst if that is more. In a
     mixture of experts the worst does not count, since rounding sends some tokens to other experts.
     """
-    by_row = errors(found, expected)
+    by_row = errors(states, expected)
     if model.dtype.itemsize > 2 or not by_row.isfinite().all():
         return float(by_row.max())
     usual = float(by_row.quantile(0.75, interpolation="lower"))
     return usual if expert_share(model.config) else max(usual, float(by_row.max()) / 5)
 
 
-@dataclass(frozen=True)
-class Comparison:
-    """A batch that also reads some tokens of a few of its chains, which are then run alone."""
+def compared(passes: Passes, batch: Batch, confidence: BatchConfidence | None) -> tuple[Any, float]:
+    """The batch's states, and the largest difference between tokens of a few of its chains and those run alone.
 
-    batch: Batch
-    samples: list[TokenChain]
-
-    @classmethod
-    def of(cls, batch: Batch) -> Comparison:
-        """The last chain lies farthest from its prefix and after the most strangers, so a fault shows there.
-
-        The longest is added if the two are together no longer than the batch. Its opening is always compared: that
-        is short enough for the model's own attention, and shows that no token depends on a later one.
-        """
-        lengths = [len(chain.needed) for chain in batch.chains]
-        last, longest = len(lengths) - 1, int(np.argmax(lengths))
-        chosen = [(longest, min(lengths[longest] // 2 + 1, _OPENING_TOKENS))]
-        if batch.subtree_ends is not None or len(batch.ids) > 1:
-            chosen.append((last, lengths[last]))
-            if longest != last and lengths[longest] + lengths[last] <= batch.ids.size:
-                chosen.append((longest, lengths[longest]))
-        samples = [_sample(batch.chains[index], batch.places[index][:length]) for index, length in chosen]
-        places = [*batch.places, *(batch.places[index] for index, _ in chosen)]
-        return cls(replace(batch, chains=[*batch.chains, *samples], places=places), samples)
-
-    def judge(self, passes: Passes, states: Any) -> tuple[Any, float]:
-        """From the states of `batch`: the rows that were asked for, and the largest difference of a sample."""
-        sizes = [len(sample.rows) for sample in self.samples]
-        own, *sampled = states.split([len(states) - sum(sizes), *sizes])
-        differences = [0.0]
-        for sample, found in zip(self.samples, sampled, strict=True):
-            expected = passes.run(packing.alone(sample))
-            if expected.isfinite().all():  # or else the writer reports it
-                differences.append(difference(passes.anatomy.model, found, expected))
-        return own, float(np.max(differences))
+    The last chain lies farthest from its prefix and after the most strangers, so a fault shows there. The longest is
+    added if the two are together no longer than the batch. Its opening is always compared: that is short enough for
+    the model's own attention, and shows that no token depends on a later one.
+    """
+    lengths = [len(chain.needed) for chain in batch.chains]
+    last, longest = len(lengths) - 1, int(np.argmax(lengths))
+    chosen = [(longest, min(lengths[longest] // 2 + 1, _OPENING_TOKENS))]
+    if batch.subtree_ends is not None or len(batch.ids) > 1:
+        chosen.append((last, lengths[last]))
+        if longest != last and lengths[longest] + lengths[last] <= batch.ids.size:
+            chosen.append((longest, lengths[longest]))
+    samples = [_sample(batch.chains[index], batch.places[index][:length]) for index, length in chosen]
+    places = [*batch.places, *(batch.places[index] for index, _ in chosen)]
+    states = passes.run(replace(batch, chains=[*batch.chains, *samples], places=places), confidence)
+    sizes = [len(sample.rows) for sample in samples]
+    wanted, *sampled = states.split([len(states) - sum(sizes), *sizes])
+    differences = [0.0]
+    for sample, in_batch in zip(samples, sampled, strict=True):
+        alone = passes.run(packing.alone(sample))
+        if alone.isfinite().all():  # or else the writer reports it
+            differences.append(difference(passes.anatomy.model, in_batch, alone))
+    return wanted, float(np.max(differences))
 
 
 def _sample(chain: TokenChain, places: Ints) -> TokenChain:

@@ -55,8 +55,8 @@ class Anatomy:
         for depth in (0, 1):
             heard: dict[int, Any] = {}
             with evaluating(self.model), self._listening(layers, "residual", heard.__setitem__, depth):
-                own = self.body(input_ids=ids, output_hidden_states=True, use_cache=False).hidden_states
-            if len(own) == len(heard) and all(_same(own[layer], heard[layer]) for layer in heard):
+                plain = self.body(input_ids=ids, output_hidden_states=True, use_cache=False).hidden_states
+            if len(plain) == len(heard) and all(_same(plain[layer], heard[layer]) for layer in heard):
                 return depth
         return None
 
@@ -66,13 +66,13 @@ class Anatomy:
 
     def part(self, parent: Any, kind: str) -> Any:
         for name in _NAMES[kind]:
-            if isinstance(found := getattr(parent, name, None), torch.nn.Module):
-                if kind != "final norm" and "residual" in inspect.signature(found.forward).parameters:
+            if isinstance(module := getattr(parent, name, None), torch.nn.Module):
+                if kind != "final norm" and "residual" in inspect.signature(module.forward).parameters:
                     raise InputError(
                         f"The {kind} of a {type(self.model).__name__} adds the residual stream to its own "
                         "output, so it cannot be read alone. Read --site residual."
                     )
-                return found
+                return module
         raise InputError(f"The {kind} of a {type(self.model).__name__} was not found, so it cannot be used.")
 
     def listening(self, layers: Sequence[int], site: str, listener: Listener) -> AbstractContextManager[None]:

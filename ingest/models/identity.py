@@ -43,9 +43,6 @@ class ModelRef:
             return None
         return digest([commit or _folder_hash(place, patterns) for place, commit in places(self.source)])
 
-    def generation_id(self) -> str | None:
-        return self.files_id(["generation_config.json"])
-
 
 def places(source: Source) -> list[tuple[str, str | None]]:
     """The folder, or the hub id and commit, of the model and of any adapter."""

@@ -112,12 +112,8 @@ def load_generation_config(ref: ModelRef) -> Any:
         return transformers.GenerationConfig.from_pretrained(source["model"], revision=source["revision"])
 
 
-def load_end_tokens(ref: ModelRef, tokenizer: Any) -> list[int]:
-    """The tokens that end a response: those of the model's generation settings, its configuration and its tokenizer."""
-    return end_tokens(load_generation_config(ref), load_config(ref), tokenizer)
-
-
 def end_tokens(settings: Any, config: Any, tokenizer: Any) -> list[int]:
+    """The tokens that end a response: those of the model's generation settings, its configuration and its tokenizer."""
     given = (getattr(part, "eos_token_id", None) for part in (settings, config.get_text_config(), tokenizer))
     return sorted(
         {token for ids in given if ids is not None for token in ([ids] if isinstance(ids, int) else ids)}

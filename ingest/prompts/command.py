@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import json
 import os
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -34,27 +33,27 @@ def _text(value: Any) -> str:
     return os.fsencode(value).decode(errors="replace")
 
 
-def with_command(request: Request, verb: str, data: Any, asked: IngestOptions) -> Request:
-    """With the model's commit, the dtype, `n` and the seed spelt out, since their defaults may change."""
-    is_named, source = isinstance(data, str | os.PathLike), request.model.source or {}
+def made_by(request: Request, verb: str, data: Any, asked: IngestOptions) -> dict[str, Any]:
+    """The command and its files. The commit, dtype, `n` and seed are spelt out, as their defaults may change."""
+    is_named, source = isinstance(data, str | os.PathLike), request.model.ref.source or {}
     options = {
         "dataset": _text(data) if is_named else "<data from Python>",
         "model": source.get("model", "<a model in memory>"),
         "revision": source.get("revision"),
         "adapter": source.get("adapter"),
         "name": request.name,
-        "dtype": request.dtype,
+        "dtype": request.model.dtype,
         "n": asked.n or (builtin.GENERATORS.get(data, (None, None))[1] if is_builtin(data) else None),
         "seed": asked.seed,
     }
     for name, field in type(asked).model_fields.items():
         if name not in {*options, *_LEFT_OUT} and (value := getattr(asked, name)) != field.default:
             options[name] = _as_typed(name, value)
-    if request.model.name != options["model"]:
-        options["model_name"] = request.model.name
+    if request.model.ref.name != options["model"]:
+        options["model_name"] = request.model.ref.name
     files = []
     if is_named and not is_builtin(data) and (path := Path(data).expanduser()).is_file():  # not a pipe
         with path.open("rb") as file:
             files.append({"path": _text(data), "sha256": hashlib.file_digest(file, "sha256").hexdigest()})
     words = option_words({name: value for name, value in options.items() if value is not None})
-    return replace(request, made_by={"command": " ".join(["ingest", verb, *words]), "files": files})
+    return {"command": " ".join(["ingest", verb, *words]), "files": files}

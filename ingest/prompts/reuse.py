@@ -49,13 +49,13 @@ def find_held(snapshot: Snapshot, plan: Plan, states: StatesRecord) -> list[Held
     ]
     if not donors:
         return []
-    wanted, found = _keys(plan.examples, plan.chains), []
+    wanted, held = _keys(plan.examples, plan.chains), []
     missing = np.ones(len(wanted), dtype=bool)
     for donor in donors:
         with suppress(DamageError, NotFoundError):  # then its rows are computed
             keys = _keys(snapshot.examples(donor), snapshot.chains(donor))
             matches = pc.index_in(wanted, keys).fill_null(-1).to_numpy().astype(np.int64)
             if len(rows := np.flatnonzero(missing & (matches >= 0))):
-                found.append(Held(donor, rows, matches[rows]))
+                held.append(Held(donor, rows, matches[rows]))
                 missing[rows] = False
-    return found
+    return held

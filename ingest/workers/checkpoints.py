@@ -30,13 +30,13 @@ class Checkpoints:
 
     def read(self) -> dict[str, bytes]:
         """Every file that is whole, by name."""
-        storage, found = connect(self.location), {}
+        storage, files = connect(self.location), {}
         for file in storage.children(entry_key(self.entry)):
             name, _, checksum = file.rpartition(".")
             data = storage.get(entry_key(self.entry, file))
             if data and not file_fault(data, checksum):
-                found[name] = data
-        return found
+                files[name] = data
+        return files
 
     def release(self) -> None:
         storage = connect(self.location)

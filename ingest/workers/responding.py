@@ -6,23 +6,19 @@ import json
 import time
 import uuid
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
-from featurestore.catalog.snapshot import Snapshot
 from featurestore.errors import ConflictError, FeatureStoreError
-from featurestore.store import Store
+from featurestore.opening import open_local
 from featurestore.utils.hashing import digest
-from featurestore.utils.progress import progress, say
+from featurestore.utils.progress import say
 from ingest.forward.decoding import Decoder, Writer
 from ingest.forward.sampling import Sampling
 from ingest.layouts.responses import Question, Response
-from ingest.models.anatomy import has_hooks
-from ingest.models.identity import ModelRef
-from ingest.models.loading import load_model, load_tokenizer
-from ingest.options import RunOptions
+from ingest.models.handle import ModelHandle
 from ingest.prompts.request import Request
 from ingest.prompts.responses import ResponseText
 from ingest.prompts.stored_responses import held_responses
@@ -70,36 +66,26 @@ class Decoding:
 
 
 @dataclass(frozen=True)
-class Job:
-    model: ModelRef
-    dtype: str
-    device: str | None
-    attention: str | None
-    batch_tokens: int | None
+class Responder:
+    model: ModelHandle
     decoding: Decoding
     checkpoints: Checkpoints
 
-
-class Responder:
-    def __init__(self, job: Job, say: Callable[[str], None]) -> None:
-        self.job, self._tokenizer = job, load_tokenizer(job.model)
-        self.model = load_model(job.model, job.device, job.dtype, job.attention)
-        self._decoder = Decoder(self.model, job.batch_tokens, say)
-
-    def respond(
-        self, prompts: Prompts, advance: Callable[[int], None] = lambda _: None
+    def __call__(
+        self, tasks: Iterable[Prompts], advance: cluster.Advance, say: cluster.Say
     ) -> dict[str, Response]:
         """Finished responses are saved every few seconds, and when it is interrupted."""
+        prompts = {key: wanted for task in tasks for key, wanted in task.items()}
         keys, responses, unsaved = list(prompts), dict[str, Response](), dict[str, Any]()
-        saved_at = time.monotonic()
+        decoder, saved_at = Decoder(self.model.weights, self.model.batch_tokens, say), time.monotonic()
 
         def save() -> None:
             if unsaved:
-                self.job.checkpoints.put(min(unsaved), json.dumps(unsaved).encode())
+                self.checkpoints.put(min(unsaved), json.dumps(unsaved).encode())
                 unsaved.clear()
 
         try:
-            for results in self._decoder.run(
+            for results in decoder.run(
                 [partial(self._write, ids.tolist(), seed) for ids, seed in prompts.values()]
             ):
                 responses |= {keys[at]: response for at, response in results.items()}
@@ -114,9 +100,9 @@ class Responder:
 
     def _write(self, prompt: list[int], seed: int) -> Writer[Response]:
         logits = yield prompt
-        decoding = self.job.decoding
+        decoding = self.decoding
         draw = decoding.sampling.drawer(seed, prompt)
-        text = ResponseText(self._tokenizer, prompt, decoding.stops)
+        text = ResponseText(self.model.tokenizer, prompt, decoding.stops)
         while (token := draw(logits)) not in decoding.end_tokens:
             if stopped := text.add(token):
                 return stopped
@@ -126,65 +112,64 @@ class Responder:
         return text.ended(cut_off=False)
 
 
-def _on_worker(job: Job, prompts: Prompts) -> tuple[dict[str, Response], list[str]]:
-    cluster.check_visible(job.checkpoints.location)
-    key = (job.checkpoints.location, job.checkpoints.entry, job.device, job.attention, job.batch_tokens)
-    with cluster.kept(key, partial(Responder, job)) as (responder, messages):
-        return responder.respond(prompts), messages
-
-
 @dataclass(frozen=True)
 class Written:
     """What is known of the responses that the model wrote."""
 
-    keys: Sequence[str] = ()
+    keyed: Sequence[tuple[str, Response]] = ()
     mark: str = "given"  # a hash of all that decided them
     n_generated: int = 0
-    weights: Any = None  # if they were loaded in this process
     checkpoints: Checkpoints | None = None  # to release once the dataset is committed
 
 
 def write_responses(
-    request: Request, questions: list[Question], prompts: list[Any], decoding: Decoding, before: Snapshot
+    request: Request, questions: list[Question], prompts: list[Any], decoding: Decoding
 ) -> Written:
     """Give each question its response: from the store, from an interrupted run, or from the model."""
-    ref, options = request.model, request.options
+    old, before, is_hooked = request.old, request.before, request.model.ref.is_hooked
     wanted = wanted_responses(request, prompts, decoding)
     keys = [key for key, _ in wanted]
-    mark, old = digest(keys), before.find(request.name, ref.name)
-    if old and old.states.responses != mark and not options.replace:
+    mark, checkpoints = digest(keys), None
+    if old and old.states.responses != mark and not request.options.replace:
         raise ConflictError(
             f"{old.title} is already stored with other questions or settings. Pass --replace (replace=True) to "
             "replace it, or choose another --name. Responses that the store holds are not generated again."
         )
-    # What a hook does cannot be hashed, so responses made under one are found only by a repeat of their dataset.
-    is_hooked = ref.loaded is not None and has_hooks(ref.loaded[0])
+    # What a hook does cannot be hashed, so responses made under one are never used again. Its own come last, and win.
     donors = [item for item in before.datasets if not (is_hooked or item.states.hooks)]
-    found = held_responses(before, [old] if old and not options.replace else donors, keys)
-    missing = {key: item for key, item in wanted if key not in found}
-    if not missing:
-        for question, key in zip(questions, keys, strict=True):
-            question.response = found[key]
-        return Written(keys, mark)
-    storage, about = Store(before.storage.url, create=True).storage, f"responses of {request.name!r}"
-    checkpoints = Checkpoints.claim(storage, about, uuid.uuid4().hex if is_hooked else mark)
-    job = Job(
-        ref, request.dtype, options.device, options.attention, options.batch_tokens, decoding, checkpoints
-    )
-    try:
-        made, n_generated, weights = _respond(job, missing, options)
-    except FeatureStoreError:
-        if not checkpoints.read():
-            checkpoints.release()
-        raise
+    responses = held_responses(before, sorted(donors, key=lambda item: item.name == request.name), keys)
+    if not responses.keys() >= set(keys):
+        storage, about = open_local(before.storage.url, create=True).storage, f"responses of {request.name!r}"
+        checkpoints = Checkpoints.claim(storage, about, uuid.uuid4().hex if is_hooked else mark)
+        saved = {
+            key: Response(**fields)
+            for data in checkpoints.read().values()
+            for key, fields in json.loads(data).items()
+        }
+        if saved:
+            say(f"Resuming: {len(saved)} responses are already generated.")
+        responses = saved | responses
+    missing = {key: item for key, item in wanted if key not in responses}
+    if missing and checkpoints:
+        try:
+            responder, tasks = Responder(request.model, decoding, checkpoints), partial(_tasks, missing)
+            for part in cluster.results(request, responder, tasks, "Generating", len(missing), "responses"):
+                responses |= part
+        except FeatureStoreError:
+            if not checkpoints.read():
+                checkpoints.release()
+            raise
     for question, key in zip(questions, keys, strict=True):
-        question.response = found.get(key) or made[key]
-    return Written(keys, mark, n_generated, weights, checkpoints)
+        question.response = responses[key]
+    return Written([(key, responses[key]) for key in keys], mark, len(missing), checkpoints)
 
 
 def wanted_responses(request: Request, prompts: list[Any], decoding: Decoding) -> list[tuple[str, Wanted]]:
     """Each response's key. Its seed depends on its prompt and how many equal ones came before, not on its place."""
-    settings, seen = digest(request.model.weights_id, request.dtype, decoding.record()), Counter[str]()
+    settings, seen = (
+        digest(request.model.ref.weights_id, request.model.dtype, decoding.record()),
+        Counter[str](),
+    )
     wanted = []
     for prompt in prompts:
         seen[identity := tokens_hash(prompt)] += 1
@@ -197,37 +182,9 @@ def wanted_responses(request: Request, prompts: list[Any], decoding: Decoding) -
     return wanted
 
 
-def _respond(job: Job, prompts: Prompts, options: RunOptions) -> tuple[dict[str, Response], int, Any]:
-    """The responses, how many had to be generated, and the model if it was loaded in this process."""
-    saved = (json.loads(data) for data in job.checkpoints.read().values())
-    found = {key: Response(**fields) for batch in saved for key, fields in batch.items() if key in prompts}
-    missing = {key: prompt for key, prompt in prompts.items() if key not in found}
-    if found:
-        say(f"Resuming: {len(found)} of {len(prompts)} responses are already generated.")
-    if not missing:
-        return found, 0, None
-    model = None
-    try:
-        with progress("Generating", len(missing), "responses") as advance:
-            if options.workers or options.scheduler:
-                with cluster.connected(options, job.model) as client:
-                    work = _tasks(missing, max(2, len(client.nthreads())))
-                    for responses in cluster.results(client, partial(_on_worker, job), work, say):
-                        found |= responses
-                        advance(len(responses))
-            else:
-                responder = Responder(job, say)
-                found |= responder.respond(missing, advance)
-                model = responder.model
-    except KeyboardInterrupt:
-        say("Interrupted. Finished responses are kept, and the same command goes on from them.")
-        raise
-    return found, len(missing), model
-
-
 def _tasks(prompts: Prompts, workers: int) -> Iterator[Prompts]:
-    """Prompts of like length, the longest first."""
-    keys = sorted(prompts, key=lambda key: (-len(prompts[key].prompt), prompts[key].prompt.tobytes()))
+    """Prompts with a common prefix stay together."""
+    keys = sorted(prompts, key=lambda key: prompts[key].prompt.tobytes())
     size = min(_TASK_PROMPTS, -(-len(keys) // workers))
     for start in range(0, len(keys), size):
         yield {key: prompts[key] for key in keys[start : start + size]}

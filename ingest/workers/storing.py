@@ -3,77 +3,106 @@
 from __future__ import annotations
 
 import hashlib
-import warnings
 from collections.abc import Mapping
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any
 
-from featurestore.catalog.snapshot import Snapshot
-from featurestore.errors import FeatureStoreWarning
-from featurestore.storage.datasets import Dataset
+import numpy as np
+
+from featurestore.errors import InputError, NotFiniteError, NotFoundError
+from featurestore.opening import open_local
 from featurestore.storage.records import Origin, StatesRecord
-from featurestore.store import Store
 from featurestore.utils.hashing import digest
+from featurestore.utils.progress import say
 from featurestore.writing.dataset_writer import DatasetWriter, NewDataset
-from ingest.prompts.confidence_fields import held_confidence, with_confidence
+from ingest.models.devices import choose_device
+from ingest.prompts.confidence_fields import FIELDS, Confidence, held_confidence, with_confidence
+from ingest.prompts.dataset_plan import warn
 from ingest.prompts.plan import Plan
-from ingest.prompts.repeats import is_whole
 from ingest.prompts.request import Request
+from ingest.prompts.reuse import find_held
+from ingest.workers import cluster, tasks
 from ingest.workers.checkpoints import Checkpoints
-from ingest.workers.fill import fill
 
 
 def store(
-    request: Request,
-    plan: Plan,
-    states: StatesRecord,
-    before: Snapshot,
-    weights: Any,
-    files: Mapping[str, bytes],
+    request: Request, plan: Plan, states: StatesRecord, notes: dict[str, Any], files: Mapping[str, bytes]
 ) -> tuple[str, int]:
     """The status, and how many chains went through the model. `files` go into the states' entry."""
-    options, old = request.options, before.find(request.name, request.model.name)
-    new = _new_dataset(request, plan, states, old, before)
-    writer = DatasetWriter(Store(before.storage.url, create=True).storage, new, options.replace)
+    options, old, before = request.options, request.old, request.before
+    if not options.scheduler:
+        choose_device(options.device)
+    new = _new_dataset(request, plan, states, notes)
+    writer = DatasetWriter(open_local(before.storage.url, create=True).storage, new, options.replace)
     was_stored = old is not None and writer.matches(old)
-    was_whole = old is not None and was_stored and is_whole(old, before, options)
+    was_whole = old is not None and was_stored and request.is_whole(old)
     confidence = held_confidence(before, new.confidence) if new.confidence else None
-    checkpoints = None
+    checkpoints, computed, examples = None, 0, new.examples
     if new.confidence and confidence is None:
         checkpoints = Checkpoints.claim(writer.storage, f"confidence of {new.name!r}", new.confidence)
-    computed = 0
     if not was_whole:
-        computed, measured = fill(writer, plan, request.model, before, options, weights, checkpoints)
-        confidence = measured if checkpoints else confidence
-    examples = new.examples
+        computed, by_block = _fill(request, plan, writer, checkpoints)
+        if by_block:
+            confidence = np.concatenate([by_block[block] for block in sorted(by_block)])
     if confidence is not None:
         examples, cautions = with_confidence(examples, confidence, request.source.measured)
-        for message in cautions:
-            warnings.warn(message, FeatureStoreWarning, stacklevel=4)
+        warn(cautions)
     landed = writer.commit(examples, files)
     if checkpoints:
         checkpoints.release()
     return "stored" if landed else "repaired" if was_stored and not was_whole else "unchanged", computed
 
 
-def _new_dataset(
-    request: Request, plan: Plan, states: StatesRecord, old: Dataset | None, before: Snapshot
-) -> NewDataset:
-    source, confidence = request.source, None
-    notes: dict[str, Any] = {
-        "request": request.key,
-        "made_by": request.made_by,
-        "notes": source.notes + plan.warnings,
-        "skipped": [asdict(row) for row in source.bad],
+def _fill(
+    request: Request, plan: Plan, writer: DatasetWriter, checkpoints: Checkpoints | None
+) -> tuple[int, dict[int, Confidence]]:
+    """Write the blocks that are lacking. Returns how many chains were run and, with `checkpoints`, the confidence."""
+    array, states = writer.array, writer.new.states
+    unwritten, damaged = writer.pending_blocks()
+    saved = checkpoints.read() if checkpoints else {}
+    measured = {
+        int(name): np.frombuffer(data, "<f8").reshape(-1, len(FIELDS)) for name, data in saved.items()
     }
-    notes |= {"responses": request.outcomes, "generation": request.generation} if request.outcomes else {}
+    unmeasured = frozenset(range(array.n_blocks) if checkpoints else ()) - set(measured)
+    pending = sorted({*unwritten, *damaged, *unmeasured})
+    if not pending:
+        return 0, measured
+    if len(pending) < array.n_blocks:
+        verb = "Resuming" if writer.is_new or checkpoints else "Repairing"
+        say(f"{verb}: {array.n_blocks - len(pending)} of {array.n_blocks} blocks are already finished.")
+    # Confidence needs a pass, whatever states the store holds.
+    donors = [] if checkpoints else find_held(request.before, plan, states)
+    held = [item for item in donors if item.dataset.states_id != array.entry]
+    (longest,) = plan.items(np.flatnonzero(plan.chain_of == np.argmax(np.diff(plan.ids.edges))))
+    filler = tasks.Filler(array.storage.url, array.entry, states, request.model, longest, checkpoints)
+    work = partial(tasks.tasks, plan, array, pending, damaged, held, unmeasured - {*unwritten, *damaged})
+    n_rows, first_rows = sum(len(array.rows_of(block)) for block in pending), []
+    try:
+        for filled in cluster.results(request, filler, work, request.name, n_rows, "examples"):
+            first_rows += filled.computed
+            measured |= filled.confidence
+    except (InputError, NotFoundError) as error:
+        # NaN would come again, so nothing is worth keeping. Any other fault leaves finished blocks to resume.
+        if isinstance(error, NotFiniteError) or len(array.unwritten_blocks()) == array.n_blocks:
+            writer.discard()
+            if checkpoints:
+                checkpoints.release()
+        raise
+    return len(np.unique(plan.chain_of[first_rows])), measured
+
+
+def _new_dataset(request: Request, plan: Plan, states: StatesRecord, notes: dict[str, Any]) -> NewDataset:
+    source, old, confidence = request.source, request.old, None
+    skipped = [asdict(row) for row in source.bad]
+    notes = {"request": request.key, "notes": request.told + plan.warnings, "skipped": skipped, **notes}
     notes |= {"target": source.target} if source.target else {}
     if plan.scored is not None:
         scored = hashlib.sha256(plan.scored.astype("<i8").tobytes()).hexdigest()
         confidence = digest(states.fingerprint, scored, source.measured)
     new = NewDataset(
         request.name,
-        request.model.name,
+        request.model.ref.name,
         states,
         plan.examples,
         plan.chains,
@@ -89,4 +118,6 @@ def _new_dataset(
     # The fields are added to the rows as `relabel` left them, and a repeat of this request still finds them stored.
     origin = Origin(fingerprint=new.fingerprint(), request=request.key)
     notes = notes | {"request": None, "notes": old.metadata.notes, "relabelled": origin}
-    return replace(new, examples=before.examples(old), label_means=old.metadata.label_means, notes=notes)
+    return replace(
+        new, examples=request.before.examples(old), label_means=old.metadata.label_means, notes=notes
+    )

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,33 +16,18 @@ from featurestore.storage.records import StatesRecord
 from featurestore.storage.states import Floats, StatesArray, states_array
 from featurestore.writing.dataset_writer import BlockWriter
 from ingest.forward.extractor import Extractor
-from ingest.models.identity import ModelRef
-from ingest.models.loading import load_model
+from ingest.models.handle import ModelHandle
 from ingest.prompts.confidence_fields import FIELDS, Confidence
 from ingest.prompts.plan import Plan
 from ingest.prompts.reuse import Held
 from ingest.prompts.token_chains import TokenChain
 from ingest.workers.checkpoints import Checkpoints
+from ingest.workers.cluster import Advance, Say
 
 # More blocks in a task share more prefixes; fewer lose less to an interruption, and need less memory.
 _TASK_ROWS = 768
 _TASK_TOKENS = 8192  # so that a task fills several batches even where every token is a row
 _TASK_BYTES = 2**29
-
-
-@dataclass(frozen=True)
-class Job:
-    """What all tasks of one ingest share."""
-
-    location: str
-    entry: str
-    states: StatesRecord
-    model: ModelRef
-    device: str | None
-    attention: str | None
-    batch_tokens: int | None
-    longest: TokenChain
-    checkpoints: Checkpoints | None = None  # for each block's confidence, if that is to be computed
 
 
 class Filled(NamedTuple):
@@ -64,8 +50,8 @@ def tasks(
     pending: Sequence[int],
     damaged: Sequence[int],
     held: list[Held],
-    workers: int = 1,
-    written: frozenset[int] = frozenset(),
+    written: frozenset[int],
+    workers: int,
 ) -> Iterator[Task]:
     block_bytes = array.block_rows * len(array.layers) * array.width * 4
     most = max(1, _TASK_BYTES // block_bytes)
@@ -88,18 +74,41 @@ def tasks(
         yield Task(blocks, frozenset(damaged) & set(blocks), chains, here, written & set(blocks))
 
 
-class Worker:
-    """Fills tasks for one job. It loads the model when a row first needs it."""
+@dataclass
+class Filler:
+    """Fills the tasks of one ingest. It loads the model when a row first needs it."""
 
-    def __init__(self, job: Job, say: Callable[[str], None], model: Any = None) -> None:
-        self.job, self.say = job, say
-        self.array = states_array(connect(job.location), job.entry, job.states, "The new dataset")
-        self._model = model
-        self._extractor: Extractor | None = None
-        self._has_run = False
+    location: str
+    entry: str
+    states: StatesRecord
+    model: ModelHandle
+    longest: TokenChain
+    checkpoints: Checkpoints | None  # for each block's confidence, if that is to be computed
+    _extractor: Extractor | None = None
 
-    def compute(self, task: Task, advance: Callable[[int], None]) -> tuple[Floats, Filled]:
-        """The task's (rows, layers, width) states, and what else is known once they are computed."""
+    @cached_property
+    def array(self) -> StatesArray:
+        return states_array(connect(self.location), self.entry, self.states, "The new dataset")
+
+    def __call__(self, work: Iterable[Task], advance: Advance, say: Say) -> Filled:
+        """Each task is written while the next is computed. Run again, it keeps the chunks that it had written."""
+        filled, size = Filled([], {}), self.array.block_rows
+        with BlockWriter(self.array) as writer:
+            for task in work:
+                states, confidence, computed = self.compute(task, advance, say)
+                filled.computed.extend(computed)
+                for number, block in enumerate(task.blocks):
+                    rows = slice(number * size, (number + 1) * size)
+                    if self.checkpoints and confidence is not None:
+                        filled.confidence[block] = confidence[rows]
+                        self.checkpoints.put(str(block), confidence[rows].astype("<f8").tobytes())
+                    if block not in task.written:
+                        writer.write(block, states[rows], block in task.damaged)
+                del states
+        return filled
+
+    def compute(self, task: Task, advance: Advance, say: Say) -> tuple[Floats, Confidence | None, list[int]]:
+        """The task's (rows, layers, width) states, its confidence, and the first row of each chain that was run."""
         array = self.array
         start, stop = array.rows_of(task.blocks[0]).start, array.rows_of(task.blocks[-1]).stop
         # Laid out by layer, as the chunks are.
@@ -117,50 +126,15 @@ class Worker:
                 missing[held.rows - start] = False
         advance(int((~missing).sum()))
         chains = [chain.at(wanted) for chain in task.chains if (wanted := missing[chain.rows]).any()]
-        values = np.empty((stop - start, len(FIELDS))) if self.job.checkpoints else None
-        if chains:
-            extractor = self._load()
-            if not self._has_run and all(len(chain.ids) < len(self.job.longest.ids) for chain in chains):
-                extractor.try_alone(self.job.longest)
-            self._has_run = True
-            extractor.run(chains, states, advance, values)
-        parts = (
-            [] if values is None else np.split(values, range(array.block_rows, len(values), array.block_rows))
-        )
-        confidence = dict(zip(task.blocks, parts, strict=False))
-        return states, Filled([start + int(chain.rows[0]) for chain in chains], confidence)
-
-    def _load(self) -> Extractor:
-        if self._extractor is None:
-            job = self.job
-            model = (
-                self._model
-                if self._model is not None
-                else load_model(job.model, job.device, job.states.dtype, job.attention)
+        confidence = np.empty((stop - start, len(FIELDS))) if self.checkpoints else None
+        if chains and self._extractor is None:
+            layers, site, model = self.states.layers, self.states.site, self.model
+            extractor = Extractor(
+                model.weights, layers, site, model.batch_tokens, say, confidence=bool(self.checkpoints)
             )
-            self._extractor = Extractor(
-                model,
-                job.states.layers,
-                job.states.site,
-                job.batch_tokens,
-                self.say,
-                confidence=bool(job.checkpoints),
-            )
-        return self._extractor
-
-
-def run_here(worker: Worker, work: Iterable[Task], advance: Callable[[int], None]) -> Filled:
-    """Run tasks in this process, writing each while the next is computed."""
-    filled, size, checkpoints = Filled([], {}), worker.array.block_rows, worker.job.checkpoints
-    with BlockWriter(worker.array) as writer:
-        for task in work:
-            states, part = worker.compute(task, advance)
-            filled.computed.extend(part.computed)
-            filled.confidence.update(part.confidence)
-            for number, block in enumerate(task.blocks):
-                if checkpoints:
-                    checkpoints.put(str(block), part.confidence[block].astype("<f8").tobytes())
-                if block not in task.written:
-                    writer.write(block, states[number * size : (number + 1) * size], block in task.damaged)
-            del states
-    return filled
+            if all(len(chain.ids) < len(self.longest.ids) for chain in chains):
+                extractor.try_alone(self.longest)
+            self._extractor = extractor
+        if self._extractor:
+            self._extractor.run(chains, states, advance, confidence)
+        return states, confidence, [start + int(chain.rows[0]) for chain in chains]

@@ -117,7 +117,7 @@ def test_a_dry_run_shows_the_grader_a_prompt_and_the_references(tiny, tmp_path):
     assert "<|user|>\nWhat is 0 + 7?\n\n" in shown and "\\boxed{}" in shown and "####" not in shown
 
 
-@pytest.mark.parametrize("made_under", [None, Defaults()])
+@pytest.mark.parametrize("made_under", [None, Defaults(chat=True)])
 def test_another_grader_runs_no_model(tiny, tmp_path, monkeypatch, made_under):
     """Also where the defaults that made the responses were others than today's."""
     asked = {"store": tmp_path, "model": tiny, "name": "d"}

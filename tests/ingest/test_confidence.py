@@ -152,7 +152,7 @@ def test_an_interrupted_run_keeps_the_confidence_of_finished_blocks(tiny, tmp_pa
     run("clean")
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(tasks, "_TASK_BYTES", 1)
-        interrupt(patch, tasks.Worker, "compute", after=2)
+        interrupt(patch, tasks.Filler, "compute", after=2)
         run("a")
     featurestore.open(tmp_path / "a").gc()
     shutil.copytree(tmp_path / "a", tmp_path / "b")

@@ -26,7 +26,7 @@ import ingest
 from featurestore import ConflictError, InputError
 from ingest.prompts.responses import ResponseText
 from ingest.prompts.tokens import tokens_hash
-from ingest.workers import responding, tasks
+from ingest.workers import responding
 
 pytestmark = pytest.mark.filterwarnings("ignore::featurestore.FeatureStoreWarning")
 
@@ -173,8 +173,7 @@ def test_samples_depend_on_the_seed_alone(tiny, tmp_path, monkeypatch):
 def test_what_is_stored_is_not_made_again(tiny, tmp_path, monkeypatch):
     first = generate(tmp_path, tiny, QUESTIONS[:8], **SAMPLED)
     with monkeypatch.context() as patch:
-        for module in (responding, tasks):
-            patch.delattr(module, "load_model")
+        patch.delattr("ingest.models.loading.load_model")
         again = generate(tmp_path, tiny, QUESTIONS[:8], **SAMPLED)
         assert (again.status, again.responses) == ("unchanged", first.responses)
         for change in ({"seed": 1}, {"grade": "none"}):

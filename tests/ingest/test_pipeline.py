@@ -15,8 +15,8 @@ from tiny_models import load, make_tokenizer, plain_states, relative_error, save
 import featurestore
 import ingest
 from featurestore import ConflictError, FeatureStoreWarning, InputError, NotFoundError
+from ingest.models import loading
 from ingest.options import RunOptions
-from ingest.workers import tasks
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +32,7 @@ def _in_own_folder(tmp_path, monkeypatch):
 @pytest.fixture
 def no_weights(monkeypatch):
     """Call it, and from then on loading weights fails the test."""
-    return lambda: monkeypatch.setattr(tasks, "load_model", lambda *_: pytest.fail("weights were loaded"))
+    return lambda: monkeypatch.setattr(loading, "load_model", lambda *_: pytest.fail("weights were loaded"))
 
 
 def rows(n, start=0, flip=0):
@@ -238,8 +238,10 @@ def test_new_weights_or_a_new_tokenizer_in_the_same_folder_reuse_nothing(tmp_pat
 
 
 def test_weights_that_change_during_a_run_are_refused(tmp_path, monkeypatch):
-    folder, load_model = save_model(tmp_path / "model"), tasks.load_model
-    monkeypatch.setattr(tasks, "load_model", lambda *given: save_model(folder, seed=1) and load_model(*given))
+    folder, load_model = save_model(tmp_path / "model"), loading.load_model
+    monkeypatch.setattr(
+        loading, "load_model", lambda *given: save_model(folder, seed=1) and load_model(*given)
+    )
     with pytest.raises(InputError, match="not those that this run began with"):
         run(rows(6), folder)
 

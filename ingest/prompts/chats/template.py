@@ -29,10 +29,6 @@ def prints_date(tokenizer: Any, settings: PromptSettings) -> bool:
     return "strftime_now" in source and not is_given
 
 
-def date_formats(tokenizer: Any, settings: PromptSettings) -> list[str]:
-    return re.findall(r"""strftime_now\(\s*\\?["']([^"'\\]*)""", source_of(tokenizer, settings))
-
-
 def _clock(source: str, date: str) -> str:
     """A macro that takes the place of the template's `strftime_now`, and always gives midnight of one day."""
     day = datetime.datetime.fromisoformat(date)

@@ -9,6 +9,7 @@ import numpy as np
 import peft
 import pytest
 import safetensors.torch
+from store_tools import command
 from tiny_models import load, save_lora, save_model
 
 import analyses
@@ -93,13 +94,20 @@ def test_an_edit_of_the_model_card_changes_nothing(push, monkeypatch, holds_a_co
         run("org/tiny")
 
 
+def test_states_under_a_commit_and_under_its_files_hash_are_compared(push, monkeypatch):
+    push(FIRST)
+    run_with_the_commit_as_its_id(monkeypatch, store="old")
+    run("org/tiny", "capitals")
+    command("featurestore", "copy", "old", "store")
+    assert len(ids()) == 2
+    assert len(featurestore.open().select("arithmetic,capitals")) == 80
+
+
 def test_a_revision_leaves_the_stores_adapter_as_it_is(push):
     adapter = save_lora("lora", push(FIRST))
     run("org/tiny", adapter=adapter)
     push(RETRAINED, seed=1)
-    from ingest.pipeline import snapshot_of
-
-    stored = snapshot_of("store").datasets
+    stored = featurestore.open().snapshot().datasets
     for options, revision in [({}, FIRST), ({"revision": "main"}, RETRAINED), ({"adapter": adapter}, FIRST)]:
         source = defaults.choose_model(None, None, RunOptions(**options), stored).source
         assert (source["revision"], source["adapter"]) == (revision, adapter)

@@ -1,11 +1,10 @@
-"""A repeated ingest changes nothing: on another day, and on a dataset that release 0.1.0 stored."""
+"""A repeated ingest changes nothing: not on another day either."""
 
 import datetime
-from dataclasses import replace
 
 import numpy as np
 import pytest
-from chat_tools import call, tokenizer_with, turn
+from chat_tools import tokenizer_with, turn
 from store_tools import command, write_lines
 from tiny_models import load, plain_states, relative_error, save_model
 from transformers.utils import chat_template_utils
@@ -14,8 +13,6 @@ import analyses
 import featurestore
 import ingest
 from featurestore import ConflictError, InputError, NotFoundError
-from ingest.models import identity
-from ingest.prompts import repeats
 
 pytestmark = pytest.mark.filterwarnings("ignore::featurestore.FeatureStoreWarning")
 
@@ -26,50 +23,6 @@ CHAT = [
     ASK,
     turn("assistant", "<think>12 + 7</think>It is 19."),
 ]
-TRACE = [
-    ASK,
-    turn("assistant", None, tool_calls=[call({"a": 12})]),
-    turn("tool", "19"),
-    turn("assistant", "19"),
-]
-# Rows, options, and the fingerprint that release 0.1.0 gives them under Qwen3's template, for the weights "w".
-RELEASED = {
-    "statements": (
-        [{"text": "Lodz is in Poland.", "label": 1, "role": "x"}],
-        {"template": "So: {text}"},
-        "0b5ddf55958d9491c102fb59d213a42f",
-    ),
-    "statements as chats": (
-        [{"text": "Lodz is in Peru.", "label": 0}],
-        {"chat": True},
-        "2b42fa0aced3909c9cd5d8e2c0355a10",
-    ),
-    "unknown meaning": (
-        [{"text": "a", "v": "mistake"}, {"text": "b", "v": "ok"}],
-        {"label": "v", "positive": "mistake"},
-        "18a46ac813b4fdef4bff8366f783e39a",
-    ),
-    "steps": (
-        [{"question": "Sum?", "steps": ["12 + 7 = 18", "So 18."], "mistake_index": 0}],
-        {"chat": True},
-        "99ce7d1a69725c6f62e14e5eb1fd9efe",
-    ),
-    "spans": (
-        [{"text": "12 + 7 = 18", "spans": [{"start": 9, "end": 11, "label": 1, "op": "+"}]}],
-        {},
-        "c75238d262d292eec298365001d79f04",
-    ),
-    "chats": (
-        [{"messages": CHAT, "label": 1, "role": "tutor"}, {"messages": TRACE, "label": 0}],
-        {},
-        "eb585404fcea064be1ab3ed2bf606bf0",
-    ),
-    "tokens of chats": (
-        [{"messages": TRACE, "label": 0}],
-        {"read": "every", "roles": "user,assistant"},
-        "7f9615344eba3284a3f63e50a313339e",
-    ),
-}
 
 
 @pytest.fixture(scope="module")
@@ -87,19 +40,6 @@ def run(rows, model, **options):
     return ingest.run(rows, model=model, **{"name": "d", "device": "cpu", **options})
 
 
-def store_as_released(monkeypatch, rows, model, date=None, **options):
-    """With no turn fields, no date on record, no meaning that is only implied, and no key for a quick repeat."""
-
-    def settle(request, *_):
-        if "positive" in options:
-            request.source.label_means = "unknown"
-        return replace(request, key=None, date=date)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(repeats, "settle", settle)
-        run(rows, model, **options)
-
-
 def stored(column):
     return featurestore.open().sql(f"SELECT {column} FROM datasets WHERE dataset = 'd'")[0][0].as_py()
 
@@ -108,27 +48,8 @@ def prompts():
     return featurestore.open().sql("SELECT prompt FROM chains")["prompt"].to_pylist()
 
 
-@pytest.mark.parametrize("case", RELEASED)
-def test_a_released_ingest_is_unchanged_by_a_repeat(case, models, monkeypatch):
-    rows, options, fingerprint = RELEASED[case]
-    monkeypatch.setattr(
-        identity, "_locate", lambda model, *_: (model, None, "w")
-    )  # random weights vary with torch
-    store_as_released(monkeypatch, rows, models["qwen3"], **options)
-    assert stored("fingerprint") == fingerprint
-    assert run(rows, models["qwen3"], **options).status == "unchanged"
-
-
-def test_replace_adds_the_turn_fields_and_computes_nothing(models, monkeypatch):
-    rows = [{"messages": TRACE, "label": 0}]
-    store_as_released(monkeypatch, rows, models["qwen3"])
-    result = run(rows, models["qwen3"], replace=True)
-    assert (result.status, result.computed_chains) == ("stored", 0)
-    assert len(featurestore.open().select("d", where="role = 'assistant' AND NOT reasoning")) == 1
-
-
 def test_reasoning_is_stored_as_a_plain_pass_gives_it_and_selected_by_where(models):
-    run([{"messages": CHAT, "label": 1}], models["qwen3"], read="every")
+    run([{"messages": CHAT, "label": 1}], models["qwen3"], read="every", drop="reasoning")
     store = featurestore.open()
     assert relative_error(store.select("d").array(), plain_states(store, "d", *load(models["qwen3"]))) < 1e-4
     tokens = store.select("d", where="reasoning").meta["token"]
@@ -146,10 +67,13 @@ def move_clock(monkeypatch, days):
 
 def test_another_day_repeats_reuses_repairs_and_scores_alike(models, monkeypatch, tmp_path):
     model = models["llama3_2"]
-    rows = [{"messages": [ASK, turn("assistant", f"It is {n}")], "label": n % 2} for n in range(20)]
+    rows = [
+        {"messages": [turn("user", f"{n} + 7?"), turn("assistant", f"It is {n}")], "label": n % 2}
+        for n in range(20)
+    ]
     run(rows, model, chat_date="2030-05-06")
     run(rows[:2], model, name="default")
-    analyses.fit_probe("store", name="p", train="d", layer=2, bootstrap=100)
+    analyses.fit_probe("store", name="p", train="d", layer=2, bootstrap=0)
     move_clock(monkeypatch, 400)
     assert run(rows, model).status == "unchanged"
     assert run(rows[:1], model, name="part").computed_chains == 0
@@ -164,14 +88,6 @@ def test_another_day_repeats_reuses_repairs_and_scores_alike(models, monkeypatch
     assert np.allclose(ingest.score(rows, probe="p", device="cpu").table["score"], expected, atol=1e-3)
     next((tmp_path / "store" / stored("zarr_path")).glob("hidden/c/0/0/*")).write_bytes(b"damaged")
     assert run(rows, model, repair=True).status == "repaired"
-
-
-def test_a_day_that_was_not_recorded_is_taken_from_the_prompts(models, monkeypatch):
-    rows, day = [{"messages": TRACE, "label": 0}], datetime.date.today() - datetime.timedelta(days=2)
-    store_as_released(monkeypatch, rows, models["llama3_2"], date=day.isoformat())
-    assert day.strftime("%d %b %Y") in prompts()[0]
-    assert run(rows, models["llama3_2"]).status == "unchanged"
-    assert run(rows, models["llama3_2"], replace=True).computed_chains == 0
 
 
 def test_a_dry_run_shows_whole_prompts(models, tmp_path):
@@ -194,7 +110,7 @@ def test_a_probe_of_pairs_scores_its_file_and_plain_text_as_it_was_trained(model
     rows = [{"q": f"{n} + 1?\n", "yes": f"It is {n + 1}", "no": f"It is {n}"} for n in range(10)]
     layout = {"pair": "yes,no", "text": "q"}
     run(rows, models["qwen3"], chat=chat, **layout)
-    analyses.fit_probe("store", name="p", train="d", layer=2, bootstrap=100)
+    analyses.fit_probe("store", name="p", train="d", layer=2, bootstrap=0)
     store, monitor = featurestore.open(), ingest.Monitor("p", device="cpu")
     expected = store.probes["p"].score(store.select("d").array(layer=2))
     assert np.allclose(monitor.score(rows, **layout).table["score"], expected, atol=1e-3)

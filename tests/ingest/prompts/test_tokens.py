@@ -171,16 +171,17 @@ def test_a_chat_has_one_bos_and_nothing_after_its_template(tokenizer, variant):
 )
 def test_roles_choose_turns_and_template_tokens_are_left_out(tokenizer, roles, text):
     plan = plan_of(tokenizer, "every", messages=CHAT, label=1, prompt={"roles": roles})
-    assert ("".join(column(plan, "token")), set(column(plan, "label"))) == (text, {1})
+    assert ("".join(column(plan, "token")), column(plan, "label")[-1]) == (text, 1)
 
 
 def test_what_a_template_drops_is_never_read():
     forgetful = make_tokenizer(
         chat_template=CHAT_TEMPLATE.replace("m.content", "m.content.split('</think>')[-1]")
     )
-    assert "".join(column(plan_of(forgetful, "every", messages=CHAT), "token")) == "Answer: 19no"
-    assert pieces_read(plan_of(forgetful, messages=CHAT, spans=[Span(25, 27, message=2)])) == ["19"]
-    (bad,) = plan_of(forgetful, messages=CHAT, spans=[Span(7, 9, message=2)]).bad
+    chat = {"messages": CHAT, "prompt": {"drop": ["reasoning"]}}
+    assert "".join(column(plan_of(forgetful, "every", **chat), "token")) == "Answer: 19no"
+    assert pieces_read(plan_of(forgetful, **chat, spans=[Span(25, 27, message=2)])) == ["19"]
+    (bad,) = plan_of(forgetful, **chat, spans=[Span(7, 9, message=2)]).bad
     assert "drops or rewrites span 7-9 of message 2" in bad.reason
 
 

@@ -56,9 +56,9 @@ def test_a_worker_killed_in_mid_block_changes_nothing(client, model, assert_as_a
     def arm():
         """The first worker to write the second chunk of block 3 dies instead."""
         from featurestore.storage.states import StatesArray
-        from ingest.workers import tasks
+        from ingest.models import loading
 
-        key_of, load_model = StatesArray.chunk_key, tasks.load_model
+        key_of, load_model = StatesArray.chunk_key, loading.load_model
 
         def counted(*arguments):
             with open(f"{marker}.loads", "a") as file:
@@ -71,7 +71,7 @@ def test_a_worker_killed_in_mid_block_changes_nothing(client, model, assert_as_a
                 os.kill(os.getpid(), signal.SIGKILL)
             return key_of(self, block, index)
 
-        StatesArray.chunk_key, tasks.load_model = deadly, counted
+        StatesArray.chunk_key, loading.load_model = deadly, counted
 
     client.wait_for_workers(2)
     client.run(arm)

@@ -13,6 +13,7 @@ from tiny_models import make_model, make_tokenizer, save_model
 import ingest
 from featurestore.errors import InputError
 from ingest.forward import attention
+from ingest.forward.batching import cache
 
 ROOT = Path(__file__).parents[2]
 # It runs the check and the benchmark on a tiny shape, where the job's own libraries are the only ones.
@@ -35,6 +36,7 @@ def statuses(result):
     return [check["status"] for check in result["checks"]]
 
 
+@pytest.mark.slow
 def test_it_needs_no_network_and_no_chart_or_server_library(tmp_path):
     done = subprocess.run([sys.executable, "-c", BARE, tmp_path], cwd=ROOT, capture_output=True, text=True)
     assert "states within" in done.stdout, done.stderr
@@ -44,7 +46,7 @@ def test_it_needs_no_network_and_no_chart_or_server_library(tmp_path):
 def test_a_sound_model_passes(tmp_path, architecture, trees):
     folder = save_model(tmp_path, architecture)
     result = json.loads(command("ingest", "check", "--model", folder, "--device", "cpu", "--json").stdout)
-    assert result["ok"] and statuses(result) == [trees, *["passed"] * 4]
+    assert result["ok"] and statuses(result) == [trees, *["passed"] * 5]
     rates = ("tokens_per_second", "plain_tokens_per_second", "writer_bytes_per_second", "peak_memory_bytes")
     assert all(result[rate] > 0 for rate in rates) and 0 < result["share_of_matrix_product"] < 1
 
@@ -53,7 +55,13 @@ def test_a_wrong_layout_fails_the_check(tmp_path, monkeypatch):
     mask = attention._TiledMask.mask
     monkeypatch.setattr(attention._TiledMask, "mask", lambda self, tile: torch.zeros_like(mask(self, tile)))
     done = command("ingest", "check", "--model", save_model(tmp_path), "--device", "cpu", "--json", ok=False)
-    assert statuses(json.loads(done.stdout)) == ["failed", "passed", "passed", "failed", "passed"]
+    assert statuses(json.loads(done.stdout)) == ["failed", "passed", "passed", "failed", "passed", "passed"]
+
+
+def test_a_fault_in_decoding_fails_the_check(tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "_copy", lambda *_: None)
+    result = ingest.check(save_model(tmp_path), device="cpu")
+    assert [check.name for check in result.checks if check.status == "failed"] == ["decoding"]
 
 
 def test_states_that_overflow_fail_the_check(tmp_path):

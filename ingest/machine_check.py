@@ -8,7 +8,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,11 +23,12 @@ from featurestore.utils.machine import cpu_count
 from featurestore.utils.progress import say
 from featurestore.utils.version import versions
 from featurestore.writing.dataset_writer import BlockWriter
-from ingest.checked import Check, CheckResult
+from ingest.check_result import Check, CheckResult
 from ingest.datasets.arithmetic import cot_chains
-from ingest.forward import self_check
+from ingest.forward import packing, self_check
+from ingest.forward.decoding import Decoder, Writer
 from ingest.forward.extractor import Extractor
-from ingest.forward.plain import distinct_tokens, plain_states
+from ingest.forward.plain import plain_logits, plain_states
 from ingest.forward.self_check import Layout
 from ingest.layouts.chains import refuse
 from ingest.models import devices, identity, loading, random_weights
@@ -46,9 +47,17 @@ _WRITTEN_BYTES = 2**29
 
 @takes(CheckOptions)
 def check(model: str | os.PathLike[str] | None = None, **options: Any) -> CheckResult:
-    """Compare each layout of the forward pass with plain transformers, and time the pass and the writer.
+    """Compare the forward pass and decoding with plain transformers, and time the pass and the writer.
 
-    `model` is a hub id or a folder. Without one the weights are random, and nothing is downloaded.
+    Args:
+        model: A hub id or a folder. Without one the weights are random, and nothing is downloaded.
+
+    Returns:
+        Each comparison with its error and tolerance, the rates, and `ok` if none failed.
+
+    Raises:
+        NotFoundError: If the model cannot be loaded, or `folder` does not exist.
+        InputError: If the device is not available, or the model is not a decoder.
     """
     asked = CheckOptions.of(options)
     if asked.folder and not Path(asked.folder).expanduser().is_dir():
@@ -60,29 +69,33 @@ def check(model: str | os.PathLike[str] | None = None, **options: Any) -> CheckR
     anatomy = Anatomy(weights)
     device, is_cuda = anatomy.device, anatomy.device.type == "cuda"
     chains = _chains(weights, tokenizer, 800 if is_cuda else 32)
-    say("Comparing the layouts with a plain pass.")
+    say("Comparing the layouts and decoding with a plain pass.")
     short, long = chains[:_COMPARED_CHAINS], _long_chains(weights, chains, 2560 if is_cuda else 416)
     checks = [_compare(str(layout), weights, short, layout) for layout in Layout]
     checks.append(_compare(f"a shared prefix of {len(long[0].ids) - 16} tokens", weights, long, None))
+    checks.append(_compare_decoding(weights, [*short, long[0]]))
 
     say("Timing the forward pass and the writer.")
-    extractor, states = _extractor(weights), _room_for(weights, chains)
+    extractor, states = _extractor(weights, chains)
     if is_cuda:  # the first call at each length plans its kernels
         plain_states(weights, chains, _PLAIN_BATCH)
     extractor.run(chains, states)  # and the first run checks itself
     seconds = _timed(lambda: extractor.run(chains, states))
     plain_seconds = _timed(lambda: plain_states(weights, chains, _PLAIN_BATCH))
     tokens = sum(len(chain.ids) for chain in chains)
-    flops = 2 * _weights_used(anatomy) * distinct_tokens(chains) / seconds
+    distinct_tokens = sum(tree.ids.size for tree in packing.trees(chains, tokens))
+    flops = 2 * _weights_used(anatomy) * distinct_tokens / seconds
     best = _matrix_product_flops(device, weights.dtype)
     writing, writer_rate = _write(states, asked.folder)
     checks.append(writing)
+    with evaluating(weights):
+        kernel = attention_kernel(weights)
     return CheckResult(
         ok=all(one.status != "failed" for one in checks),
         model=name,
         device=torch.cuda.get_device_name(device) if is_cuda else f"{device.type}, {cpu_count()} cores",
         dtype=dtype,
-        attention=_kernel(weights),
+        attention=kernel,
         versions=versions("torch", "transformers"),
         checks=checks,
         tokens_per_second=tokens / seconds,
@@ -114,11 +127,6 @@ def _load(model: str | os.PathLike[str] | None, dtype: str, asked: CheckOptions)
     return ref.name, loading.load_model(ref, asked.device, dtype, asked.attention), tokenizer
 
 
-def _kernel(model: Any) -> str:
-    with evaluating(model):
-        return attention_kernel(model)
-
-
 def _chains(model: Any, tokenizer: Any, count: int) -> list[TokenChain]:
     shape, settings = shape_of(model.config), PromptSettings("spans", "span")
     plan = make_plan(cot_chains(count, 0).chains, settings, tokenizer, shape, "check", "check")
@@ -133,35 +141,59 @@ def _long_chains(model: Any, chains: list[TokenChain], length: int) -> list[Toke
     ids = np.resize(np.concatenate([chain.ids for chain in chains]), length + 16)
     ends = np.arange(length - 16, length)
     endings = (ids[:length], np.concatenate([ids[: length - 16], ids[length:]]))
-    return [TokenChain(own, ends, ends, np.arange(16) + 16 * number) for number, own in enumerate(endings)]
+    return [TokenChain(text, ends, ends, np.arange(16) + 16 * number) for number, text in enumerate(endings)]
 
 
-def _extractor(model: Any) -> Extractor:
-    return Extractor(model, range(shape_of(model.config).last_layer + 1), "residual", None, lambda _: None)
-
-
-def _room_for(model: Any, chains: list[TokenChain]) -> Floats:
-    shape = shape_of(model.config)
-    return np.empty((sum(len(chain.rows) for chain in chains), shape.last_layer + 1, shape.width), np.float32)
+def _extractor(model: Any, chains: list[TokenChain]) -> tuple[Extractor, Floats]:
+    """For all layers, with room for these chains' states."""
+    shape, n_rows = shape_of(model.config), sum(len(chain.rows) for chain in chains)
+    extractor = Extractor(model, range(shape.last_layer + 1), "residual", None, lambda _: None)
+    return extractor, np.empty((n_rows, shape.last_layer + 1, shape.width), np.float32)
 
 
 def _compare(name: str, model: Any, chains: list[TokenChain], layout: Layout | None) -> Check:
     """In this layout, or else in whichever an ingest would take."""
-    extractor, found = _extractor(model), _room_for(model, chains)
+    extractor, states = _extractor(model, chains)
     extractor.layout = layout or extractor.layout
-    extractor.run(chains, found)
-    error = self_check.difference(model, torch.from_numpy(found), plain_states(model, chains, 1))
-    result = Check(name, "passed", error, self_check.tolerance(model))
-    if not np.isfinite(found).all():
-        return replace(result, status="failed", error=None, note="the states are NaN or infinite")
-    for fallback in extractor.fallbacks:
-        if fallback.difference is not None:
-            return replace(
-                result, status="failed", error=fallback.difference, note="an ingest would fall back"
-            )
+    extractor.run(chains, states)
+    for reason, difference in extractor.fallbacks:
+        if difference is not None:
+            return _judged(name, model, difference, "an ingest would fall back")
         if layout is not None:
-            return Check(name, "not used", note=fallback.reason)
-    return result if error <= self_check.tolerance(model) else replace(result, status="failed")
+            return Check(name, "not used", note=reason)
+    return _judged(
+        name, model, self_check.difference(model, torch.from_numpy(states), plain_states(model, chains, 1))
+    )
+
+
+def _compare_decoding(model: Any, chains: list[TokenChain]) -> Check:
+    """Prompts of unlike length are answered together, and end one after another."""
+
+    def greedy(ids: list[int], n_tokens: int) -> Writer[tuple[list[int], Any]]:
+        logits = [(yield ids)]
+        while len(logits) < n_tokens:
+            ids.append(int(logits[-1].argmax()))
+            logits.append((yield ids[-1:]))
+        return ids, torch.stack(logits)
+
+    notes: list[str] = []
+    counts = [min(8 + 2 * number, len(chain.ids) // 2) for number, chain in enumerate(chains)]
+    work = [partial(greedy, chain.ids[:-n].tolist(), n) for chain, n in zip(chains, counts, strict=True)]
+    written = [
+        result for results in Decoder(model, None, notes.append).run(work) for result in results.values()
+    ]
+    decoded = torch.cat([logits for _, logits in written])
+    plain = torch.cat([plain_logits(model, ids, len(logits)) for ids, logits in written])
+    return _judged(
+        "decoding", model, self_check.difference(model, decoded[:, None], plain[:, None]), " ".join(notes)
+    )
+
+
+def _judged(name: str, model: Any, error: float, note: str = "") -> Check:
+    tolerance = self_check.tolerance(model)
+    if not np.isfinite(error):
+        return Check(name, "failed", None, tolerance, "the states are NaN or infinite")
+    return Check(name, "passed" if error <= tolerance else "failed", error, tolerance, note)
 
 
 def _timed(work: Callable[[], Any]) -> float:
