@@ -135,10 +135,10 @@ def _cross_fitted(
     evaluator, pair, is_binary = experiment.evaluator, experiment.pair, asked.task == "binary"
     scores = [experiment.engine.scores(features, each, probes)[0] for each in evaluator.pairs]
     samples = [evaluator.sample(each, evaluator.units) for each in scores]
-    more = all_metrics(evaluator.target, samples, asked.bootstrap, asked.seed, experiment.question.interval)
+    more = all_metrics(evaluator.target, samples, asked.bootstrap, asked.seed, experiment.query.interval)
     metrics = {name: value.model_dump() for name, value in more["metrics"].items()}
     if is_binary:
-        experiment.question = AucQuery.of(experiment.question.model_dump(exclude={"task"}))
+        experiment.query = AucQuery.of(experiment.query.model_dump(exclude={"task"}))
     else:
         metrics = {name: value | {"chance": more["chance_levels"][name]} for name, value in metrics.items()}
     if asked.per == "chain" and not asked.scores_chains:
@@ -147,9 +147,7 @@ def _cross_fitted(
     result = experiment.result(
         scores, asked.layer, chosen_C=experiment.chosen_C(probes), **({} if is_binary else more)
     )
-    answered(
-        "auc" if is_binary else "evaluate", type(experiment.question), experiment.examples.snapshot, result
-    )
+    answered("auc" if is_binary else "evaluate", type(experiment.query), experiment.examples.snapshot, result)
     cautions += result.cautions
     if (result.value if result.ci_low is None else result.ci_low) <= result.chance:
         message = f"The probe is not above chance out of fold ({result.metric} {result.value:.3f}), so it tells little."

@@ -177,7 +177,7 @@ class AnyTarget(Fitting):
     )
 
 
-class Question(Fitting, title="Evaluation"):
+class Evaluating(Fitting, title="Evaluation"):
     """What the queries that test a probe share."""
 
     test_where: Sql | None = Field(
@@ -211,7 +211,7 @@ class Question(Fitting, title="Evaluation"):
         return self
 
 
-class _Pair(Question):
+class _Pair(Evaluating):
     train: CommaNames = Field(description="The slice to train on.", examples=["final"])
     test: CommaNames | None = Field(
         None,
@@ -255,7 +255,7 @@ class EvaluateQuery(AnyTarget, AucQuery):
     """How well a probe predicts any target: two classes, many, or numbers."""
 
 
-class SweepQuery(Question, AnyTarget):
+class SweepQuery(Evaluating, AnyTarget):
     """The AUC, accuracy or R² at each layer, for each train slice on each test slice."""
 
     model: Names | None = Field(None, description="The model. Repeat it to compare several by depth.")  # type: ignore[assignment]
@@ -273,7 +273,7 @@ class SweepQuery(Question, AnyTarget):
         return [(train, test) for train in self.train for test in self.test or [train]]
 
 
-class MatrixQuery(Question, AnyTarget):
+class MatrixQuery(Evaluating, AnyTarget):
     """Train layer × test layer for one pair of slices, or train slice × test slice at one layer."""
 
     over: Literal["layers", "slices"] = Field("layers", description="What the two axes are.")
@@ -319,7 +319,7 @@ class EnsembleQuery(_Pair):
         return self
 
 
-class CompareQuery(Question, AnyTarget):
+class CompareQuery(Evaluating, AnyTarget):
     """The first AUC, accuracy or R² minus the second. An option that is given once holds for both."""
 
     train: Slices = Field(
@@ -340,7 +340,7 @@ class CompareQuery(Question, AnyTarget):
     )
 
     def sides(self) -> tuple[EvaluateQuery, EvaluateQuery]:
-        names = {*Question.model_fields, "task"} - (set() if self.sets_C else {"C"})
+        names = {*Evaluating.model_fields, "task"} - (set() if self.sets_C else {"C"})
         shared = {name: value for name, value in dict(self).items() if name in names}
         first, second = (
             {**shared, "train": self.train[i], "test": self.test and self.test[i], "layer": self.layer[i]}

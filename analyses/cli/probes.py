@@ -9,7 +9,7 @@ import typer
 
 import analyses
 import featurestore
-from analyses.cli.questions import PlotOption, show
+from analyses.cli.queries import PlotOption, show
 from featurestore import query
 from featurestore.cli.common import JsonOption, StoreOption, new_app, print_json
 from featurestore.cli.flags import with_flags

@@ -17,7 +17,7 @@ from analyses.data.concepts import Concept
 from analyses.data.examples import Examples, Slice
 from analyses.utils.arrays import Array
 from featurestore.errors import Caution, InputError, WarningCode, listing
-from featurestore.query import Question
+from featurestore.query import Evaluating
 from featurestore.storage.datasets import Dataset
 
 HELD_OUT = -1  # the fold of a row that is scored by a probe on the whole train slice
@@ -80,7 +80,7 @@ class Pair:
 class Splitter:
     """Makes a query's folds, fits and pairs. Pairs that need the same fit share it."""
 
-    def __init__(self, examples: Examples, options: Question) -> None:
+    def __init__(self, examples: Examples, options: Evaluating) -> None:
         self.examples, self.options = examples, options.settled(examples.target.kind)
         self._concepts: dict[Slice, Concept] = {}
         self._folds: dict[Slice, Array] = {}

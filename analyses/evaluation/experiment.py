@@ -28,7 +28,7 @@ class Experiment:
         keys = [((train, query.train_where), (test, query.test_where)) for train, test in query.slice_pairs()]
         wanted = [key for two in keys for key in two]
         self.examples = Examples.of(snapshot, query, [*wanted, *more], query.model, execution)
-        self.question, self.execution = query.settled(self.examples.target.kind), execution
+        self.query, self.execution = query.settled(self.examples.target.kind), execution
         self.splitter = Splitter(self.examples, query)
         self.engine = Engine(self.splitter, execution)
         self.evaluators = [
@@ -53,7 +53,7 @@ class Experiment:
     def result_fields(self, cells: Sequence[Cell], cautions: Sequence[Caution] = ()) -> dict[str, Any]:
         """Those that every result has."""
         warnings = warning_fields([*self.cautions(cells), *cautions])
-        return {"query": described(self.question), "datasets": self.examples.provenance(), **warnings}
+        return {"query": described(self.query), "datasets": self.examples.provenance(), **warnings}
 
     def result(
         self,
@@ -65,7 +65,7 @@ class Experiment:
     ) -> AucResult:
         """`scores` are of the evaluator's pairs."""
         cell = self.evaluator.cell(scores, layer, test_layer)
-        return (EvaluateResult if isinstance(self.question, EvaluateQuery) else AucResult)(
+        return (EvaluateResult if isinstance(self.query, EvaluateQuery) else AucResult)(
             **dict(cell),
             **self.result_fields([cell], cautions),
             scores=self.evaluator.table(self.evaluator.pooled(scores[0])),
@@ -74,4 +74,4 @@ class Experiment:
         )
 
     def chosen_C(self, probes: Probes) -> list[float | None] | None:
-        return [probes[fit].C for fit in self.pair.fits.values()] if self.question.C == "cv" else None
+        return [probes[fit].C for fit in self.pair.fits.values()] if self.query.C == "cv" else None

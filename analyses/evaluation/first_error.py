@@ -82,7 +82,7 @@ def metrics(
     experiment: Experiment, scores: Sequence[Array], layers: Mapping[Fit, Sequence[int]]
 ) -> dict[str, Estimate]:
     """From the scores of the evaluator's pairs. Each threshold is set out of fold on its probe's training rows."""
-    examples, evaluator, query = experiment.examples, experiment.evaluator, experiment.question
+    examples, evaluator, query = experiment.examples, experiment.evaluator, experiment.query
     thresholds = {}
     for chosen in dict.fromkeys(tuple(layers[fit]) for fit in fits_of(evaluator.pairs)):
         outer = [fit for fit in fits_of(evaluator.pairs) if tuple(layers[fit]) == chosen]

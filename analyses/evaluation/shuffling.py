@@ -122,7 +122,7 @@ class LabelShuffler:
 
 def shuffles(experiment: Experiment, count: int) -> tuple[list[Target], list[Caution]]:
     """Those of `count` shuffled labellings that leave something to predict in every fit."""
-    query, shuffler = experiment.question, LabelShuffler(experiment.examples, experiment.pair)
+    query, shuffler = experiment.query, LabelShuffler(experiment.examples, experiment.pair)
     shuffler.require_movement()
     rng, fits = np.random.default_rng([query.seed, 3]), fits_of([experiment.pair])
     if experiment.splitter.folds_choose_C or dict(query)["layer"] == "cv":

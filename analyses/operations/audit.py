@@ -142,7 +142,7 @@ def audit(snapshot: Snapshot, query: AuditQuery, execution: Execution) -> AuditR
         else None,
         confidence_field=mode(getattr(available.get("confidence"), "chosen", [None])),
         label_means=examples.meaning(pair.train.datasets[0]),
-        level="chain" if experiment.question.scores_chains else "row",
+        level="chain" if experiment.query.scores_chains else "row",
         n_rows=len(labels),
         n_positive=int(labels.sum()),
         n_groups=len(np.unique(examples.groups[pair.rows])),

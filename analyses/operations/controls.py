@@ -46,7 +46,7 @@ def _shuffled(experiment: Experiment, features: Features, targets: list[Target])
 
 def _random_directions(experiment: Experiment, features: Features) -> list[float]:
     """Drawn evenly in the standardised space, where no one large coordinate decides them all."""
-    query, pair, execution = experiment.question, experiment.pair, experiment.execution
+    query, pair, execution = experiment.query, experiment.pair, experiment.execution
     scale = Standardised(features, pair.train_rows, np.float64, execution).scale
     directions = (
         np.random.default_rng([query.seed, 4]).normal(size=(query.directions, features.width)) / scale

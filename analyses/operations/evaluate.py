@@ -29,7 +29,7 @@ class Evaluation(NamedTuple):
 
 
 def _layers(experiment: Experiment, pairs: Sequence[Pair] = ()) -> Mapping[Fit, Sequence[int]]:
-    query, examples = experiment.question, experiment.examples
+    query, examples = experiment.query, experiment.examples
     if query.test_layer is not None:
         examples.layers([query.test_layer])
     if query.layer != "cv":
@@ -57,7 +57,7 @@ def _binary_metrics(
     experiment: Experiment, samples: list[metrics.Sample], cautions: list[Caution]
 ) -> dict[str, Any]:
     """From a sample for each of the evaluator's pairs."""
-    query, test, ranked = experiment.question, samples[0], samples
+    query, test, ranked = experiment.query, samples[0], samples
     gap = metrics.AUC.weighted(test).value - metrics.AUC.of(test.scores, test.labels)
     if gap > POOLING_GAP:
         message = (

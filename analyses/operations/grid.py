@@ -65,7 +65,7 @@ class Grid(Experiment):
         absent = {layer for item in self.examples.datasets for layer in item.layers} - set(
             self.examples.layers()
         )
-        if absent and self.question.layers is None and len({cell.layer for cell in cells}) > 1:
+        if absent and self.query.layers is None and len({cell.layer for cell in cells}) > 1:
             message = (
                 f"Layers {format_layers(sorted(absent))} are left out, as not all of the datasets hold them."
             )

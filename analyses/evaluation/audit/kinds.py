@@ -61,7 +61,7 @@ class Kinds:
         self, rows: Array, labels: Array, probes: Array, scores: Sequence[Array], refits: bool
     ) -> Detector | None:
         """Over the pairs of rows that have the same number in `probes`. None if there is no such pair."""
-        query, groups = self._experiment.question, self._experiment.examples.groups[rows]
+        query, groups = self._experiment.query, self._experiment.examples.groups[rows]
         if not len(rows):
             return None
         whole, *halves = (metrics.Sample(one, labels, groups, folds=probes) for one in scores)
@@ -74,7 +74,7 @@ class Kinds:
         self, detectors: Mapping[str, Sequence[Array]], held_out: Sequence[Array]
     ) -> dict[str, Any]:
         """From each detector's scores on the evaluator's pairs, and the probe's on `pairs`."""
-        evaluator, query = self._experiment.evaluator, self._experiment.question
+        evaluator, query = self._experiment.evaluator, self._experiment.query
         rows, labels, kinds = evaluator.rows, evaluator.labels, self._of[evaluator.rows]
         pooled = {
             name: np.array([evaluator.pooled(one) for one in scores]) for name, scores in detectors.items()

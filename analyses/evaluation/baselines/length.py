@@ -27,7 +27,7 @@ class Length(Baseline):
         for lengths, texts in zip(table, (texts_read(examples, rows), responses), strict=False):
             lengths[rows] = [len(text) if isinstance(text, str) else None for text in texts]
         table[2, rows] = meta["token_index"]
-        if experiment.question.scores_chains:  # the highest of many scores tends to be high
+        if experiment.query.scores_chains:  # the highest of many scores tends to be high
             sizes = np.bincount(examples.chains[rows], minlength=len(examples))[examples.chains]
             sizes = examples.sequences.sizes if examples.sequences else sizes
             table[3] = sizes if np.ptp(sizes[rows]) else np.nan
