@@ -12,11 +12,10 @@ if TYPE_CHECKING:
     from ingest.logit_lens import lens
     from ingest.machine_check import check
     from ingest.monitor import Monitor, score
-    from ingest.monitoring.following import Event
-    from ingest.monitoring.live import Generation, LiveChain
+    from ingest.monitoring.live import Event, Generation, LiveChain
     from ingest.monitoring.records import Passage, ScoredChain, ScoredRead
     from ingest.monitoring.results import Scored
-    from ingest.monitoring.watching import Watch
+    from ingest.monitoring.watch import Watch
     from ingest.pipeline import IngestResult, run
     from ingest.steering import steer
 
@@ -57,9 +56,9 @@ __getattr__, __dir__ = lazy_names(
     ScoredChain="monitoring.records",
     ScoredRead="monitoring.records",
     Passage="monitoring.records",
-    Event="monitoring.following",
+    Event="monitoring.live",
     LiveChain="monitoring.live",
     Generation="monitoring.live",
-    Watch="monitoring.watching",
+    Watch="monitoring.watch",
     steer="steering",
 )

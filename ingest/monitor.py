@@ -1,7 +1,5 @@
 """A saved probe with its model: scoring finished text, and text while the model writes it."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,13 +12,11 @@ from ingest.forward.decoding import Decoder
 from ingest.forward.extractor import Extractor
 from ingest.models import probed_model
 from ingest.models.inference import require_head
-from ingest.monitoring import inputs, openings
-from ingest.monitoring.finished import score_input
-from ingest.monitoring.following import Follower
-from ingest.monitoring.live import Generation
-from ingest.monitoring.reading import Reading, check_applicable
+from ingest.monitoring import batch, drafts, inputs
+from ingest.monitoring.live import DraftStates, Generation, require_threshold
+from ingest.monitoring.reader import ProbeReader, check_applicable
 from ingest.monitoring.results import Scored
-from ingest.monitoring.watching import Watch
+from ingest.monitoring.watch import Watch
 from ingest.options import LiveOptions, MonitorOptions, ScoreOptions
 
 
@@ -71,15 +67,13 @@ class Monitor:
             InputError: If any text cannot be read in that way. The message lists them.
         """
         asked = ScoreOptions.of(options)
-        reading = self._reading(asked)
-        return score_input(
-            inputs.read_input(data, asked, reading), reading, self._extractor, asked.prompt_tokens
-        )
+        reader = ProbeReader(self.probe, self.model, self.tokenizer, asked)
+        source = inputs.read_source(data, asked, reader)
+        return batch.score_source(source, reader, self._extractor, asked.prompt_tokens)
 
     def score_text(self, text: str, read: str | None = None, roles: str | list[str] | None = None) -> Scored:
         """`score` of a text that is never taken for a file's name."""
-        reading = self._reading(MonitorOptions.of({"read": read, "roles": roles}))
-        return score_input(inputs.from_text(text, reading), reading, self._extractor, None)
+        return self.score(inputs.Verbatim(text), read=read, roles=roles)
 
     @takes(LiveOptions)
     def generate(self, prompt: Any, **options: Any) -> Generation:
@@ -95,11 +89,13 @@ class Monitor:
             InputError: If the probe's read points are known only afterwards, or it has no live threshold.
         """
         asked = LiveOptions.of(options)
-        reading = self._live_reading(asked)
-        opening = openings.from_prompt(inputs.prompt_of(prompt), reading)
-        follower = Follower(opening, reading, stop_on_flag=asked.stop_on_flag)
-        emit(follower.warnings)
-        return Generation(follower, self._idle_decoder, asked)
+        reader = self._live_reader(asked)
+        if asked.stop_on_flag:
+            require_threshold(reader)
+        draft = drafts.from_prompt(inputs.read_prompt(prompt), reader)
+        response = Generation(DraftStates(draft), self._idle_decoder, asked)
+        emit(response.warnings)
+        return response
 
     @takes(MonitorOptions)
     def watch(self, prompts: Sequence[Any] = (), **options: Any) -> Watch:
@@ -112,11 +108,10 @@ class Monitor:
         Returns:
             The context manager, whose `chains` has each row of each call.
         """
-        reading = self._live_reading(MonitorOptions.of(options))
+        reader = self._live_reader(MonitorOptions.of(options))
         if not isinstance(prompts, list | tuple) or any(isinstance(p, dict) and "role" in p for p in prompts):
             prompts = [prompts]
-        known = [openings.from_prompt(inputs.prompt_of(prompt), reading) for prompt in prompts]
-        return Watch(reading, self._extractor.anatomy, known)
+        return Watch(reader, self._extractor.anatomy, [inputs.read_prompt(prompt) for prompt in prompts])
 
     def _idle_decoder(self) -> Decoder:
         """A step writes for all of a decoder's rows, and a response that is not iterated over must wait."""
@@ -124,15 +119,12 @@ class Monitor:
             self._decoder = Decoder(self.model, None, say)
         return self._decoder
 
-    def _reading(self, asked: MonitorOptions) -> Reading:
-        return Reading(self.probe, self.model, self.tokenizer, asked)
-
-    def _live_reading(self, asked: MonitorOptions) -> Reading:
+    def _live_reader(self, options: MonitorOptions) -> ProbeReader:
         self.probe.threshold_for(repeated=False)  # refuses a probe that flags nothing
         require_head(self.model)
         if reason := self.probe.token_choice.why_not(live=True):
             raise InputError(reason)
-        return self._reading(asked)
+        return ProbeReader(self.probe, self.model, self.tokenizer, options)
 
 
 @takes(ScoreOptions)

@@ -9,9 +9,8 @@ from rich.live import Live
 from rich.text import Text
 
 from featurestore.cli.common import print_json
-from ingest.monitoring import highlighting
-from ingest.monitoring.following import Event
-from ingest.monitoring.live import Generation
+from ingest.monitoring import results
+from ingest.monitoring.live import Event, Generation
 
 _SHOWN = 200  # tokens on the screen while it is redrawn
 
@@ -27,9 +26,9 @@ def show(response: Generation, json: bool, color: bool, tokens: bool) -> None:
         for event in response:
             print(f"{_score(event):>8}  {'FLAG' if event.flagged else '':4}  {event.token!r}", flush=True)
     scored = response.scored
-    print(*highlighting.as_lines(scored.chains[0], scored.threshold if color else None), sep="\n")
+    print(*results.passage_lines(scored.chains[0], scored.threshold if color else None), sep="\n")
     if tokens:
-        print(highlighting.token_table(scored.chains[0].reads))
+        print(results.token_table(scored.chains[0].reads))
     print(response.verdict())
 
 
@@ -45,6 +44,6 @@ def _redraw(response: Generation, threshold: float) -> None:
         for event in response:
             distance = 0 if event.score is None else event.score - threshold
             reach = max(reach, abs(distance))
-            shown.append(Text.from_ansi(highlighting.painted(event.token, distance / (reach or 1))))
+            shown.append(Text.from_ansi(results.painted(event.token, distance / (reach or 1))))
             status = f"\nscore {_score(event) or 'none yet'}, live threshold {threshold:.3f}"
             screen.update(Text.assemble(*shown, status, ("  FLAG" if event.flagged else "", "bold red")))

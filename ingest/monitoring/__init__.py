@@ -1,1 +1,6 @@
-"""A saved probe on new text: what the text is, which of its tokens are read, and scoring while it is written."""
+"""A saved probe on new text.
+
+`reader` knows how the probe's training rows were read, and `inputs` puts new text into their layout. `batch` scores
+finished text by ingest's own code. A `drafts.Draft` is text that grows by a token at a time, which `live` scores
+in our decoder and `watch` in transformers' `generate`. `records` and `results` hold the scores.
+"""

@@ -1,6 +1,4 @@
-"""From what a user asks to have scored to chains: text, conversations, token ids, a file or a table."""
-
-from __future__ import annotations
+"""From what a user asks to have scored to chains in the layout of the probe's training rows."""
 
 import json
 import os
@@ -9,14 +7,18 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from featurestore.errors import InputError, NotFoundError
 from ingest.layouts import registry
-from ingest.layouts.chains import BadRow, Chain, Source
+from ingest.layouts.chains import Chain, Source, Span
+from ingest.layouts.messages import usual_role
 from ingest.layouts.questions import read_questions
-from ingest.monitoring.reading import Reading
+from ingest.layouts.responses import Question, Response
+from ingest.monitoring.reader import STEP_KINDS, ProbeReader
 from ingest.options import GenerateOptions, MonitorOptions, ReadOptions, ScoreOptions
+from ingest.prompts.margins import evened, parted
+from ingest.prompts.settings import Unreadable
 from ingest.readers import names
 from ingest.readers.cells import RowError, clean, parse_nested
 from ingest.readers.files import read_plain_text
@@ -24,90 +26,76 @@ from ingest.readers.files import read_plain_text
 _FILE_NAME = re.compile(r"\S+\.(csv|tsv|jsonl?|parquet|txt)(\.gz)?", re.IGNORECASE)
 _JSON_CHAT = re.compile(r"""[\s\[]*\{.{0,2000}?["'](role|from)["']\s*:""", re.DOTALL)
 _CONVERSATION_ID = re.compile(r"(conversation|conv|chat|dialog(ue)?|session|thread|group|chain)(_?id)?")
-_CONTENT = {"content", "value", "parts", "tool_calls"}
 
 
-class Input(NamedTuple):
-    layout: str  # the kind of a source, or `text` for plain texts
-    chains: list[Chain]
-    bad: list[BadRow]
-    warnings: list[str]
-
-    @classmethod
-    def of(cls, source: Source) -> Input:
-        return cls(source.kind, source.chains, source.bad, source.warnings)
+class Verbatim(str):
+    """A text that is never taken for a file's name."""
 
 
-def read_input(data: Any, asked: ScoreOptions, reading: Reading) -> Input:
-    path = _path(data)
-    is_text_file = path is not None and path.suffix == ".txt"
-    is_list = isinstance(data, list | tuple) and bool(data) and all(isinstance(item, str) for item in data)
-    general = {*MonitorOptions.model_fields, "prompt_tokens", "encoding" if is_text_file else ""}
-    of_table = asked.model_dump(exclude=general, exclude_none=True)
-    if not (is_list or is_text_file or (isinstance(data, str) and not path)):
-        return _from_table(data, of_table | {"drop": asked.drop}, reading)
-    if any(of_table.values()):
-        flags = " and ".join(f"--{name}" for name in of_table)
-        raise InputError(
-            f"This is plain text, and options such as {flags} describe a file or table. Leave them out."
-        )
-    if is_list:
-        return _from_texts(data)
-    return from_text(read_plain_text(path, asked.encoding) if path else data, reading)
+class _PlainText(Chain):
+    """One that came from no table, so that only its lines can tell its question from its reply."""
 
 
-def from_text(text: str, reading: Reading) -> Input:
-    """For a probe of one-line statements, each line is one."""
-    is_one = (
-        reading.kind != "statements" or reading.probe.training["has_line_breaks"] or _JSON_CHAT.match(text)
-    )
-    lines = [] if is_one else [line for line in text.splitlines() if line.strip()]
-    return _from_texts(lines or [text])
+def read_source(data: Any, options: ScoreOptions, reader: ProbeReader) -> Source:
+    """The chains of a text, a conversation, token ids, a list of any one of those, or a file or table."""
+    columns = options.model_dump(exclude={*MonitorOptions.model_fields, "prompt_tokens"}, exclude_none=True)
+    data = _path_or_data(data)
+    if isinstance(data, Path) and data.suffix == ".txt":
+        data = read_plain_text(data, columns.pop("encoding", None))
+    if isinstance(data, str):
+        is_by_line = reader.kind == "statements" and not reader.probe.training["has_line_breaks"]
+        lines = [line for line in data.splitlines() if line.strip()]
+        data = lines if is_by_line and lines and not _JSON_CHAT.match(data) else [data]
+    if not (isinstance(data, list | tuple) and data and all(isinstance(item, str) for item in data)):
+        return _from_table(data, columns | {"drop": options.drop}, reader)
+    if flags := [f"--{name}" for name, value in columns.items() if value]:
+        raise InputError(f"This is plain text, and {flags[0]} describes a file or table. Leave it out.")
+    return _from_texts(list(data))
 
 
-def prompt_of(data: Any) -> Chain:
+def read_prompt(data: Any) -> Chain:
     """One text or conversation, for the model to respond to."""
-    path = _path(data)
-    data = read_plain_text(path, None) if path else data
-    rows = [] if isinstance(data, str) else _conversations(data)
-    if not (rows or isinstance(data, str)):
+    data = _path_or_data(data)
+    if isinstance(data, Path):
+        data = read_plain_text(data, None)
+    rows = _conversations(data)
+    source = _from_texts([data]) if isinstance(data, str) else _from_rows(rows) if rows else None
+    if source is None or len(source.chains) + len(source.bad) > 1:
         raise InputError("A prompt is one text or one list of messages. For a batch, use Monitor.watch.")
-    _, chains, bad, _ = _from_rows(rows, ReadOptions()) if rows else _from_texts([data])
-    if bad:
-        raise InputError(f"The conversation cannot be read: {bad[0].reason}.")
-    if len(chains) > 1:
-        raise InputError("This is several conversations. For a batch, use Monitor.watch.")
-    return replace(chains[0], label=None, origin="the prompt")
+    if source.bad:
+        raise InputError(f"The conversation cannot be read: {source.bad[0].reason}.")
+    return replace(source.chains[0], id="1", label=None)
 
 
-def _path(data: Any) -> Path | None:
-    if isinstance(data, os.PathLike) or (isinstance(data, str) and os.path.isfile(os.path.expanduser(data))):
+def _path_or_data(data: Any) -> Any:
+    may_be_name = isinstance(data, str) and not isinstance(data, Verbatim)
+    if isinstance(data, os.PathLike) or (may_be_name and os.path.isfile(os.path.expanduser(data))):
         return Path(data).expanduser()
-    if isinstance(data, str) and _FILE_NAME.fullmatch(data):
+    if may_be_name and _FILE_NAME.fullmatch(data):
         raise NotFoundError(f"There is no file {data}. Check the path.")
-    return None
+    return data
 
 
-def _from_texts(texts: list[str]) -> Input:
+def _from_texts(texts: list[str]) -> Source:
     chats = [_json_conversations(text) for text in texts]
     if all(chats):
-        return _from_rows([row for rows in chats for row in rows], ReadOptions())
+        return _from_rows([row for rows in chats for row in rows])
     if any(chats):
         raise InputError("Some of these texts are conversations in JSON, and some are not. Score them apart.")
-    chains = []
-    for number, text in enumerate(texts, start=1):
+    chains: list[Chain] = []
+    for n, text in enumerate(texts, start=1):
         try:
-            clean(text)
+            if not clean(text).strip():
+                raise RowError("it is empty")
         except RowError as error:
-            raise InputError(f"Text {number} cannot be read: {error}.") from None
-        if not text.strip():
-            raise InputError(f"Text {number} is empty. Give something to score.")
-        chains.append(Chain(str(number), str(number), re.sub("\r\n?", "\n", text), origin=f"text {number}"))
-    return Input("text", chains, [], [])
+            raise InputError(f"Text {n} cannot be read: {error}.") from None
+        chains.append(_PlainText(str(n), str(n), re.sub("\r\n?", "\n", text), origin=f"text {n}"))
+    return Source(None, "statements", chains)
 
 
 def _is_message(item: Any) -> bool:
-    return isinstance(item, Mapping) and ("role" in item or "from" in item) and not _CONTENT.isdisjoint(item)
+    keys = set(item) if isinstance(item, Mapping) else set()
+    return bool(keys & {"role", "from"} and keys & {"content", "value", "parts", "tool_calls"})
 
 
 def _is_conversation(items: Any) -> bool:
@@ -148,12 +136,11 @@ def _json_conversations(text: str) -> list[dict[str, Any]]:
                 f"This looks like a conversation in JSON, but is not valid JSON ({error}). Write it as "
                 '[{"role": "user", "content": "…"}].'
             ) from None
-    rows = value if isinstance(value, list) else []
-    is_rows = all(isinstance(row, dict) and _conversations(row) for row in rows)
-    return _conversations(value) or (rows if is_rows else [])
+    is_table = isinstance(value, list) and all(isinstance(row, dict) and _conversations(row) for row in value)
+    return _conversations(value) or (list(value) if is_table else [])
 
 
-def _as_ids(data: Any) -> list[list[int]]:
+def _token_ids(data: Any) -> list[list[int]]:
     """The rows, if the data is a list, array or tensor of token ids, or a batch of them."""
     rows = data.tolist() if hasattr(data, "tolist") else data
     if not (isinstance(rows, list | tuple) and rows) or isinstance(rows[0], Mapping):
@@ -163,39 +150,151 @@ def _as_ids(data: Any) -> list[list[int]]:
     return rows if is_ids else []
 
 
-def _from_table(data: Any, asked: dict[str, Any], reading: Reading) -> Input:
-    context = asked.pop("context", None) if reading.kind == "responses" else None
-    options = ReadOptions.of(asked)
-    if not options.text and (rows := _conversations(data)):
-        return _from_rows(rows, options)
-    if batch := _as_ids(data):
+def _from_rows(rows: list[dict[str, Any]], **columns: Any) -> Source:
+    options = ReadOptions.of(columns | {"encoding": None, "columns": None})  # which are a file's
+    return registry.read(rows, options, labels_required=False)
+
+
+def _from_table(data: Any, columns: dict[str, Any], reader: ProbeReader) -> Source:
+    if "text" not in columns and (rows := _conversations(data)):
+        return _from_rows(rows, **columns)
+    if batch := _token_ids(data):
         chains = [Chain(str(n), str(n), input_ids=ids, origin=f"chain {n}") for n, ids in enumerate(batch, 1)]
-        return Input("ids", chains, [], [])
-    if reading.kind == "responses":
-        return _responses(data, options, context, reading.settings.template)
+        return Source(None, "statements", chains)
+    trained = {"template": reader.settings.template}
+    if reader.kind == "responses":
+        if any(map(columns.get, ("steps", "pair", "spans"))):
+            raise InputError(
+                "This probe reads questions and responses. Name their columns with --text and --completion."
+            )
+        shared = {name: value for name, value in columns.items() if name in GenerateOptions.model_fields}
+        named = {"question": columns.get("text"), "response": columns.get("completion", "response")}
+        asked = GenerateOptions.of(shared | named).model_copy(update=trained)
+        return read_questions(data, asked, needs_references=False)
     # Labels are not needed, and a file's may be the classes or numbers that the probe predicts.
-    label = None if reading.probe.task == "binary" else "none"
-    templated = options.model_copy(update={"template": reading.settings.template, "label": label})
-    table = registry.read_table(data, options, names.expected(templated), None)
+    trained["label"] = None if reader.probe.task == "binary" else "none"
+    options = ReadOptions.of(columns).model_copy(update=trained)
+    table = registry.read_table(data, options, names.expected(options), None)
     if not (options.text or table.bad) and all(_is_message(row.cells) for row in table.rows):
-        return _from_rows(_conversations([dict(row.cells) for row in table.rows]), options)
-    return Input.of(registry.read_rows(table, templated, labels_required=False))
+        return _from_rows(_conversations([dict(row.cells) for row in table.rows]), **columns)
+    return registry.read_rows(table, options, labels_required=False)
 
 
-def _from_rows(rows: list[dict[str, Any]], options: ReadOptions) -> Input:
-    in_memory = options.model_copy(update={"encoding": None, "columns": None})
-    return Input.of(registry.read(rows, in_memory, labels_required=False))
-
-
-def _responses(data: Any, asked: ReadOptions, context: Any, template: str | None) -> Input:
-    """A file of questions and responses, for a probe of what `ingest generate` stored."""
-    if asked.steps or asked.pair or asked.spans:
-        raise InputError(
-            "This probe reads questions and responses. Name their columns with --text and --completion."
+def as_trained(chain: Chain, layout: str, reader: ProbeReader) -> Chain:
+    """A chain of a source whose kind is `layout`, put into the layout of the probe's training rows."""
+    kind, is_plain = reader.kind, isinstance(chain, _PlainText)
+    if chain.messages and _takes_messages(reader) and kind != "responses":
+        return chain if kind in ("chats", layout) else replace(chain, reply_start=len(chain.messages) - 1)
+    if isinstance(chain, Question):
+        return replace(chain, positions=reader.positions)
+    if chain.messages:
+        return _joined(*question_and_reply(chain, reader), reader)
+    if (layout == kind and not is_plain) or (layout in STEP_KINDS and kind in STEP_KINDS):
+        return chain
+    if not chain.fields:
+        reader.around_text()
+    if kind == "statements":
+        return replace(chain, spans=(), reply_start=None)
+    if split := chain.reply_start:
+        return _joined(replace(chain, text=chain.text[:split].strip()), chain.text[split:], reader)
+    if not (is_plain or kind == "spans" or reader.reads("user")):
+        option = "--steps" if kind == "steps" else "--completion"
+        raise Unreadable(
+            f"the probe reads what follows a question. Name the column that has it with {option}"
         )
-    given = asked.model_dump(
-        include={"choices", "system", "tools", "encoding", "columns", "choice_by", "ignore"}
+    return _by_lines(chain, reader)
+
+
+def question_and_reply(chain: Chain, reader: ProbeReader) -> tuple[Chain, str]:
+    """A conversation without its last reply, and that reply. The rest is a text if the probe's questions were."""
+    messages, reply, takes_messages = list(chain.messages or ()), "", _takes_messages(reader)
+    if len(messages) > 1 and usual_role(messages[-1]["role"]) == "assistant":
+        last = messages.pop()
+        if parts := [key for key in last if last[key] and ("reasoning" in key or key == "tool_calls")]:
+            raise Unreadable(
+                f"the probe reads a reply's text, and this has {parts[0]}. Put it into the content"
+            )
+        reply = last["content"]
+    if takes_messages:
+        return replace(chain, messages=messages), reply
+    system = messages.pop(0)["content"] if usual_role(messages[0]["role"]) == "system" else chain.system
+    if [usual_role(message["role"]) for message in messages] != ["user"]:
+        raise Unreadable("the probe was fitted on one user's turn in each text. Give it no earlier turns")
+    text = messages[0]["content"].removesuffix(reader.settings.instruction or "")
+    before, after = reader.around_text()
+    if text.startswith(before.lstrip()) and text.rstrip().endswith(after.rstrip()):
+        text = text.removeprefix(before.lstrip()).rstrip().removesuffix(after.rstrip())
+    return replace(chain, text=text, messages=None, system=system, spans=(), reply_start=None), reply
+
+
+def with_preamble(text: str, reader: ProbeReader) -> str:
+    """Without its margins, and under the first line that every training text had."""
+    text, preamble = parted(text)[1], reader.settings.preamble
+    return f"{preamble}\n{text}" if preamble and text.partition("\n")[0].strip() != preamble else text
+
+
+def line_bounds(text: str, start: int) -> list[tuple[int, int]]:
+    """Of each line from `start` on, without the white space at its ends."""
+    return [line.span() for line in re.compile(r"\S(.*\S)?").finditer(text, start)]
+
+
+def _takes_messages(reader: ProbeReader) -> bool:
+    """Whether a conversation is read as it is. A probe of plain text refuses one."""
+    if not reader.settings.chat:
+        raise Unreadable(
+            "it is a conversation, and the probe was fitted on plain text. Give the text alone, or fit a probe on "
+            "data that was ingested with --chat"
+        )
+    return reader.kind in ("chats", "completions", "responses") and not reader.settings.template
+
+
+def _by_lines(chain: Chain, reader: ProbeReader) -> Chain:
+    """The first line is the question, if the probe's texts had one and it reads what follows."""
+    text = with_preamble(chain.text, reader)
+    question, _, reply = text.partition("\n")
+    if reader.kind == "chats" and not (reply and reader.reads("assistant")):
+        roles = filter(reader.reads, ("user", "system", "tool"))
+        if role := next(roles, "user" if reader.rule == "last" else None):
+            return replace(chain, spans=(), messages=[{"role": role, "content": text}])
+    if not (reader.has_question or (reader.kind == "completions" and reply)):
+        question, reply = "", text
+    return _joined(replace(chain, text=question.strip()), reply.lstrip(), reader)
+
+
+def _joined(question: Chain, reply: str, reader: ProbeReader) -> Chain:
+    """A question and its reply, as the probe's training rows had them."""
+    kind, text = reader.kind, question.text
+    if kind == "responses":
+        question = question if question.messages else evened(question, reader.settings.margins)
+        given = {name: getattr(question, name) for name in ("text", "messages", "system", "tools", "origin")}
+        return Question(
+            question.id, question.group, **given, response=Response(reply), positions=reader.positions
+        )
+    if kind == "statements":
+        if reply:
+            raise Unreadable(
+                "the probe was fitted on the user's turn alone. Leave the reply out, or add --roles"
+            )
+        return question
+    if not reply.strip():
+        raise Unreadable(
+            "the probe reads what follows a question. Put that on the first line, and the rest below it"
+        )
+    if kind == "chats":
+        turns = [{"role": "user", "content": text}, {"role": "assistant", "content": reply}]
+        return replace(question, spans=(), reply_start=None, messages=turns)
+    # Without a line break in the training texts, a space stood between prompt and completion.
+    lead = text and text + ("\n" if kind in STEP_KINDS or reader.probe.training["has_line_breaks"] else " ")
+    if kind == "completions":
+        return replace(question, text=lead + reply, spans=(), reply_start=len(lead))
+    text = lead + "\n".join(line.rstrip() for line in parted(reply)[1].split("\n"))
+    return replace(
+        question, text=text, spans=as_steps(line_bounds(text, len(lead))), reply_start=len(lead) or None
     )
-    options = GenerateOptions(question=asked.text, response=asked.completion or "response", **given)
-    options = options.model_copy(update={"template": template, "context": context})
-    return Input.of(read_questions(data, options, needs_references=False))
+
+
+def as_steps(bounds: list[tuple[int, int]]) -> list[Span]:
+    return [
+        Span(*bound, step=step, position="final" if step == len(bounds) else "intermediate")
+        for step, bound in enumerate(bounds, start=1)
+    ]

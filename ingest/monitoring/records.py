@@ -1,19 +1,16 @@
 """A scored chain as frozen records, and how they are made from its states."""
 
-from __future__ import annotations
-
-from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import groupby
 from typing import Any
 
 import numpy as np
 
 from featurestore.errors import NotFiniteError
-from ingest.monitoring.reading import Reading
+from ingest.monitoring.reader import ProbeReader
 from ingest.prompts.read_points import Located
-from ingest.prompts.settings import Part, trimmed
+from ingest.prompts.settings import Part
 from ingest.prompts.tokens import decode
 
 Prediction = str | float | list[float] | None
@@ -72,42 +69,52 @@ class ScoredChain(_Record):
     reads: list[ScoredRead]
 
 
-def check_finite(states: Any) -> None:
+def finite(states: Any) -> Any:
     if not np.isfinite(states).all():
         raise NotFiniteError(
             "The model's states for this text are NaN or infinite. Check its weights and dtype."
         )
+    return states
 
 
-def scored_chain(located: Located, states: Any, reading: Reading) -> ScoredChain:
+def point_rows(located: Located, reader: ProbeReader) -> list[dict[str, Any]]:
+    """Each read point's fields, under the names that they have in a store."""
+    chain, _, tokens, points = located
+    texts = (decode(reader.tokenizer, int(tokens.ids[point.token_index])) for point in points)
+    return [
+        {**point._asdict(), "token": text, "chain_id": chain.id}
+        for point, text in zip(points, texts, strict=True)
+    ]
+
+
+def scored_chain(located: Located, states: Any, reader: ProbeReader) -> ScoredChain:
     """From the (read points, width) states."""
-    check_finite(states)
-    (chain, prompt, tokens, points), probe = located, reading.probe
-    passages = list(_passages(located, reading.rule))
+    (chain, prompt, tokens, points), probe = located, reader.probe
+    passages = list(_passages(located, reader.rule))
     if not points:
-        flagged = None if reading.changes else False
-        return ScoredChain(chain.id, prompt.text, None, None, flagged, None, passages, [])
-    weights = so_far = [None] * len(points)
-    is_weighted = probe.task == "binary" and probe.scores_chains
-    if probe.task == "binary":
-        trace = probe.trace(states)
-        scores, so_far = np.append(trace.token_scores, trace.score), trace.so_far.tolist()
-        weights = trace.weights.tolist() if is_weighted else weights
-    else:  # unless the probe pools, a chain has the scores of its last read point
-        scores = np.vstack(
-            [probe.scorer.rows(probe.scorer.checked(states)), probe.running().push(states)[-1]]
+        return ScoredChain(
+            chain.id, prompt.text, None, None, None if reader.overridden else False, None, passages, []
         )
-    *verdicts, whole = _verdicts(scores, reading)
-    shared: dict[str, Any] = {"probability": None, "flagged": whole["flagged"]} if is_weighted else {}
+    weights = so_far = [None] * len(points)
+    if probe.task == "binary":
+        trace = probe.trace(finite(states))
+        *verdicts, whole = _verdicts(np.append(trace.token_scores, trace.score), reader)
+        so_far = trace.so_far.tolist()
+        if probe.scores_chains:
+            weights = trace.weights.tolist()
+            verdicts = [verdict | {"probability": None, "flagged": whole["flagged"]} for verdict in verdicts]
+    else:  # unless the probe pools, a chain has the scores of its last read point
+        of_rows = probe.scorer.rows(probe.scorer.checked(finite(states)))
+        *verdicts, whole = _verdicts(np.vstack([of_rows, probe.running().push(states)[-1]]), reader)
     reads = [
         ScoredRead(
             point.step,
-            decode(reading.tokenizer, int(tokens.ids[point.token_index])),
+            decode(reader.tokenizer, int(tokens.ids[point.token_index])),
             point.char_start,
             point.char_end,
             point.token_index,
             point.role,
-            **(verdict | shared),
+            **verdict,
             weight=weight,
             so_far=running,
         )
@@ -116,48 +123,33 @@ def scored_chain(located: Located, states: Any, reading: Reading) -> ScoredChain
     return ScoredChain(chain.id, prompt.text, **whole, passages=passages, reads=reads)
 
 
-def _verdicts(scores: Any, reading: Reading) -> list[dict[str, Any]]:
+def _verdicts(scores: Any, reader: ProbeReader) -> list[dict[str, Any]]:
     """Each score, with what the probe makes of it."""
-    probe = reading.probe
-    probability: Any = np.full(len(scores), None)
-    flagged = predicted = probability
+    probe = reader.probe
+    probability = flagged = predicted = np.full(len(scores), None)
     if probe.task != "binary":
         flagged, predicted = np.full(len(scores), False), probe.prediction_of(scores)
-        if probe.task == "classes" and not reading.changes:
+        if probe.task == "classes" and not reader.overridden:
             probability = probe.probability(scores).max(axis=-1)
-    elif reading.threshold is not None:
-        probability, flagged = probe.probability(scores), scores > reading.threshold
+    elif reader.threshold is not None:
+        probability, flagged = probe.probability(scores), scores > reader.threshold
     rows = zip(*(column.tolist() for column in (scores, probability, flagged, predicted)), strict=True)
     return [dict(zip(("score", "probability", "flagged", "predicted"), row, strict=True)) for row in rows]
 
 
-def _judged(located: Located, rule: str) -> list[int]:
-    """The edges of the runs of characters that the read points stand for, in order."""
-    prompt, bounds = located.prompt, []
-    for point in located.points:
-        start = point.char_start
-        if rule == "last":
-            start = 0
-        elif point.position == "response" and rule == "span" and prompt.regions:
-            start = prompt.regions[-1][0]
-        elif rule in ("span", "step-end") and not prompt.parts and point.position != "prompt":
-            start = prompt.text.rfind("\n", 0, start) + 1
-        bounds.append((start, point.char_end))
-    edges: list[int] = []
-    for start, end in sorted(bounds):
-        if edges and not prompt.text[edges[-1] : start].strip():
-            edges[-1] = max(edges[-1], end)
-        else:
-            edges += [start, end]
-    return edges
-
-
 def _passages(located: Located, rule: str) -> Iterator[Passage]:
     """The text, without a chat template's own, cut where its role changes or its scoring begins or ends."""
-    text, edges = located.prompt.text, _judged(located, rule)
-    for part in located.prompt.parts or [Part(0, len(text), None, False)]:
-        cuts = [part.start, *(edge for edge in edges if part.start < edge < part.end), part.end]
-        for start, stop in pairwise(cuts):
-            first, end = trimmed(text, start, stop)
-            if first < end:
-                yield Passage(first, end, part.role, part.is_reasoning, bisect_right(edges, start) % 2 == 1)
+    prompt, text = located.prompt, located.prompt.text
+    is_scored = np.zeros(len(text), dtype=bool)  # whether a read point stands for the character
+    for point in located.points:
+        start = 0 if rule == "last" else point.char_start
+        if point.position == "response" and rule == "span" and prompt.regions:
+            start = prompt.regions[-1][0]
+        elif rule in ("span", "step-end") and not prompt.parts and point.position != "prompt":
+            start = text.rfind("\n", 0, start) + 1
+        is_scored[start : point.char_end] = True
+    for part in prompt.parts or [Part(0, len(text), None, False)]:
+        visible = (at for at in range(part.start, part.end) if not text[at].isspace())
+        for scored, run in groupby(visible, is_scored.item):
+            places = list(run)
+            yield Passage(places[0], places[-1] + 1, part.role, part.is_reasoning, scored)

@@ -1,21 +1,20 @@
 """Scores of new text, for programs, terminals and notebooks."""
 
-from __future__ import annotations
-
+import html
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
-from typing import Any, Literal
+from itertools import groupby
+from typing import Any, Literal, Self
 
 import pyarrow as pa
 
 from featurestore.catalog.frames import to_pandas
 from featurestore.utils.display import html_table, text_table, visible
-from ingest.monitoring import highlighting
-from ingest.monitoring.reading import Reading
-from ingest.monitoring.records import ScoredChain, ScoredRead
+from ingest.monitoring.reader import ProbeReader
+from ingest.monitoring.records import Passage, ScoredChain, ScoredRead
 
 _CHAINS_IN_FULL = 5  # a terminal shows the text of no more chains than this, unless asked
-_HEAVIEST = 5
+_ABOVE, _BELOW = (230, 223, 216, 208), (195, 153, 117, 75)  # a terminal's oranges and blues, palest first
 
 
 @dataclass(frozen=True)
@@ -39,10 +38,10 @@ class Scored:
     names: list[str]
 
     @classmethod
-    def of(cls, reading: Reading, chains: list[ScoredChain], warnings: list[str]) -> Scored:
-        probe = reading.probe
+    def of(cls, reader: ProbeReader, chains: list[ScoredChain], warnings: list[str]) -> Self:
+        probe = reader.probe
         about = probe.scores_chains, probe.task, probe.names
-        return cls(probe.name, reading.threshold, probe.label_means, warnings, chains, *about)
+        return cls(probe.name, reader.threshold, probe.label_means, warnings, chains, *about)
 
     @property
     def table(self) -> pa.Table:
@@ -94,6 +93,10 @@ class Scored:
         counts = f"{sum(flags)} of {len(flags)}"
         return f"Probe {self.probe} flags {counts}: a score above {self.threshold:.2f}. {meaning}{hint}"
 
+    def _legend(self) -> str:
+        underlined = " Underlined tokens have the most weight." if self.scores_chains else ""
+        return f"Orange scores lie above the threshold and blue ones below.{underlined} Grey text was not scored."
+
     def _cells(self, item: ScoredChain | ScoredRead) -> dict[str, Any]:
         if self.task == "classes":
             return {"predicted": item.predicted, "probability": item.probability}
@@ -132,34 +135,118 @@ class Scored:
         shown = chains if tokens else chains[:_CHAINS_IN_FULL]
         for chain in shown:
             yield f"\nChain {visible(chain.chain_id)}:" if len(self.chains) > 1 else ""
-            yield from highlighting.as_lines(chain, threshold)
+            yield from passage_lines(chain, threshold)
             if self.task == "binary" and self.scores_chains and (tokens or len(chain.reads) > 1):
                 heaviest = sorted(chain.reads, key=lambda read: (read.weight, read.score), reverse=True)
-                yield highlighting.token_table(chain.reads if tokens else heaviest[:_HEAVIEST])
+                yield token_table(chain.reads if tokens else heaviest[:5])
         if rest := chains[len(shown) :]:
             partly = sum(bool(_labels(chain, False)) for chain in rest)
             yield f"\n--tokens shows {len(rest)} more chain(s), of which {partly} have text that was not scored."
         if shown:
-            yield "" if threshold is None else "\n" + highlighting.legend(self.scores_chains)
+            yield "" if threshold is None else "\n" + self._legend()
 
     def __repr__(self) -> str:
         return "\n".join([self.text(), *(f"Warning: {warning}" for warning in self.warnings)])
 
     def _repr_html_(self) -> str:
         if self.threshold is None:
-            return html_table(self._rows()) + highlighting.paragraphs(self._summary(), *self.warnings)
+            return html_table(self._rows()) + paragraphs(self._summary(), *self.warnings)
         page = ""
         for chain in self.chains:
             if self.scores_chains and chain.score is not None:
                 verdict = "flagged" if chain.flagged else "not flagged"
-                page += highlighting.paragraphs(f"Chain {chain.chain_id}: score {chain.score:.2f}, {verdict}")
-            page += highlighting.as_html(chain, self.threshold)
-        legend = highlighting.legend(self.scores_chains)
-        return page + highlighting.paragraphs(self._summary(), legend, *self.warnings)
+                page += paragraphs(f"Chain {chain.chain_id}: score {chain.score:.2f}, {verdict}")
+            page += _Painter(chain, self.threshold).html()
+        return page + paragraphs(self._summary(), self._legend(), *self.warnings)
+
+
+class _Painter:
+    """A chain's own text, with each token's score and weight on it."""
+
+    def __init__(self, chain: ScoredChain, threshold: float) -> None:
+        self._chain, self._threshold = chain, threshold
+        self._reach = max((abs(read["score"] - threshold) for read in chain.reads), default=0) or 1
+        # For each character its read point, or else whether one stands for it.
+        self._marks: list[ScoredRead | bool] = [False] * len(chain.prompt)
+        # Of several tokens that spell one character, the one with the highest score is shown.
+        for place in [*chain.passages, *sorted(chain.reads, key=lambda read: (-read.char_end, read.score))]:
+            mark = place.scored if isinstance(place, Passage) else place
+            self._marks[place.char_start : place.char_end] = [mark] * (place.char_end - place.char_start)
+
+    def _runs(self, start: int, end: int) -> Iterator[tuple[str, ScoredRead | bool]]:
+        for mark, places in groupby(range(start, end), self._marks.__getitem__):
+            yield "".join(self._chain.prompt[at] for at in places), mark
+
+    def _look(self, read: ScoredRead) -> tuple[float, float]:
+        """Its distance from the threshold as a share of the largest, and its weight in twice even shares."""
+        return (read["score"] - self._threshold) / self._reach, (read.weight or 0) * len(
+            self._chain.reads
+        ) / 2
+
+    def terminal(self, passage: Passage) -> str:
+        text = "".join(
+            painted(run, *self._look(read)) if isinstance(read, ScoredRead) else visible(run)
+            for run, read in self._runs(passage.char_start, passage.char_end)
+        )
+        return text if passage.scored else f"\x1b[2m{text}\x1b[0m"
+
+    def html(self) -> str:
+        spans = []
+        for run, read in self._runs(0, len(self._chain.prompt)):
+            title, style = "not scored", "color:#888"
+            if isinstance(read, ScoredRead):
+                shade, emphasis = self._look(read)
+                rgb = "213,94,0" if shade > 0 else "0,114,178"
+                title, style = (
+                    f"score {read.score:.2f}",
+                    f"background:rgba({rgb},{0.08 + 0.47 * abs(shade):.2f})",
+                )
+                if read.weight is not None:
+                    title += f", weight {read.weight:.3f}, chain so far {read.so_far:.2f}"
+                    style += f";border-bottom:{min(5, emphasis):.0f}px solid" if emphasis >= 1 else ""
+                elif read.flagged:
+                    style += ";outline:2px solid #d55e00;font-weight:bold"
+            text = html.escape(run)
+            spans.append(text if read is True else f'<span title="{title}" style="{style}">{text}</span>')
+        return f'<pre style="white-space:pre-wrap">{"".join(spans)}</pre>'
+
+
+def painted(text: str, shade: float, emphasis: float = 0) -> str:
+    """Text for a terminal, on a background from blue at -1 to orange at 1."""
+    color = (_ABOVE if shade > 0 else _BELOW)[min(3, int(4 * abs(shade)))]
+    return f"\x1b[38;5;16;48;5;{color}{';1;4' if emphasis >= 1 else ''}m{visible(text)}\x1b[0m"
+
+
+def passage_lines(chain: ScoredChain, threshold: float | None) -> Iterator[str]:
+    """A line for each passage, which says whether it was scored. With a threshold, they are in color."""
+    width = max((len(_label(passage)) for passage in chain.passages), default=0)
+    painter = None if threshold is None else _Painter(chain, threshold)
+    for passage in chain.passages:
+        text = (
+            painter.terminal(passage)
+            if painter
+            else visible(chain.prompt[passage.char_start : passage.char_end])
+        )
+        yield f"{'scored' if passage.scored else 'not scored':10}  {_label(passage):{width}}  {text}"
+
+
+def token_table(reads: list[ScoredRead]) -> str:
+    columns = ("token_index", "role", "score", "weight", "so_far")
+    return text_table(
+        [{"token": repr(read.token), **{name: read[name] for name in columns}} for read in reads]
+    )
+
+
+def paragraphs(*lines: str) -> str:
+    return "".join(f"<p>{html.escape(line)}</p>" for line in lines)
+
+
+def _label(passage: Passage) -> str:
+    return "reasoning" if passage.reasoning else visible(passage.role or "text")
 
 
 def _labels(chain: ScoredChain, scored: bool) -> str:
-    return ", ".join(dict.fromkeys(highlighting.label(p) for p in chain.passages if p.scored == scored))
+    return ", ".join(dict.fromkeys(_label(p) for p in chain.passages if p.scored == scored))
 
 
 def _line_up_to(prompt: str, end: int) -> str:

@@ -1,10 +1,7 @@
 """How a saved probe reads new text: as its training rows were read, or not at all."""
 
-from __future__ import annotations
-
 import datetime
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -50,14 +47,18 @@ def check_applicable(probe: SavedProbe) -> None:
         raise InputError(reason)
 
 
-class Reading:
-    """`settings` are the probe's own, unless other `read` or `roles` were asked for. Those are the `changes`."""
+class ProbeReader:
+    """The probe's own prompt settings, with any other `read` or `roles` that the caller asks for.
 
-    def __init__(self, probe: SavedProbe, model: Any, tokenizer: Any, asked: MonitorOptions) -> None:
+    Attributes:
+        overridden: The training options that were replaced. A threshold and a calibration then do not hold.
+        has_question: Whether a text opens with a line or turn that is not judged.
+    """
+
+    def __init__(self, probe: SavedProbe, model: Any, tokenizer: Any, options: MonitorOptions) -> None:
         self.probe, self.tokenizer, self.shape = probe, tokenizer, shape_of(model.config)
         self.end_tokens = set(end_tokens(getattr(model, "generation_config", None), model.config, tokenizer))
         trained = PromptSettings(**probe.prompt)
-        # Whether its texts open with a line that is not judged.
         self.has_question = (
             bool(trained.preamble)
             or trained.kind in ("steps", "chats", "responses")
@@ -66,11 +67,11 @@ class Reading:
         self.roles = _usual(
             trained.roles or ["user" if trained.chat and not self.has_question else "assistant"]
         )
-        self.rule, self.changes = asked.read or trained.read, list[str]()
+        self.rule, self.overridden = options.read or trained.read, list[str]()
         self.settings = replace(
             trained,
             read=self.rule,
-            drop=[*(trained.drop or ()), *(asked.drop or ())],
+            drop=[*(trained.drop or ()), *(options.drop or ())],
             date=trained.date or datetime.date.today().isoformat(),  # a template was then told the real one
         )
         if self.rule != trained.read:
@@ -78,50 +79,45 @@ class Reading:
                 raise InputError(
                     "A probe of responses reads where it was trained, or with --read every. Leave --read out."
                 )
-            self.changes.append(f"--read {trained.read}")
-        if asked.roles and _usual(asked.roles) != self.roles:
+            self.overridden.append(f"--read {trained.read}")
+        if options.roles and _usual(options.roles) != self.roles:
             if trained.kind == "responses" or trained.template or not trained.chat:
                 raise InputError(
                     "--roles chooses among the turns of a conversation, and this text is not read as one. "
                     "Leave it out."
                 )
-            self.changes.append(f"--roles {','.join(sorted(self.roles))}")
-            self.roles, self.has_question = _usual(asked.roles), True
-            self.settings = replace(self.settings, kind="chats", roles=asked.roles)
+            self.overridden.append(f"--roles {','.join(sorted(self.roles))}")
+            self.roles, self.has_question = _usual(options.roles), True
+            self.settings = replace(self.settings, kind="chats", roles=options.roles)
         self.kind, self.template = self.settings.kind, template_for(tokenizer, self.settings, probe.model)
-        # A threshold and a calibration hold only for the reading that they were set on.
-        self.threshold = None if self.changes else probe.threshold
+        self.threshold = None if self.overridden else probe.threshold
 
     def reads(self, role: str) -> bool:
         """Whether any token of such a turn can be read."""
         choice = self.probe.token_choice
-        if role not in self.roles:
-            return False
-        if choice.why_not(live=True) or {"token", "token_index"} & set(choice.columns):
-            return True
-        return any(choice.keeps({"role": role, "reasoning": kind}) for kind in (False, role == "assistant"))
+        depends_on_token = choice.why_not(live=True) or {"token", "token_index"} & set(choice.columns)
+        parts = ({"role": role, "reasoning": reasoning} for reasoning in (False, role == "assistant"))
+        return role in self.roles and bool(depends_on_token or any(map(choice.keeps, parts)))
 
     @cached_property
-    def _reply_marker(self) -> str | None:
-        with suppress(Unreadable):
+    def reply_marker(self) -> str:
+        """What the chat template writes before a reply, if that can be told."""
+        try:
             return Separators(self.template, self.tokenizer).to_reply.strip()
-        return None
-
-    def is_rendered(self, text: str) -> bool:
-        """Whether a text has already been through the chat template."""
-        return bool(self._reply_marker and self._reply_marker in text)
+        except Unreadable:
+            return ""
 
     @cached_property
     def positions(self) -> Sequence[str]:
         """Those of a response that the probe's training slice names, or else all."""
         terms = (self.probe.training["query"]["train"] or "").split(",")
         named = {term.rpartition(":")[2].strip() for term in terms}
-        if self.changes:
+        if self.overridden:
             named.add("response_middle")
         return sorted(named) if named <= set(POSITIONS) else POSITIONS
 
     def around_text(self) -> tuple[str, str]:
-        """What the probe's template puts before and after a plain text."""
+        """What the probe's template puts before and after a plain text. One that needs a column is refused."""
         template = self.settings.template or "{text}"
         if fields := [name for name in templates.field_names(template) if name != "text"]:
             raise InputError(
@@ -130,25 +126,24 @@ class Reading:
         filled, at = templates.fill(template, "", None)
         return filled[:at], filled[at:]
 
-    def warnings(self, length: int = 0) -> list[str]:
-        """`length` is the most read points of any chain."""
+    def warnings(self, n_points: int = 0) -> list[str]:
+        """What limits the meaning of scores, where the longest chain has `n_points` read points."""
         probe = self.probe
         coded = zip(probe.warnings, probe.warning_codes, strict=False)
         notes = [message for message, code in coded if code == "not_above_chance"]
-        if self.changes:
+        if self.overridden:
             return [
                 *notes,
-                f"The probe was fitted with {' and '.join(self.changes)}, so these scores have no threshold, flags "
-                "or probabilities. For those, fit a probe on text that is read in this way.",
+                f"The probe was fitted with {' and '.join(self.overridden)}, so these scores have no threshold, "
+                "flags or probabilities. For those, fit a probe on text that is read in this way.",
             ]
-        notes += [caution.message for caution in probe.threshold_cautions()]
-        longest = max((part["longest"] for part in probe.by_length), default=length)
-        if probe.per == "chain" and length > longest:
+        longest = max((band["longest"] for band in probe.by_length), default=n_points)
+        if probe.per == "chain" and n_points > longest:
             notes.append(
                 f"The threshold was set on chains of at most {longest} read points, so its false-positive rate is "
                 "not known for the longer ones here."
             )
-        return notes
+        return [*(caution.message for caution in probe.threshold_cautions()), *notes]
 
 
 def _usual(roles: Sequence[str]) -> set[str]:

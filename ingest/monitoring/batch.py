@@ -1,0 +1,143 @@
+"""Scoring finished text. It takes the path that an ingest takes, so the scores are the same."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import compress
+
+import numpy as np
+
+from featurestore.errors import InputError
+from featurestore.probes.checks import unfamiliar_tokens
+from featurestore.storage import tables
+from ingest.forward.extractor import Extractor
+from ingest.layouts.chains import BadRow, Chain, Source
+from ingest.layouts.responses import Question
+from ingest.monitoring import drafts, inputs, records
+from ingest.monitoring.reader import STOPPED, ProbeReader
+from ingest.monitoring.results import Scored
+from ingest.prompts.plan import check_tokens, locate_chains, noting, portions, remarks_on
+from ingest.prompts.read_points import Located
+from ingest.prompts.rendering import render
+from ingest.prompts.responses import open_ended, settled
+from ingest.prompts.settings import Unreadable
+from ingest.prompts.token_chains import TokenChain
+
+_ROWS_AT_ONCE = 4096
+
+
+def score_source(
+    source: Source, reader: ProbeReader, extractor: Extractor, prompt_tokens: int | None
+) -> Scored:
+    probe, bad = reader.probe, source.bad
+    if prompt_tokens and not any(chain.input_ids for chain in source.chains):
+        raise InputError("--prompt-tokens is for token ids, and these are not. Leave it out.")
+    chains = _chosen(_located(source, reader, prompt_tokens), reader)
+    where = f"the tokens where {probe.token_where}" if probe.token_where else "other turns or positions"
+    bad += [
+        BadRow(c.chain.origin, f"the probe reads {where}, and it has none") for c in chains if not c.points
+    ]
+    if bad:
+        lines = [f"  {row.origin}: {row.reason}" for row in sorted(bad, key=BadRow.place)[:50]]
+        raise InputError("\n".join(["This cannot be scored:", *lines]))
+    batches = portions(chains, lambda chain: len(chain.points), _ROWS_AT_ONCE)
+    scored = [chain for batch in batches for chain in _scored(batch, reader, extractor)]
+    longest = max(len(chain.points) for chain in chains)
+    notes = [*dict.fromkeys(source.warnings), *remarks_on(chains), *reader.warnings(longest)]
+    if not (probe.scores_chains and probe.prompt["read"] == "every"):  # rare tokens are part of any text
+        notes += unfamiliar_tokens(probe, [read.token for chain in scored for read in chain.reads])
+    return Scored.of(reader, scored, notes)
+
+
+def _located(source: Source, reader: ProbeReader, prompt_tokens: int | None) -> list[Located]:
+    """What cannot be read is added to `source.bad`."""
+    settings, tokenizer, texts, located = reader.settings, reader.tokenizer, [], []
+    for chain in source.chains:
+        with noting(chain, source.bad):
+            if not chain.input_ids:
+                texts.append(_from_text(chain, source, reader))
+            elif chain.spans or settings.token_ids:
+                texts.append(chain)
+            else:
+                located.append(_from_ids(chain, source, reader, prompt_tokens))
+    for portion in locate_chains(texts, settings, tokenizer, reader.template, reader.shape, source.bad):
+        located += portion
+    order = {chain.id: at for at, chain in enumerate(source.chains)}
+    return sorted(located, key=lambda each: order[each.chain.id])
+
+
+def _from_text(chain: Chain, source: Source, reader: ProbeReader) -> Chain:
+    settings, tokenizer = reader.settings, reader.tokenizer
+    if settings.chat and not chain.messages and reader.reply_marker and reader.reply_marker in chain.text:
+        raise Unreadable(
+            "it is already in the chat template, which would be applied twice. Give the messages"
+        )
+    chain = inputs.as_trained(chain, source.kind, reader)
+    if isinstance(chain, Question) and chain.response:
+        response = settled(chain.response, settings.stop or (), sorted(reader.end_tokens), tokenizer)
+        if len(response.text) < len(chain.response.text.rstrip()):
+            source.warnings.append(STOPPED)
+        return replace(chain, response=response)
+    if settings.token_ids and not chain.spans:  # a token that the tokenizer adds is read too
+        (tokens,) = open_ended([render(chain, settings, reader.template)], tokenizer)
+        return replace(chain, input_ids=tokens.ids.tolist())
+    return chain
+
+
+def _from_ids(chain: Chain, source: Source, reader: ProbeReader, prompt_tokens: int | None) -> Located:
+    """As they are read while they are written. A row of a batch may have padding at both ends."""
+    ids, tokenizer = chain.input_ids or [], reader.tokenizer
+    if not 0 <= min(ids) <= max(ids) < reader.shape.vocabulary:
+        raise Unreadable(f"input_ids must be from 0 to {reader.shape.vocabulary - 1}, the model's vocabulary")
+    padding = {*reader.end_tokens, tokenizer.pad_token_id}
+    first = next((at for at, token in enumerate(ids) if token not in padding), len(ids))
+    if first and ids[first - 1 : first] == tokenizer("")["input_ids"][:1] == [tokenizer.bos_token_id]:
+        first -= 1
+    if not first < (prompt_tokens or len(ids)) <= len(ids):
+        raise Unreadable(
+            f"it has {len(ids)} token ids, of which {first} are padding. Check them and --prompt-tokens"
+        )
+    draft = drafts.from_ids(chain, ids[first:], prompt_tokens and prompt_tokens - first, reader)
+    draft.end()
+    while draft.can_accept:
+        draft.accept()
+    if draft.is_stopped:
+        source.warnings.append(STOPPED)
+    check_tokens(draft.tokens.ids, reader.shape)
+    return draft.located()
+
+
+def _chosen(chains: list[Located], reader: ProbeReader) -> list[Located]:
+    """With only the read points that the probe's choice of tokens keeps."""
+    if not reader.probe.token_where:
+        return chains
+    rows = [row for chain in chains for row in records.point_rows(chain, reader)]
+    names = ("chain_id", "token", "token_start", "token_index", "char_start", "char_end", "step", "position")
+    turns = ({at + name: row[name] for at in ("", "turn_") for name in ("role", "reasoning")} for row in rows)
+    columns = {name: [row[name] for row in rows] for name in names}
+    examples = tables.conform(
+        {**columns, "row": range(len(rows)), "extra": list(map(json.dumps, turns))},
+        tables.EXAMPLES,
+        len(rows),
+    )
+    kept = iter(reader.probe.token_choice.mask(examples))
+    return [chain._replace(points=list(compress(chain.points, kept))) for chain in chains]
+
+
+def _scored(
+    chains: list[Located], reader: ProbeReader, extractor: Extractor
+) -> Iterator[records.ScoredChain]:
+    edges = np.cumsum([0, *(len(chain.points) for chain in chains)])
+    items = [
+        TokenChain(
+            chain.tokens.ids,
+            np.array([point.token_start for point in chain.points]),
+            np.array([point.token_index for point in chain.points]),
+            first + np.arange(len(chain.points)),
+        )
+        for chain, first in zip(chains, edges, strict=False)
+    ]
+    states = np.empty((edges[-1], 1, reader.shape.width), dtype=np.float32)
+    extractor.run(items, states)
+    for chain, item in zip(chains, items, strict=True):
+        yield records.scored_chain(chain, states[item.rows, 0], reader)
