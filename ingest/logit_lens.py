@@ -1,9 +1,6 @@
 """`ingest lens`: what the model would say next if each layer were its last."""
 
-from __future__ import annotations
-
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -21,9 +18,6 @@ from featurestore.utils.progress import progress
 from featurestore.writing.maintenance import entry_damage
 from featurestore.writing.small_entries import write_derived
 from ingest.models import identity, matching
-
-if TYPE_CHECKING:
-    from featurestore.storage.states import Floats
 
 TOP = 50
 
@@ -55,94 +49,74 @@ def lens(
     """
     repository = open_local(store)
     snapshot = repository.snapshot()
-    given = None
+    given, candidates = None, snapshot.datasets
     if not (model is None or isinstance(model, str)):
-        known = [(item.states.weights_id, item.states.source) for item in snapshot.datasets]
-        given = matching.matched(identity.identify(model, tokenizer), known)
-    candidates = [d for d in snapshot.datasets if not given or d.states.weights_id == given.weights_id]
-    if given and not candidates:
-        raise InputError(
-            "No dataset of the store was made with this model's weights. Ingest one with it first."
-        )
-    named = model if isinstance(model, str) else None
-    datasets = [
-        slices.one_dataset(candidates, name.strip(), named) for name in comma_separated(dataset).split(",")
-    ]
+        known = [(item.states.weights_id, item.states.source) for item in candidates]
+        given, model = matching.matched(identity.identify(model, tokenizer), known), None
+        candidates = [item for item in candidates if item.states.weights_id == given.weights_id]
+        if not candidates:
+            raise InputError(
+                "No dataset of the store was made with this model's weights. Ingest one with it first."
+            )
+    names = comma_separated(dataset).split(",")
     statuses, loaded = {}, {}
-    for item in datasets:
+    for item in [slices.one_dataset(candidates, name.strip(), model) for name in names]:
         if item.states.site != "residual":
             raise InputError(
                 f"{item.title} holds {item.states.site} outputs, and the output head reads the residual "
                 "stream. Ingest it with --site residual."
             )
         held = snapshot.derived(LensRecord, item.states_id)
-        is_held = held and not any(entry_damage(snapshot.storage, snapshot.commit, entry) for entry in held)
-        statuses[item.name] = "unchanged" if is_held and not replace else "stored"
-        if statuses[item.name] == "unchanged":
+        if held and not (replace or any(entry_damage(snapshot.storage, snapshot.commit, e) for e in held)):
+            statuses[item.name] = "unchanged"
             continue
         ref = given or identity.recorded(item.model, item.states.source, item.states.weights_id)
         if ref.weights_id != item.states.weights_id:
             raise InputError(
                 f"The weights of {item.model} have changed since {item.name} was stored. Ingest it again."
             )
-        with needs_extra("ingest"):
+        with needs_extra("ingest"):  # torch is imported only if there is work
             from ingest.models import inference, loading
-
-            if (key := (ref.weights_id, item.states.dtype)) not in loaded:
-                loaded = {key: loading.load_model(ref, device, item.states.dtype)}
-            inference.require_head(loaded[key])
-            with inference.evaluating(loaded[key]):
-                _store(snapshot, item, loaded[key])
+        if (key := (ref.weights_id, item.states.dtype)) not in loaded:
+            loaded = {key: loading.load_model(ref, device, item.states.dtype)}
+        with inference.evaluating(loaded[key]):
+            _store(snapshot, item, loaded[key])
         repository.refresh()
+        statuses[item.name] = "stored"
     return statuses
 
 
-def _reader(model: Any) -> Callable[[Floats, bool], Any]:
-    """From states, and whether they have had the final norm, to logits."""
+def _store(snapshot: Snapshot, dataset: Dataset, model: Any) -> None:
     import torch
 
-    from ingest.models.anatomy import Anatomy
-    from ingest.models.devices import device_of
-    from ingest.models.head import output_head
+    from ingest.models import anatomy, devices, head
 
-    anatomy = Anatomy(model)
-    norm, head = anatomy.part(anatomy.decoder, "final norm"), output_head(anatomy)
-    device = device_of(model.get_output_embeddings())
-
-    def logits(states: Floats, is_normed: bool) -> Any:
-        hidden = torch.from_numpy(states).to(device, model.dtype)
-        return head(hidden if is_normed else norm(hidden[None])[0])
-
-    return logits
-
-
-def _store(snapshot: Snapshot, dataset: Dataset, model: Any) -> None:
-    array, read = snapshot.array(dataset), _reader(model)
-    files, vocabulary = {}, 0
+    array, parts, files = snapshot.array(dataset), anatomy.Anatomy(model), {}
+    to_logits, norm = head.output_head(parts), parts.part(parts.decoder, "final norm")
+    device = devices.device_of(model.get_output_embeddings())
     with progress(f"Lens of {dataset.name}", array.n_rows * len(array.layers), "states") as advance:
         for layer in array.layers:
-            ids, probabilities = [], []
-            for block in range(array.n_blocks):
-                states = np.empty((len(array.rows_of(block)), array.width), dtype=np.float32)
-                array.read(np.array(array.rows_of(block)), layer, states)
+            blocks = []
+            for rows in map(array.rows_of, range(array.n_blocks)):
+                states = np.empty((len(rows), array.width), dtype=np.float32)
+                array.read(np.array(rows), layer, states)
                 # Equal states, as at layer 0, are computed once, and so get exactly equal probabilities.
                 _, first, inverse = np.unique(states.view(f"V{4 * array.width}")[:, 0], True, True)
-                logits = read(states[first], layer == dataset.states.last_layer).float()
-                vocabulary = logits.shape[1]
-                top = logits.softmax(-1).topk(min(TOP, vocabulary))
-                if not top.values.isfinite().all():
+                hidden = torch.from_numpy(states[first]).to(device, model.dtype)
+                logits = to_logits(hidden if layer == dataset.states.last_layer else norm(hidden[None])[0])
+                probabilities, ids = logits.float().softmax(-1).topk(min(TOP, logits.shape[1]))
+                if not probabilities.isfinite().all():
                     raise NotFiniteError(
                         f"The lens of layer {layer} is not finite. Ingest in bfloat16 or float32."
                     )
-                ids.append(top.indices.cpu().numpy().astype(np.int32)[inverse])
-                probabilities.append(top.values.cpu().numpy()[inverse])
-                advance(len(states))
-            columns = {
-                name: pa.FixedSizeListArray.from_arrays(np.concatenate(parts).ravel(), parts[0].shape[1])
-                for name, parts in (("ids", ids), ("probabilities", probabilities))
-            }
-            files[f"layer-{layer}.parquet"] = to_parquet(pa.table(columns))
+                columns = [
+                    pa.FixedSizeListArray.from_arrays(top.cpu().numpy()[inverse].ravel(), top.shape[1])
+                    for top in (ids.int(), probabilities)
+                ]
+                blocks.append(pa.table(columns, ["ids", "probabilities"]))
+                advance(len(rows))
+            files[f"layer-{layer}.parquet"] = to_parquet(pa.concat_tables(blocks))
     record = LensRecord(
-        kind="lens", of=dataset.states_id, created=now(), top=min(TOP, vocabulary), vocabulary=vocabulary
+        kind="lens", of=dataset.states_id, created=now(), top=ids.shape[1], vocabulary=logits.shape[1]
     )
     write_derived(snapshot.storage, f"the logit lens of {dataset.name!r}", record, files)

@@ -1,12 +1,12 @@
 """`ingest steer`: push the states along a probe's direction, and ask the model whether the step is right."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
-from typing import Any
+from concurrent.futures import Future
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import torch
 
 from featurestore.catalog.snapshot import Snapshot
 from featurestore.errors import ConflictError, InputError, NotFiniteError
@@ -19,15 +19,25 @@ from featurestore.selection import LocalSelection, select
 from featurestore.storage.commits import now
 from featurestore.storage.entries import to_parquet
 from featurestore.storage.records import SteeringRecord
-from featurestore.utils.progress import progress
+from featurestore.utils.progress import progress, say
 from featurestore.writing.small_entries import write_derived
-from ingest.forward.steered import Push, Steerer
-from ingest.models import inference, probed_model
+from ingest.forward.decoding import Decoder, Hook, Rewind, Writer
+from ingest.models import probed_model
+from ingest.models.anatomy import Anatomy
 from ingest.models.shapes import shape_of
 from ingest.options import SteerOptions
+from ingest.prompts.plan import portions
 from ingest.prompts.settings import Prompt
 from ingest.prompts.stored_responses import stored_ids
 from ingest.prompts.tokens import tokenise, tokens_hash
+
+_TOKENS_AT_ONCE = 2048
+
+
+class _Push(NamedTuple):
+    direction: str  # untouched, probe, or random and a number
+    strength: float | None  # None projects the direction out
+    unit: Any  # of shape (width,), or None for untouched
 
 
 @takes(SteerOptions)
@@ -57,26 +67,32 @@ def steer(*, store: StoreLike = None, model: Any = None, tokenizer: Any = None, 
             f"Probe {probe.name!r} has a steering measurement with other options, and a probe keeps one. "
             "Pass --replace, or save the probe under a second name."
         )
-    selection = _rows(snapshot, probe, asked)
-    pushes = _pushes(probe, asked)
+    selection, pushes = _rows(snapshot, probe, asked), _pushes(probe, asked)
     weights, tokenizer = probed_model.load(probe, model, tokenizer, asked.device)
-    inference.require_head(weights)
-    steerer = Steerer(weights, tokenizer, probe)
+    anatomy, answers = Anatomy(weights), _answer_tokens(tokenizer)
+    if (anatomy.depth(probe.layer) if probe.site == "residual" else probe.layer) == anatomy.last_layer:
+        raise InputError(
+            f"Layer {probe.layer} is an output of the model's last decoder layer, so no later token can see "
+            "a change there. Fit the probe at a lower layer."
+        )
     question = tokenizer(f"\nQuestion: {asked.question}\nAnswer:", add_special_tokens=False)["input_ids"]
     places = np.sort(np.random.default_rng([asked.seed, 0]).permutation(len(selection))[: asked.n])
     examples = selection.meta.take(places).to_pylist()
     inputs = [[*ids, *question] for ids in _prefixes(snapshot, selection, examples, tokenizer)]
-    if (context := shape_of(weights.config).context) and max(map(len, inputs)) > context:
+    longest, context = max(map(len, inputs)), shape_of(weights.config).context
+    if context and longest > context:
         raise InputError(
             f"With the question, a chain is past the model's context of {context} tokens. Use --test-where."
         )
-    measured = []
-    with inference.evaluating(weights), progress("Steering", len(examples), "rows") as advance:
-        for example, ids in zip(examples, inputs, strict=True):
-            about = {key: example[key] for key in ("dataset", "row", "group_id", "label")}
-            tokens = slice(example["token_start"], example["token_index"] + 1)
-            measured += [{**about, **answer} for answer in steerer.measure(ids, tokens, pushes)]
-            advance(1)
+    # A batch's prompts fit one pass, so all its later passes have one shape, and differ only by their pushes.
+    decoder, measured = Decoder(weights, _TOKENS_AT_ONCE + longest, say), []
+    with progress("Steering", len(examples), "rows") as advance:
+        for batch in portions(zip(examples, inputs, strict=True), lambda row: len(row[1]), _TOKENS_AT_ONCE):
+            futures = [_add_row(decoder, probe, example, ids, pushes, answers) for example, ids in batch]
+            while decoder.n_rows:
+                decoder.step()
+            measured += [row for future in futures for row in future.result()]
+            advance(len(batch))
     table = pa.Table.from_pylist(measured)
     if not np.isfinite(table["log_odds"].to_numpy()).all():
         raise NotFiniteError("The steered model's answers are NaN or infinite. Choose smaller --strengths.")
@@ -92,6 +108,59 @@ def steer(*, store: StoreLike = None, model: Any = None, tokenizer: Any = None, 
     write_derived(snapshot.storage, f"the steering of probe {probe.name!r}", record, files)
     repository.refresh()
     return table
+
+
+def _add_row(
+    decoder: Decoder,
+    probe: SavedProbe,
+    example: dict[str, Any],
+    ids: list[int],
+    pushes: list[_Push],
+    answers: list[list[int]],
+) -> Future[list[dict[str, Any]]]:
+    """Queue one example. For each push, its tokens from the read point on are computed again."""
+    start, stop, push = example["token_start"], example["token_index"] + 1, pushes[0]
+
+    def change(position: int, states: Any) -> Any:
+        if push.unit is not None:
+            read = states[max(0, start - position) : max(0, stop - position)]
+            unit = torch.tensor(push.unit, dtype=torch.float32, device=states.device)
+            amount = (
+                -(read.float() @ unit)[:, None] if push.strength is None else push.strength * probe.spread
+            )
+            read.copy_(read.float() + amount * unit)
+        return states
+
+    def writer() -> Writer[list[dict[str, Any]]]:
+        nonlocal push
+        about, rows = {key: example[key] for key in ("dataset", "row", "group_id", "label")}, []
+        yield ids
+        for push in pushes:
+            logits = yield Rewind(start, ids[start:])
+            logprobs = logits.cpu().double().log_softmax(-1)
+            yes, no = (logprobs[tokens].logsumexp(0) for tokens in answers)
+            answer = {"log_odds": float(no - yes), "answer_share": float(yes.exp() + no.exp())}
+            rows.append({**about, "direction": push.direction, "strength": push.strength, **answer})
+        return rows
+
+    return decoder.add(writer(), [Hook(probe.layer, probe.site, change)])
+
+
+def _answer_tokens(tokenizer: Any) -> list[list[int]]:
+    """The tokens with which the usual spellings of yes begin, and those of no."""
+    yes, no = _first_tokens(tokenizer, "yes"), _first_tokens(tokenizer, "no")
+    if yes <= no or no <= yes:
+        raise InputError(
+            "This tokenizer begins yes and no with the same tokens, so the answer cannot be read."
+        )
+    return [sorted(yes - no), sorted(no - yes)]
+
+
+def _first_tokens(tokenizer: Any, word: str) -> set[int]:
+    spellings = [space + form for space in ("", " ") for form in (word, word.title(), word.upper())]
+    firsts = {tokenizer(text, add_special_tokens=False)["input_ids"][0] for text in spellings}
+    whole = {token for token in firsts if tokenizer.decode([token]).strip().lower() == word}
+    return whole or {token for token in firsts if tokenizer.decode([token]).strip()}
 
 
 def _rows(snapshot: Snapshot, probe: SavedProbe, asked: SteerOptions) -> LocalSelection:
@@ -119,7 +188,7 @@ def _rows(snapshot: Snapshot, probe: SavedProbe, asked: SteerOptions) -> LocalSe
     return selection
 
 
-def _pushes(probe: SavedProbe, asked: SteerOptions) -> list[Push]:
+def _pushes(probe: SavedProbe, asked: SteerOptions) -> list[_Push]:
     probe.threshold_for(repeated=False)  # the question that is put to the model has two answers
     if probe.scores_chains:
         raise InputError(
@@ -135,8 +204,8 @@ def _pushes(probe: SavedProbe, asked: SteerOptions) -> list[Push]:
         **{f"random {i}": vector for i, vector in enumerate(drawn, start=1)},
     }
     strengths = [*sorted({0.0, *asked.strengths}), None]
-    return [
-        Push(name, vector / np.linalg.norm(vector), strength)
+    return [_Push("untouched", 0.0, None)] + [
+        _Push(name, strength, vector / np.linalg.norm(vector))
         for name, vector in directions.items()
         for strength in strengths
         if strength != 0 or name == "probe"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from collections import deque
 from typing import Annotated, Any
 
 import typer
@@ -76,16 +77,55 @@ def score(
         raise InputError(f"{others[0]} {remedy}.")
     kind.of(options)
     color = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+    given: dict[str, Any] = {"probe": probe, "store": store, "model": model, "device": device}
     with needs_extra("ingest"):
         if generate:
-            from ingest.cli.live import show
-
-            monitor = ingest.Monitor(probe, store=store, model=model, device=device)
-            return show(monitor.generate(data, **options), json, color, tokens)
-        result = ingest.score(data, probe=probe, store=store, model=model, device=device, **options)
+            return _show_live(ingest.Monitor(**given).generate(data, **options), json, color, tokens)
+        result = ingest.score(data, **given, **options)
     if json:
         return print_json(result.to_dict())
     print(result.text(color, tokens))
+
+
+def _show_live(response: ingest.Generation, json: bool, color: bool, tokens: bool) -> None:
+    """The response and its score, as they are written."""
+    from ingest.monitoring.results import passage_lines, token_table
+
+    if json:
+        deque(response, maxlen=0)
+        return print_json(response.to_dict())
+    if color and response.threshold is not None:
+        _redraw(response, response.threshold)
+    else:
+        print(f"{'score':>8}  flag  token")
+        for event in response:
+            print(f"{_score(event):>8}  {'FLAG' if event.flagged else '':4}  {event.token!r}", flush=True)
+    scored = response.scored
+    print(*passage_lines(scored.chains[0], scored.threshold if color else None), sep="\n")
+    if tokens:
+        print(token_table(scored.chains[0].reads))
+    print(response.verdict())
+
+
+def _score(event: ingest.Event) -> str:
+    return "" if event.score is None else f"{event.score:.3f}"
+
+
+def _redraw(response: ingest.Generation, threshold: float) -> None:
+    """The last 200 tokens, each coloured by the chain's score at it, and below them the latest score."""
+    from rich.live import Live
+    from rich.text import Text
+
+    from ingest.monitoring.results import painted
+
+    shown, reach = deque[Text](maxlen=200), 0.0
+    with Live(transient=True, refresh_per_second=8) as screen:
+        for event in response:
+            distance = 0 if event.score is None else event.score - threshold
+            reach = max(reach, abs(distance))
+            shown.append(Text.from_ansi(painted(event.token, distance / (reach or 1))))
+            status = f"\nscore {_score(event) or 'none yet'}, live threshold {threshold:.3f}"
+            screen.update(Text.assemble(*shown, status, ("  FLAG" if event.flagged else "", "bold red")))
 
 
 def _standard_input(encoding: str | None) -> str:

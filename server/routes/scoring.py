@@ -11,7 +11,7 @@ from typing import Any, Self
 from fastapi import APIRouter, Request
 from pydantic import ConfigDict, Field, model_validator
 
-from featurestore.errors import InputError, needs_extra
+from featurestore.errors import needs_extra
 from featurestore.options import Options
 from featurestore.probes.collection import probe_entry, read_probe
 from featurestore.query import Name, Names
@@ -42,6 +42,8 @@ class ScoreRequest(Options):
     def _has_one_input(self) -> Self:
         if (self.text is None) == (self.messages is None):
             raise ValueError("give either text or messages")
+        if self.read and self.read.startswith("regex:"):  # one that backtracks would hold the GIL for good
+            raise ValueError("a server runs no caller's regex. Use `featurestore score` for that")
         if not all("role" in m and {"content", "tool_calls"} & set(m) for m in self.messages or ()):
             raise ValueError("each of the messages needs a role and content")
         if len(json.dumps(self.messages, ensure_ascii=False)) > _MOST_TEXT:
@@ -66,18 +68,16 @@ def _until_abandoned() -> Iterator[None]:
 
 def router(service: Service) -> APIRouter:
     with needs_extra("ingest"):
-        import torch  # noqa: F401  (a missing extra is told at the start, not at the first request)
+        from ingest import Monitor, Scored  # a missing extra is told at the start, not at the first request
 
-        from ingest import Monitor, Scored
-
-    routes, store = APIRouter(tags=["monitor"]), service.store
+    routes = APIRouter(tags=["monitor"])
     monitors: dict[str, Any] = {}  # by entry, so that a replaced probe gets a new one
 
     def run(body: ScoreRequest) -> Any:
         snapshot = service.store.snapshot()
         entry = probe_entry(snapshot, body.probe)
         if entry not in monitors:
-            monitors[entry] = Monitor(read_probe(snapshot, body.probe), store=store)
+            monitors[entry] = Monitor(read_probe(snapshot, body.probe))
             if len(monitors) > _MONITORS:
                 del monitors[next(iter(monitors))]
         with _until_abandoned():
@@ -88,10 +88,6 @@ def router(service: Service) -> APIRouter:
     @route(routes, "/score", method="POST", response_model=Scored)
     async def score(body: ScoreRequest, request: Request) -> Any:
         """Run a text or a conversation through a saved probe's model. The first call loads the model."""
-        if body.read and body.read.startswith(
-            "regex:"
-        ):  # a pattern that backtracks would hold the GIL for good
-            raise InputError("read: a server runs no caller's regex. Use `featurestore score` for that.")
         return await service.model.run(lambda: run(body), request)
 
     return routes

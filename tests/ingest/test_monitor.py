@@ -121,7 +121,7 @@ def test_steering_against_a_plain_hook(live):
     question = tokenizer(
         "\nQuestion: Is this step right? Answer yes or no.\nAnswer:", add_special_tokens=False
     )
-    from ingest.forward.steered import _first_tokens
+    from ingest.steering import _first_tokens
 
     yes, no = (sorted(_first_tokens(tokenizer, word)) for word in ("yes", "no"))
     places = {row["row"]: row for row in store.sql("FROM examples JOIN chains USING (chain_id)").to_pylist()}
@@ -156,3 +156,21 @@ def test_steering_against_a_plain_hook(live):
     analyses.fit_probe(store, "top", train="final", layer=3, bootstrap=0)
     with pytest.raises(InputError, match="model's last"):
         ingest.steer(store=store, probe="top")
+
+
+def test_the_last_layers_sublayers_cannot_be_steered_either(live, tmp_path):
+    ingest.run("capitals", store=tmp_path, model=live[1], n=40, site="mlp")
+    analyses.fit_probe(tmp_path, "p", train="capitals", layer=3, fpr=0.3, bootstrap=0)
+    with pytest.raises(InputError, match="no later token"):
+        ingest.steer(store=tmp_path, probe="p")
+
+
+@pytest.mark.parametrize("architecture", ["llama", pytest.param("bloom", marks=pytest.mark.slow)])
+def test_strength_zero_changes_no_bit_in_a_batch_of_unlike_rows(tmp_path, architecture):
+    model = save_model(tmp_path / "model", architecture)
+    ingest.run("cot_chains", store=tmp_path / "s", model=model, n=30, read="mean", dtype="bfloat16")
+    analyses.fit_probe(tmp_path / "s", "p", train="cot_chains", layer=1, fpr=0.3, bootstrap=0)
+    frame = ingest.steer(store=tmp_path / "s", probe="p", n=40, strengths=[-4], directions=0).to_pandas()
+    untouched = frame.query("direction == 'untouched'").log_odds.tolist()
+    assert frame.query("direction == 'probe' and strength == 0").log_odds.tolist() == untouched
+    assert frame.query("strength == -4").log_odds.tolist() != untouched
