@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import asdict
+from itertools import islice, starmap
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -15,12 +16,14 @@ from featurestore.utils.display import human_bytes, text_table, visible
 from featurestore.utils.layer_lists import format_layers
 from ingest.cli.machine_check import check
 from ingest.cli.monitors import lens, steer
+from ingest.grading.labels import reference_line
 from ingest.options import GenerateOptions, RunOptions
 
 if TYPE_CHECKING:
     from ingest.pipeline import IngestResult
 
 _SHOWN_TOKENS = 40
+_SHOWN_REFERENCES = 8
 
 ModelOption = Annotated[str | None, typer.Option(help="A hub id or a folder. Default: the store's model.")]
 
@@ -56,6 +59,10 @@ def generate(
     """Let the model answer questions, grade its responses, and store their states and its confidence."""
     with needs_extra("ingest"):
         result = ingest.generate(dataset, store=store, model=model, **options)
+    if result.references and not json:
+        shown = islice(result.references.items(), _SHOWN_REFERENCES)
+        print(f"Grader: {result.grader}", "References, as they were read:", sep="\n")
+        print(*starmap(reference_line, shown), "", sep="\n")
     _print(result, json)
 
 

@@ -70,7 +70,7 @@ def _named(text: str, choices: Sequence[str], whole: bool = False) -> set[str]:
         return {bare}
     if is_text:
         return is_text
-    listed = re.findall(rf"(?m)(?:^|\b(?:or|and) )[^\w\n]{0, 4}([{letters}])(?:[.):]|$)", text)
+    listed = re.findall(rf"(?m)(?:^|\b(?:or|and) )[^\w\n]{{0,4}}([{letters}])(?:[.):]|$)", text)
     if len(set(listed)) == 1 and (
         opening := re.match(rf"\W*([{letters}])(?:[.):\]]|$)(.*)", text, re.MULTILINE)
     ):

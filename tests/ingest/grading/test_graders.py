@@ -192,6 +192,7 @@ def test_the_questions_own_words_do_not_count():
         ("A. Paris", "A", True),
         ("B. Lima\n\nParis is in France, and Delhi in India.", "B", True),
         ("B. Paris", "B", None),
+        ("B. It lies further south than D.", "B", True),
         ("A good guess is B", "B", True),
         ("A city in Peru is Lima, so B.", "A", False),
         ("Not A. The answer is **D**", "D", True),
