@@ -1,7 +1,6 @@
 """A saved probe on stored rows."""
 
-from __future__ import annotations
-
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -9,8 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from analyses.data import differences
-from analyses.data.columns import untrained
+from analyses.data.cautions import probe_cautions, untrained_classes
 from analyses.data.examples import Examples
 from analyses.data.splits import HELD_OUT
 from analyses.data.targets import Classes, Number, Target
@@ -48,103 +46,119 @@ def apply_probe(store: StoreLike, probe: str | SavedProbe, **options: Any) -> Ap
     Raises:
         InputError: If the rows are of another model, lack a column that the probe needs, or have opposite labels.
     """
-    asked, snapshot = ApplyQuery.of(options), open_local(store).snapshot()
+    query, snapshot = ApplyQuery.of(options), open_local(store).snapshot()
     saved = probe if isinstance(probe, SavedProbe) else read_probe(snapshot, probe)
     with Execution() as execution:
-        examples, cautions = _examples(snapshot, saved, asked, execution)
+        examples = _examples(snapshot, saved, query, execution)
         (part,) = examples.slices.values()
-        rows = np.union1d(part.rows, part.unlabelled)
         for dataset in examples.datasets:
             check_space(saved, dataset.model, dataset.space)
-            cautions += differences.from_probe(examples, dataset, saved)
+        rows = np.union1d(part.rows, part.unlabelled)
         scored = Scored.of(examples, rows, saved.scorer, saved.layer, execution)
-    tokens = examples.stored.meta["token"].take(examples.stored_rows(rows)).drop_null().to_pylist()
-    cautions += [Caution(WarningCode.TOKEN_KIND_DIFFERS, text) for text in unfamiliar_tokens(saved, tokens)]
-    seen, unit = examples.seen_by(saved, rows), "chain" if saved.scores_chains else "row"
-    if seen.any():
-        message = (
-            f"{seen.sum()} of the {len(rows)} {unit}s share a group, text, states or question with the probe's "
-            "training rows, and are left out of the metrics. `featurestore auc` cross-fits such rows."
-        )
-        cautions.append(Caution(WarningCode.TRAINED_ROWS_LEFT_OUT, message))
+    is_seen = examples.seen_by(saved, rows)
+    cautions = list(_cautions(saved, examples, rows, scored, is_seen))
     target, scores = _in_probe_terms(saved, examples.target.take(rows), scored.scores)
     table = score_table(examples, rows, target, scores, np.full(len(rows), HELD_OUT)).drop_columns("fold")
     fields: dict[str, Any] = {"metrics": {}, "n_flagged": 0, "names": list(target.names)}
-    fair, units = target.known & ~seen, scored.groups if asked.resample == "groups" else rows
-    if fair.any():
-        cautions += small_sample(asked.test, target.take(fair), units[fair], asked.bootstrap > 0)
     if saved.task == "binary":
+        is_flagged = saved.prediction_of(scores)
         table = table.append_column("probability", pa.array(saved.probability(scores)))
-        table = table.append_column("flagged", pa.array(is_flagged := saved.prediction_of(scores)))
+        table = table.append_column("flagged", pa.array(is_flagged))
         fields["n_flagged"] = int(is_flagged.sum())
-        fields |= _flag_fields(saved, asked, scored.only(~seen), cautions) if fair.any() else {}
-        cautions += saved.threshold_cautions() + _unfamiliar_lengths(saved, scored.by_chain().lengths)
-    elif fair.any():
-        cautions += untrained(target.take(fair), target.strata[fair] >= len(saved.names), asked.test)
-        sample = Sample(scores[fair], target.values[fair], units[fair])
-        fields |= all_metrics(target.take(fair), [sample], asked.bootstrap, asked.seed)
+    if (is_counted := target.known & ~is_seen).any():
+        counted, units = (
+            target.take(is_counted),
+            (scored.groups if query.resample == "groups" else rows)[is_counted],
+        )
+        cautions += small_sample(query.test, counted, units, query.bootstrap > 0)
+        if saved.task == "binary":
+            fields |= _flag_fields(saved, query, scored.only(~is_seen), cautions)
+        else:
+            cautions += untrained_classes(counted, counted.strata >= len(saved.names), query.test)
+            sample = Sample(scores[is_counted], counted.values, units)
+            fields |= all_metrics(counted, [sample], query.bootstrap, query.seed)
     result = ApplyResult(
-        query=described(asked),
+        query=described(query),
         datasets=examples.provenance(),
-        **warning_fields(cautions + examples.cautions),
+        **warning_fields(cautions),
         probe=saved.name,
-        test=asked.test,
+        test=query.test,
         n_scored=len(rows),
-        n_seen=int(seen.sum()),
-        scored=unit,
+        n_seen=int(is_seen.sum()),
+        scored="chain" if saved.scores_chains else "row",
         level="chain" if saved.per == "chain" else "row",
-        scores=table.append_column("seen", pa.array(seen)),
+        scores=table.append_column("seen", pa.array(is_seen)),
         **fields,
     )
     emit(result.warnings)
     return answered("apply", ApplyQuery, snapshot, result, probe_read(snapshot, probe, saved))
 
 
-def _examples(
-    snapshot: Snapshot, probe: SavedProbe, asked: ApplyQuery, execution: Execution
-) -> tuple[Examples, list[Caution]]:
+def _examples(snapshot: Snapshot, probe: SavedProbe, query: ApplyQuery, execution: Execution) -> Examples:
     """With the probe's own tokens, target and groups. Rows without its target are scored, and get no metrics."""
-    conditions = [f"(\n{condition}\n)" for condition in (asked.test_where, probe.token_where) if condition]
+    where = " AND ".join(
+        f"(\n{condition}\n)" for condition in (query.test_where, probe.token_where) if condition
+    )
     target, group_by = (
         probe.training["query"]["target"],
-        asked.group_by or probe.training["query"]["group_by"],
+        query.group_by or probe.training["query"]["group_by"],
     )
     build = partial(
         Examples,
         snapshot,
-        [(asked.test, " AND ".join(conditions) if probe.token_where else asked.test_where)],
+        [(query.test, where if probe.token_where else query.test_where)],
         execution,
-        model=asked.model or model_in(probe, snapshot.datasets),
-        dataset=asked.dataset,
-        flip=asked.flip,
+        model=query.model or model_in(probe, snapshot.datasets),
+        dataset=query.dataset,
+        flip=query.flip,
     )
     try:
-        examples, cautions = build(target="NULL", group_by=None), []
+        examples = build(target="NULL", group_by=None)
     except InputError as error:
         if probe.token_where is None:
             raise
         raise InputError(
             f"Probe {probe.name!r} reads only the tokens where {probe.token_where}. {error}"
         ) from None
-    try:
-        if target != "label":
-            for expression in examples.expressions(target):
-                examples.values(expression)
-    except InputError:
+    if target != "label" and not all(map(examples.can_evaluate, examples.expressions(target))):
         message = (
             f"The probe's target, {target}, has no value for these rows, so there are scores but no metrics."
         )
-        cautions.append(Caution(WarningCode.PROBE_COLUMN_MISSING, message))
+        examples.cautions.append(Caution(WarningCode.PROBE_COLUMN_MISSING, message))
+    elif group_by and not query.group_by and not examples.can_evaluate(group_by):
+        raise InputError(
+            f"These rows lack the groups of probe {probe.name!r}, {group_by}, so it is not known which of them it has "
+            "seen. If they are unrelated to its training rows, pass --group-by group_id."
+        )
     else:
-        try:
-            examples.values(group_by) if group_by else None
-        except InputError as error:
-            raise InputError(
-                f"Without their groups, {group_by}, it is not known which rows probe {probe.name!r} has seen. "
-                f"If they are unrelated to its training rows, pass --group-by group_id. {error}"
-            ) from None
         examples = build(target=target, task=probe.task, group_by=group_by, probe_means=probe.label_means)
-    return examples.by_chain() if probe.scores_chains else examples, cautions
+    return examples.by_chain() if probe.scores_chains else examples
+
+
+def _cautions(
+    probe: SavedProbe, examples: Examples, rows: Array, scored: Scored, is_seen: Array
+) -> Iterator[Caution]:
+    """How these rows differ from the probe's training rows, or repeat them."""
+    yield from [*probe_cautions(examples, probe), *examples.cautions, *probe.threshold_cautions()]
+    tokens = examples.stored.meta["token"].take(examples.stored_rows(rows)).drop_null().to_pylist()
+    yield from (Caution(WarningCode.TOKEN_KIND_DIFFERS, text) for text in unfamiliar_tokens(probe, tokens))
+    if is_seen.any():
+        yield Caution(
+            WarningCode.TRAINED_ROWS_LEFT_OUT,
+            f"{is_seen.sum()} of the {len(rows)} {'chains' if probe.scores_chains else 'rows'} share a group, text, "
+            "states or question with the probe's training rows, and are left out of the metrics. "
+            "`featurestore auc` cross-fits such rows.",
+        )
+    if probe.by_length:
+        shortest, longest = probe.by_length[0]["shortest"], probe.by_length[-1]["longest"]
+        lengths = scored.by_chain().lengths
+        if (is_outside := (lengths < shortest) | (lengths > longest)).mean() > (probe.fpr_bound or 0):
+            yield Caution(
+                WarningCode.FPR_VARIES_WITH_LENGTH,
+                f"The threshold was set on chains of {shortest} to {longest} rows, and {is_outside.sum()} of these "
+                f"{len(lengths)} are shorter or longer, so its false-positive rate may not hold. Fit the probe on "
+                "chains of their length.",
+            )
 
 
 def _in_probe_terms(probe: SavedProbe, target: Target, scores: Array) -> tuple[Target, Array]:
@@ -160,10 +174,10 @@ def _in_probe_terms(probe: SavedProbe, target: Target, scores: Array) -> tuple[T
 
 
 def _flag_fields(
-    probe: SavedProbe, asked: ApplyQuery, unseen: Scored, cautions: list[Caution]
+    probe: SavedProbe, query: ApplyQuery, unseen: Scored, cautions: list[Caution]
 ) -> dict[str, Any]:
     """The metrics of a binary probe. Its AUC and rates are of what its threshold was set on: rows, or chains."""
-    (threshold, fpr, calibration), resampling = flagging(probe), (asked.bootstrap, asked.seed, asked.resample)
+    (threshold, fpr, calibration), resampling = flagging(probe), (query.bootstrap, query.seed, query.resample)
     rows, chains = (part.only(part.labels >= 0) for part in (unseen, unseen.by_chain()))
     flagged = chains if probe.per == "chain" else rows
     metrics = flagged.estimates([AUC], *resampling)
@@ -177,18 +191,3 @@ def _flag_fields(
         return {"metrics": metrics}
     cautions += chains.length_cautions(threshold)
     return {"metrics": metrics, "by_length": chains.by_length(threshold, probe.live_threshold)}
-
-
-def _unfamiliar_lengths(probe: SavedProbe, lengths: Array) -> list[Caution]:
-    if not probe.by_length:
-        return []
-    shortest, longest = probe.by_length[0]["shortest"], probe.by_length[-1]["longest"]
-    is_outside = (lengths < shortest) | (lengths > longest)
-    if is_outside.mean() <= (probe.fpr_bound or 0):
-        return []
-    message = (
-        f"The threshold was set on chains of {shortest} to {longest} rows, and {is_outside.sum()} of these "
-        f"{len(lengths)} are shorter or longer, so its false-positive rate may not hold. Fit the probe on chains "
-        "of their length."
-    )
-    return [Caution(WarningCode.FPR_VARIES_WITH_LENGTH, message)]

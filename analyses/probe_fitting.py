@@ -1,7 +1,5 @@
 """Fitting a probe to keep."""
 
-from __future__ import annotations
-
 import dataclasses
 from typing import Any, cast
 
@@ -53,29 +51,31 @@ def fit_probe(store: StoreLike, name: str, *, replace: bool = False, **options: 
         InputError: If the slice has too few groups or negatives, or the probe is of a kind that cannot be saved.
         ConflictError: If the name is taken.
     """
-    asked, opened = FitQuery.of(options), open_local(store)
-    if not isinstance(asked.probe, str):
+    query, opened = FitQuery.of(options), open_local(store)
+    if not isinstance(query.probe, str):
         raise InputError(f"A scikit-learn classifier cannot be saved. Choose one of {listing(PROBES)}.")
     free_probe_name(latest(opened.storage), name, replace)  # refuse before the work is done
-    query = asked.model_dump(exclude={"fpr", "per"}, exclude_unset=True) | {"test_where": asked.train_where}
-    if asked.per == "chain" and not asked.scores_chains:
-        query["aggregate"] = "max"
+    cross_fit = query.model_dump(exclude={"fpr", "per"}, exclude_unset=True) | {
+        "test_where": query.train_where
+    }
+    if query.per == "chain" and not query.scores_chains:
+        cross_fit["aggregate"] = "max"
     with Execution() as execution:
-        experiment = Experiment(opened.snapshot(), EvaluateQuery.of(query), execution)
+        experiment = Experiment(opened.snapshot(), EvaluateQuery.of(cross_fit), execution)
         examples, engine, train = experiment.examples, experiment.engine, experiment.pair.train
-        asked = asked.settled(examples.target.kind)
-        token_where, is_live, cautions = token_filter(examples, train, asked)
-        is_held = held_out(experiment, asked)
+        query = query.settled(examples.target.kind)
+        token_where, is_live, cautions = token_filter(examples, train, query)
+        is_held = held_out(experiment, query)
         final = experiment.splitter.fit(train, subset=Subset(~is_held))
         pairs = [dataclasses.replace(experiment.pair, fits={HELD_OUT: final}), *experiment.evaluator.pairs]
-        features = engine.features(examples.layers([asked.layer]), pairs)
+        features = engine.features(examples.layers([query.layer]), pairs)
         probes = engine.fit(features, pairs)
         scorer = cast(Scorer, probes[final].scorer)
-        aggregate = scorer.aggregate if asked.aggregate == "none" else asked.aggregate
-        scorer = dataclasses.replace(scorer, pool=asked.pool, aggregate=aggregate)
-        fields = _cross_fitted(experiment, asked, features, probes, cautions)
-        if asked.task == "binary":
-            flagging = _flagging(experiment, asked, scorer, is_held, is_live, cautions)
+        aggregate = scorer.aggregate if query.aggregate == "none" else query.aggregate
+        scorer = dataclasses.replace(scorer, pool=query.pool, aggregate=aggregate)
+        fields = _cross_fitted(experiment, query, features, probes, cautions)
+        if query.task == "binary":
+            flagging = _flagging(experiment, query, scorer, is_held, is_live, cautions)
             fields |= flagging | {"metrics": fields["metrics"] | flagging["metrics"]}
         spread = _spread(experiment, features, final, scorer)
     texts = (
@@ -86,12 +86,12 @@ def fit_probe(store: StoreLike, name: str, *, replace: bool = False, **options: 
         name=name,
         **weight_fields(scorer),
         token_where=token_where,
-        layer=asked.layer,
+        layer=query.layer,
         model=examples.model,
         **examples.datasets[0].states.model_dump(include={"weights_id", "site", "dtype", "source", "prompt"}),
         label_means=examples.meaning(examples.datasets[0]),
         training={
-            "query": described(asked) | {"target": examples.target_name},
+            "query": described(query) | {"target": examples.target_name},
             "C": probes[final].C,
             **({"concept_correlation": concept.correlation} if concept else {}),
             "n_train": len(final.rows),
@@ -104,7 +104,7 @@ def fit_probe(store: StoreLike, name: str, *, replace: bool = False, **options: 
         **fields,
         spread=spread,
         seen=np.unique(
-            examples.hashes(np.union1d(train.rows, experiment.splitter.eraser_rows(final)), asked.layer)
+            examples.hashes(np.union1d(train.rows, experiment.splitter.eraser_rows(final)), query.layer)
         ),
         **warning_fields(cautions),
     )
@@ -112,16 +112,16 @@ def fit_probe(store: StoreLike, name: str, *, replace: bool = False, **options: 
     return opened.probes.add(saved, replace=replace)
 
 
-def held_out(experiment: Experiment, asked: FitQuery) -> Array:
+def held_out(experiment: Experiment, query: FitQuery) -> Array:
     """Whether each example lies in a group that sets the threshold, and that the saved probe is not fitted on."""
     examples, evaluator = experiment.examples, experiment.evaluator
     if examples.target.kind != "binary":
-        if any(getattr(asked, name) != FitQuery.model_fields[name].default for name in ("fpr", "per")):
-            raise InputError(f"fpr and per set a threshold, and the task is {asked.task}. Leave them out.")
+        if any(getattr(query, name) != FitQuery.model_fields[name].default for name in ("fpr", "per")):
+            raise InputError(f"fpr and per set a threshold, and the task is {query.task}. Leave them out.")
         return np.zeros(len(examples), dtype=bool)
     groups = examples.groups[evaluator.rows]
     share = np.clip(
-        _WANTED_ABOVE / asked.fpr / len(np.unique(groups[evaluator.labels == 0])), *_HELD_OUT_SHARES
+        _WANTED_ABOVE / query.fpr / len(np.unique(groups[evaluator.labels == 0])), *_HELD_OUT_SHARES
     )
     return np.isin(
         examples.groups, groups[experiment.splitter.held_out(evaluator.rows, evaluator.labels, share)]
@@ -129,23 +129,27 @@ def held_out(experiment: Experiment, asked: FitQuery) -> Array:
 
 
 def _cross_fitted(
-    experiment: Experiment, asked: FitQuery, features: Features, probes: Probes, cautions: list[Caution]
+    experiment: Experiment, query: FitQuery, features: Features, probes: Probes, cautions: list[Caution]
 ) -> dict[str, Any]:
     """The fields that `auc` or `evaluate` gives for the slice. It is one more look at that, so it is recorded."""
-    evaluator, pair, is_binary = experiment.evaluator, experiment.pair, asked.task == "binary"
+    evaluator, pair, is_binary = experiment.evaluator, experiment.pair, query.task == "binary"
     scores = [experiment.engine.scores(features, each, probes)[0] for each in evaluator.pairs]
     samples = [evaluator.sample(each, evaluator.units) for each in scores]
-    more = all_metrics(evaluator.target, samples, asked.bootstrap, asked.seed, experiment.query.interval)
-    metrics = {name: value.model_dump() for name, value in more["metrics"].items()}
+    estimated = all_metrics(evaluator.target, samples, query.bootstrap, query.seed, experiment.query.interval)
+    metrics = {name: value.model_dump() for name, value in estimated["metrics"].items()}
     if is_binary:
         experiment.query = AucQuery.of(experiment.query.model_dump(exclude={"task"}))
     else:
-        metrics = {name: value | {"chance": more["chance_levels"][name]} for name, value in metrics.items()}
-    if asked.per == "chain" and not asked.scores_chains:
-        labels = experiment.examples.target.values[pair.rows]
-        metrics["step_auc"] = {"value": AUC.of(scores[0], labels, pair.folds)}
+        metrics = {
+            name: value | {"chance": estimated["chance_levels"][name]} for name, value in metrics.items()
+        }
+    if query.per == "chain" and not query.scores_chains:
+        steps = experiment.examples.target.take(pair.rows)
+        metrics["step_auc"] = {
+            "value": AUC.of(scores[0][steps.known], steps.values[steps.known], pair.folds[steps.known])
+        }
     result = experiment.result(
-        scores, asked.layer, chosen_C=experiment.chosen_C(probes), **({} if is_binary else more)
+        scores, query.layer, chosen_C=experiment.chosen_C(probes), **({} if is_binary else estimated)
     )
     answered("auc" if is_binary else "evaluate", type(experiment.query), experiment.examples.snapshot, result)
     cautions += result.cautions
@@ -153,7 +157,7 @@ def _cross_fitted(
         message = f"The probe is not above chance out of fold ({result.metric} {result.value:.3f}), so it tells little."
         cautions.append(Caution(WarningCode.NOT_ABOVE_CHANCE, message))
     return {
-        "names": more["names"],
+        "names": estimated["names"],
         "metrics": metrics,
         "level": result.level,
         "per": "chain" if result.level == "chain" else "step",
@@ -163,7 +167,7 @@ def _cross_fitted(
 
 def _flagging(
     experiment: Experiment,
-    asked: FitQuery,
+    query: FitQuery,
     scorer: Scorer,
     is_held: Array,
     is_live: bool,
@@ -172,35 +176,35 @@ def _flagging(
     """The fields that come from the saved probe's scores on the held-out groups, which it reads as it will new text."""
     examples, execution = experiment.examples, experiment.engine.execution
     held_groups = examples.groups[is_held]
-    examples = examples if asked.aggregate == "none" else examples.by_chain()
-    part = examples.slices[asked.train, asked.train_where]
+    examples = examples if query.aggregate == "none" else examples.by_chain()
+    part = examples.slices[query.train, query.train_where]
     rows = np.union1d(part.rows, part.unlabelled)
     is_held = np.isin(examples.groups[rows], held_groups)
-    per = "chain" if asked.scores_chains else asked.per
+    per = "chain" if query.scores_chains else query.per
     is_held &= ~examples.repeats(rows, rows[~is_held])
     if (examples.target.values[rows[is_held]] == 0).sum() < 2:
         raise InputError(
-            f"{asked.train!r} has too few groups with label 0 to hold out two negatives for a threshold. "
+            f"{query.train!r} has too few groups with label 0 to hold out two negatives for a threshold. "
             "Add rows, or choose finer groups."
         )
-    scored = Scored.of(examples, rows[is_held], scorer, asked.layer, execution)
+    scored = Scored.of(examples, rows[is_held], scorer, query.layer, execution)
     labelled, chains = scored.only(scored.labels >= 0), scored.by_chain()
     is_whole = ~np.isin(chains.chains, examples.chains[rows[~is_held]])
     clean = chains.only((chains.labels == 0) & is_whole)
     negatives = clean if per == "chain" else scored.only(scored.labels == 0)
     if len(negatives.scores) < 2:
         raise InputError(
-            f"{asked.train!r} has too few chains without label 1 to set a threshold. Use per=step."
+            f"{query.train!r} has too few chains without label 1 to set a threshold. Use per=step."
         )
-    thresholds = [fit_threshold(negatives.scores, negatives.groups, asked.fpr)]
+    thresholds = [fit_threshold(negatives.scores, negatives.groups, query.fpr)]
     if is_live and len(clean.scores) > 1 and chains.lengths.max() > 1:
-        thresholds.append(fit_threshold(clean.peaks, clean.groups, asked.fpr))
+        thresholds.append(fit_threshold(clean.peaks, clean.groups, query.fpr))
     threshold, live = thresholds[0].value, thresholds[1].value if thresholds[1:] else None
     bound = max(each.fpr_bound for each in thresholds)
     if any(each.is_extrapolated for each in thresholds):
         message = (
-            f"A false-positive rate of {100 * asked.fpr:g}% takes {2 / asked.fpr:.0f} groups with label 0, and "
-            f"{asked.train} has fewer. The threshold is set high, and its rate is only known to be below {bound:.1%}."
+            f"A false-positive rate of {100 * query.fpr:g}% takes {2 / query.fpr:.0f} groups with label 0, and "
+            f"{query.train} has fewer. The threshold is set high, and its rate is only known to be below {bound:.1%}."
         )
         cautions.append(Caution(WarningCode.FEW_NEGATIVES, message))
     cautions += chains.length_cautions(threshold) if per == "chain" else []
@@ -211,7 +215,7 @@ def _flagging(
         "calibration": calibration,
         "threshold": threshold,
         "live_threshold": live,
-        "fpr": asked.fpr,
+        "fpr": query.fpr,
         "fpr_bound": bound,
         "by_length": chains.only(chains.labels >= 0).by_length(threshold, live) if per == "chain" else [],
     }

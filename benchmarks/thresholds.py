@@ -3,8 +3,6 @@
 Run it as `python -m benchmarks.thresholds [RUNS [CASE ...]]`.
 """
 
-from __future__ import annotations
-
 import sys
 import tempfile
 import warnings
@@ -44,7 +42,7 @@ CASES: dict[str, tuple[World, dict[str, Any]]] = {
     "logistic": (World(width=256), {}),
     "logistic, 1%": (World(), {"fpr": 0.01}),
     "logistic, too few": (World(40), {}),
-    "mass-mean": (World(), {"probe": "mass-mean"}),
+    **{name: (World(), {"probe": name}) for name in ("mass-mean", "lda", "ridge")},
     "groups": (World(100, (8,), 0.5), {}),
     "copies": (World(150, (4,), 0.99), {}),
     "uneven groups": (World(200, (1, 1, 1, 2, 20), 0.5), {}),
@@ -62,17 +60,19 @@ class Outcome(NamedTuple):
     fpr: float  # as asked for
     mean_rates: list[float]
     exceeded: list[float]  # the share of runs whose rate is above `fpr_bound`
-    calibration_gap: (
-        float  # among rows or chains given over 0.5, their mean probability less their share of label 1
-    )
+    calibration_gap: float  # among those given over 0.5, their mean probability less their share of label 1
 
 
-def _fresh_scores(probe: featurestore.SavedProbe, world: World, rng: Any, label: int, n: int) -> Any:
+def _split(states: Any, chains: Any) -> list[Any]:
+    return np.split(states, np.flatnonzero(np.diff(chains)) + 1)
+
+
+def _negative_scores(probe: featurestore.SavedProbe, world: World, rng: Any, n: int) -> Any:
     """(n, 2): the score of each fresh chain, and its highest at any token. Each is of a group of its own."""
-    states, _, chains = world._replace(group_sizes=(1,)).draw(rng, np.full(n, label))
+    states, _, chains = world._replace(group_sizes=(1,)).draw(rng, np.zeros(n))
     if world.lengths == (1, 1):
         return np.repeat(probe.score(states)[:, None], 2, axis=1)
-    so_far = (probe.running().push(chain) for chain in np.split(states, np.flatnonzero(np.diff(chains)) + 1))
+    so_far = (probe.running().push(chain) for chain in _split(states, chains))
     return np.array([(scores[-1], scores.max()) for scores in so_far])
 
 
@@ -90,13 +90,19 @@ def simulate(folder: Path, case: str, runs: int) -> Outcome:
             probe = analyses.fit_probe(
                 store, "p", train="d", layer=0, bootstrap=0, folds=2, seed=run, **options
             )
-        negatives = _fresh_scores(probe, world, rng, 0, n_fresh)
+        negatives = _negative_scores(probe, world, rng, n_fresh)
         thresholds = [value for value in (probe.threshold, probe.live_threshold) if value is not None]
         rates.append((negatives[:, : len(thresholds)] > thresholds).mean(axis=0))
         bounds.append([probe.fpr_bound])
-        both = np.append(negatives[:200, 0], _fresh_scores(probe, world, rng, 1, 200)[:, 0])
-        probabilities = probe.probability(both)
-        gaps += (probabilities - np.repeat([0, 1], 200))[probabilities > 0.5].tolist()
+        # A probe of rows gives probabilities to rows, also where it flags chains.
+        fresh_labels = np.repeat([0, 1], 200)
+        states, _, chains = world._replace(group_sizes=(1,)).draw(rng, fresh_labels)
+        if probe.scores_chains:
+            scores = np.array([probe.score(chain) for chain in _split(states, chains)])
+        else:
+            scores, fresh_labels = probe.score(states), fresh_labels[chains]
+        probabilities = probe.probability(scores)
+        gaps += (probabilities - fresh_labels)[probabilities > 0.5].tolist()
     exceeded = (np.array(rates) > np.array(bounds)).mean(axis=0)
     return Outcome(
         options.get("fpr", 0.05), np.mean(rates, axis=0).tolist(), exceeded.tolist(), float(np.mean(gaps))

@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field, PlainValidator, model_validator
 from featurestore.options import COMMON, OR_LIST, LayerList, Options
 from featurestore.utils.layer_lists import MAX_LAYER, parse_layers
 
-# The probe families. Each is the FAMILY of the module of that name in analyses/probes/, with _ for a hyphen.
+# The probe families. Each is among the FAMILIES of a module in analyses/probes/families/.
 CHAIN_PROBES = ("softmax", "attention", "rolling", "multimax")  # trained through a pooling of tokens
 PROBES = ("logistic", "mass-mean", "lda", "ridge", "mlp", *CHAIN_PROBES)
 SAME_SIDES = "The two sides are the same. Give train, test or layer twice, or versus"

@@ -1,9 +1,7 @@
 """`featurestore probe …` and `featurestore steering`."""
 
-from __future__ import annotations
-
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
@@ -18,15 +16,12 @@ from featurestore.opening import open_local
 from featurestore.utils.display import columns_text, text_table, visible
 from featurestore.utils.progress import say
 
-if TYPE_CHECKING:
-    from featurestore.probes import SavedProbe
-
 ReplaceOption = Annotated[bool, typer.Option("--replace", help="Replace what has the same name.")]
 
 probe = new_app("Fit, keep, apply and share probes.", name="probe")
 
 
-def _task_facts(saved: SavedProbe) -> dict[str, str]:
+def _task_facts(saved: "featurestore.SavedProbe") -> dict[str, str]:
     if saved.threshold is None or saved.calibration is None:
         return {
             "predicts": saved.label_means,
@@ -45,19 +40,24 @@ def _task_facts(saved: SavedProbe) -> dict[str, str]:
     return facts | {"probability": "sigmoid({:.3f} × score {:+.3f})".format(*saved.calibration)}
 
 
-def _describe(saved: SavedProbe, json: bool) -> None:
+def _describe(saved: "featurestore.SavedProbe", json: bool) -> None:
     if json:
         return print_json(saved.summary())
-    asked, read = dict[str, Any](saved.training["query"]), saved.prompt.get("read", "tokens chosen elsewhere")
-    pooling = [f"{name} {asked[name]}" for name in ("pool", "aggregate") if asked.get(name, "none") != "none"]
-    unit = "chains" if saved.scores_chains and asked.get("aggregate", "none") == "none" else "rows"
+    options, read = (
+        dict[str, Any](saved.training["query"]),
+        saved.prompt.get("read", "tokens chosen elsewhere"),
+    )
+    pooling = [
+        f"{name} {options[name]}" for name in ("pool", "aggregate") if options.get(name, "none") != "none"
+    ]
+    unit = "chains" if saved.scores_chains and options.get("aggregate", "none") == "none" else "rows"
     facts = {
-        "probe": f"{saved.name}: {', '.join([asked['probe'], *pooling])}, layer {saved.layer} ({saved.site}), "
+        "probe": f"{saved.name}: {', '.join([options['probe'], *pooling])}, layer {saved.layer} ({saved.site}), "
         f"width {saved.width}",
         "model": f"{saved.model}, weights {saved.weights_id}, {saved.dtype}",
-        "trained on": f"{saved.training['n_train']} {unit} of {asked['train']}, read at {read}",
+        "trained on": f"{saved.training['n_train']} {unit} of {options['train']}, read at {read}",
         **({"tokens": saved.token_where} if saved.token_where else {}),
-        **({"erased": asked["erase"]} if asked.get("erase") else {}),
+        **({"erased": options["erase"]} if options.get("erase") else {}),
         **_task_facts(saved),
     }
     for key, value in facts.items():
@@ -92,19 +92,19 @@ def ls(store: StoreOption = None, json: JsonOption = False) -> None:
     if not saved:
         return say("The store has no probes yet. Save one with `featurestore probe fit`.")
     rows = [
-        [
-            p.name,
-            p.model,
-            p.layer,
-            p.training["query"]["train"],
-            p.metric,
-            p.metrics[p.metric]["value"],
-            p.threshold,
-            p.level,
-        ]
-        for p in saved
+        {
+            "probe": item.name,
+            "model": item.model,
+            "layer": item.layer,
+            "train": item.training["query"]["train"],
+            "metric": item.metric,
+            "value": item.metrics[item.metric]["value"],
+            "threshold": item.threshold,
+            "level": item.level,
+        }
+        for item in saved
     ]
-    print(columns_text(["probe", "model", "layer", "train", "metric", "value", "threshold", "level"], rows))
+    print(text_table(rows))
 
 
 @probe.command("show")
@@ -133,8 +133,7 @@ def cosine(
 ) -> None:
     """Show the cosines between probes' directions."""
     probes = featurestore.open(store).probes
-    chosen = names or list(probes)
-    saved = {name: probes[name] for name in chosen}
+    saved = {name: probes[name] for name in names or probes}
     spaces = {name: (p.weights_id, p.site) for name, p in saved.items() if p.direction is not None}
     # Probes that were named are refused if they do not match; in a table of all, their cell is empty.
     table = {

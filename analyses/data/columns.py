@@ -1,10 +1,7 @@
 """Columns and SQL expressions, read as a target, as groups or as a concept to erase."""
 
-from __future__ import annotations
-
 import re
 import shlex
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -42,21 +39,20 @@ def expressions(text: str) -> list[str]:
 
 def only(values: Sequence[Any], rows: Array) -> list[Any]:
     """With None outside these rows."""
-    is_kept = np.zeros(len(values), dtype=bool)
-    is_kept[rows] = True
+    is_kept = np.isin(np.arange(len(values)), rows)
     return [value if kept else None for value, kept in zip(values, is_kept.tolist(), strict=True)]
 
 
 def _classes(values: Sequence[Any], what: str) -> tuple[Classes, list[Caution]]:
     cells, cautions = target_values.classes(values, what)
-    counts = Counter(cell for cell in cells if cell is not None)
-    if len(counts) > MAX_CLASSES:
+    distinct = {cell for cell in cells if cell is not None}
+    if len(distinct) > MAX_CLASSES:
         raise LimitError(
-            f"{what} has {len(counts)} different values, and the limit is {MAX_CLASSES} classes. "
+            f"{what} has {len(distinct)} different values, and the limit is {MAX_CLASSES} classes. "
             "Join the rare ones in an SQL expression, or narrow the slice."
         )
-    are_whole = all(re.fullmatch(r"-?[0-9]{1,30}", name) for name in counts)
-    names = sorted(counts, key=int) if are_whole else sorted(counts)
+    are_whole = all(re.fullmatch(r"-?[0-9]{1,30}", name) for name in distinct)
+    names = sorted(distinct, key=lambda name: (int(name), name)) if are_whole else sorted(distinct)
     places: dict[str | None, int] = {None: -1, **{name: place for place, name in enumerate(names)}}
     return Classes(np.array([places[cell] for cell in cells], dtype=np.int64), tuple(names)), cautions
 
@@ -70,7 +66,7 @@ def _number(columns: Mapping[str, Sequence[Any]], role: str) -> tuple[Number, li
 
 
 def read(
-    columns: Mapping[str, Sequence[Any]], task: str, role: str, remedy: str
+    columns: Mapping[str, Sequence[Any]], task: str, role: str, remedy: str = ""
 ) -> tuple[Target, list[Caution]]:
     """From each expression's value for every example. `role` opens a message, and `remedy` ends a guess."""
     (name, values), *others = columns.items()
@@ -84,7 +80,7 @@ def read(
     elif task == "auto":
         task, guessed = target_values.task_of(values, what, remedy)
     if task == "binary":
-        cells = labels.binary(list(values), what)
+        cells = labels.binary(list(values), what, "Or predict it as it is, with evaluate.")
         return Binary(np.array([-1 if cell is None else cell for cell in cells], dtype=np.int64)), []
     target, cautions = _classes(values, what) if task == "classes" else _number(columns, role)
     return target, guessed + cautions
@@ -93,16 +89,6 @@ def read(
 def left_out(what: str, name: str, n_unknown: int, n_rows: int, of: str = "") -> list[Caution]:
     message = f"{what} has no value in {n_unknown} of the {n_rows} rows of {name}, which are left out{of}."
     return [Caution(WarningCode.VALUES_LEFT_OUT, message)] if n_unknown else []
-
-
-def untrained(target: Target, is_new: Array, name: str) -> list[Caution]:
-    """For the test rows of a slice, and whether each one's class is new to the probe that scores it."""
-    counts = Counter(target.names[label] for label in target.strata[is_new])
-    message = (
-        f"{counts.total()} of the {len(is_new)} test rows of {name} have a class that their probe was not trained on, "
-        f"and count as wrong: {listing((f'{text[:40]!r} ({count})' for text, count in counts.most_common()), 5)}."
-    )
-    return [Caution(WarningCode.CLASS_NOT_TRAINED, message)] if counts else []
 
 
 class Columns:
@@ -140,10 +126,8 @@ class Columns:
         )
 
     def _evaluate(self, dataset: Dataset, expression: str) -> list[Any]:
-        is_column = expression in dataset.metadata.extra_types
-        return list(
-            self.snapshot.evaluate(dataset, quoted(expression) if is_column else expression).to_pylist()
-        )
+        sql = quoted(expression) if expression in dataset.metadata.extra_types else expression
+        return self.snapshot.evaluate(dataset, sql).to_pylist()
 
     def values(self, expression: str, datasets: Sequence[Dataset] | None = None) -> list[Any]:
         """A column's or an SQL expression's value for each example, and None outside any `datasets`."""
@@ -156,6 +140,17 @@ class Columns:
                 else [None] * item.states.n_rows
             )
         ]
+
+    def can_evaluate(self, expression: str) -> bool:
+        try:
+            self.values(expression)
+        except InputError:
+            return False
+        return True
+
+    def integers(self, column: str) -> Array:
+        """With -1 for null."""
+        return self.meta[column].fill_null(-1).to_numpy()
 
     def expressions(self, text: str) -> list[str]:
         """Those that commas part, unless the whole is a field's name."""
@@ -179,19 +174,22 @@ class Columns:
                 f"{d.name} has {','.join(d.target.fields) if d.target else 'label'}" for d in self.datasets
             )
             raise InputError(f"The default targets differ: {listing(held)}. Name one for all with target.")
-        cells = {name: self.values(name, list(defaults)) for name in first.fields}
         names = first.fields
         self.target_name = (
             names[0] if len(names) == 1 else ",".join(n if n.isidentifier() else quoted(n) for n in names)
         )
-        return first.task if task == "auto" else task, cells
+        return first.task if task == "auto" else task, {
+            name: self.values(name, list(defaults)) for name in names
+        }
 
     def _read_target(self, task: str, used: Array) -> tuple[Target, list[Caution]]:
         """Only the `used` rows decide the task, and which classes there are."""
-        is_label = self.target_name == "label" and not any(dataset.target for dataset in self.datasets)
-        if task == "binary" or (task == "auto" and is_label):
-            target: Target = Binary(np.concatenate([self._labels(item) for item in self.datasets]))
-            cautions: list[Caution] = []
+        target: Target
+        has_default = any(dataset.target for dataset in self.datasets)
+        if self.target_name == "label" and (task == "binary" or (task == "auto" and not has_default)):
+            target, cautions = Binary(self.integers("label").astype(np.int64)), list[Caution]()
+        elif task == "binary":
+            target, cautions = read({self.target_name: self.values(self.target_name)}, task, "The target")
         else:
             task, cells = self._target_columns(task)
             kept = {name: only(values, used) for name, values in cells.items()}
@@ -202,16 +200,6 @@ class Columns:
             raise InputError(f"flip inverts binary labels, and the task is {target.kind}. Leave it out.")
         is_flipped = np.array([dataset.name in self.flipped for dataset in self.datasets])[self.dataset_index]
         return Binary(np.where(is_flipped & target.known, 1 - target.values, target.values)), cautions
-
-    def _labels(self, dataset: Dataset) -> Array:
-        if self.target_name == "label":
-            column = self.snapshot.examples(dataset)["label"]
-        else:
-            what, remedy = f"The target {self.target_name!r}", "Or predict it as it is, with evaluate."
-            column = pa.array(
-                labels.binary(self._evaluate(dataset, self.target_name), what, remedy), pa.int32()
-            )
-        return column.fill_null(-1).to_numpy().astype(np.int64)
 
     def _group_ids(self, expression: str | None) -> pa.ChunkedArray:
         if expression is None:

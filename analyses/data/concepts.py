@@ -1,6 +1,6 @@
 """What `erase` names, and how it lies to the target. Nothing here reads a state."""
 
-from __future__ import annotations
+from collections.abc import Iterator
 
 import numpy as np
 from scipy.special import betainc
@@ -8,8 +8,7 @@ from scipy.special import betainc
 from analyses.data import columns
 from analyses.data.examples import Examples, Slice
 from analyses.data.targets import Target
-from analyses.utils.arrays import Array
-from analyses.utils.bases import beyond, span
+from analyses.utils.arrays import Array, beyond, span
 from featurestore.errors import Caution, InputError, WarningCode
 
 _CLOSE = 0.9  # a correlation above which few rows tell the concept from the target
@@ -43,9 +42,8 @@ class Concept:
             self._parts.append(part)
             self.cautions += cautions
         self.rows = rows[np.all([part.known[rows] for part in self._parts], axis=0)]
-        lacking = len(rows) - len(self.rows)
         self.cautions += columns.left_out(
-            f"The concept {name!r}", source.name, lacking, len(rows), " of its eraser"
+            f"The concept {name!r}", source.name, len(rows) - len(self.rows), len(rows), " of its eraser"
         )
 
         classes, within = self.bases(self.rows)
@@ -53,7 +51,7 @@ class Concept:
         # |r| of two numbers or binary columns, the correlation ratio of classes and a number, Cramér's V of classes.
         shared = np.square(classes.T @ whole).sum() / max(1, min(classes.shape[1], whole.shape[1]))
         self.correlation = float(np.sqrt(shared)) if classes.shape[1] else None
-        self._warn(whole.shape[1], within.shape[1])
+        self.cautions += self._limits(whole.shape[1], within.shape[1])
 
     def _columns(self, rows: Array) -> Array:
         return np.column_stack([_centred(part.take(rows)) for part in self._parts])
@@ -76,26 +74,26 @@ class Concept:
             )
         return classes, within
 
-    def _warn(self, n_directions: int, n_erased: int) -> None:
+    def _limits(self, n_directions: int, n_erased: int) -> Iterator[Caution]:
         name, source = repr(self._name), self._source.name
         if (self.correlation or 0) > _CLOSE:
-            message = (
+            yield Caution(
+                WarningCode.CONCEPT_FOLLOWS_TARGET,
                 f"The concept {name} follows the target closely in {source} (correlation {self.correlation:.2f}). "
-                "Its eraser rests on the little that tells them apart, so some of the concept may be left."
+                "Its eraser rests on the little that tells them apart, so some of the concept may be left.",
             )
-            self.cautions.append(Caution(WarningCode.CONCEPT_FOLLOWS_TARGET, message))
         if n_erased < n_directions:
-            message = (
+            yield Caution(
+                WarningCode.ERASURE_INCOMPLETE,
                 f"The target decides {n_directions - n_erased} of the {n_directions} directions of the concept "
-                f"{name} in {source}, and those are not erased."
+                f"{name} in {source}, and those are not erased.",
             )
-            self.cautions.append(Caution(WarningCode.ERASURE_INCOMPLETE, message))
         if unknown := int((~self._examples.target.known[self.rows]).sum()):
-            message = (
+            yield Caution(
+                WarningCode.CONCEPT_FOLLOWS_TARGET,
                 f"{unknown} of the {len(self.rows)} rows of {source} have no target. Among those, the eraser of "
-                f"{name} also removes whatever of the target goes with it."
+                f"{name} also removes whatever of the target goes with it.",
             )
-            self.cautions.append(Caution(WarningCode.CONCEPT_FOLLOWS_TARGET, message))
 
     def left_in(self, rows: Array, scores: Array) -> float | None:
         """How far the rows' scores follow the concept among rows of the same target, as a correlation.
@@ -114,9 +112,9 @@ class Concept:
             return 0.0
         return float(np.sqrt(1 - unexplained * (free + size) / free))
 
-    def count_new(self, rows: Array, fitted_on: Array) -> int:
-        """How many rows have a class of the concept that an eraser on other rows never saw."""
-        is_new = np.zeros(len(rows), dtype=bool)
-        for part in self._parts:
-            is_new |= part.known[rows] & ~np.isin(part.strata[rows], part.strata[fitted_on])
-        return int(is_new.sum())
+    def is_new(self, rows: Array, fitted_on: Array) -> Array:
+        """Whether each row has a class of the concept that an eraser on other rows never saw."""
+        by_part = [
+            part.known[rows] & ~np.isin(part.strata[rows], part.strata[fitted_on]) for part in self._parts
+        ]
+        return np.any(by_part, axis=0)

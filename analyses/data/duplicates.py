@@ -4,8 +4,6 @@ A *key* is a column that such rows share, and that is null where nothing is know
 become one. Where that would make a group too large for a fold, the test rows that repeat a training row are dropped.
 """
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Sequence
 from functools import lru_cache

@@ -1,13 +1,11 @@
 """The rows that one query is about: their target, groups and chains."""
 
-from __future__ import annotations
-
 import copy
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -68,7 +66,7 @@ class Examples(columns.Columns):
     """
 
     sequences: Sequences | None = None
-    made_of: Examples | None = None
+    made_of: Self | None = None
     is_whole: Array | bool = True  # whether a sequence has all of its chain's rows
 
     def __init__(
@@ -92,11 +90,11 @@ class Examples(columns.Columns):
         }
         if dataset is None:
             _require_one_dataset(slices.narrow(snapshot.datasets, None, model), [name for name, _ in chosen])
-        for (name, _), parts in chosen.items():
+        for (name, where), parts in chosen.items():
+            if not (n_rows := sum(map(len, parts.values()))):
+                raise InputError(f"No row of {name!r} meets the condition {where!r}. Loosen it.")
             chains = (pc.unique(snapshot.examples(d)["chain_id"].take(rows)) for d, rows in parts.items())
-            execution.admit(
-                name, sum(map(len, parts.values())), sum(map(len, chains)) if counts_chains else None
-            )
+            execution.admit(name, n_rows, sum(map(len, chains)) if counts_chains else None)
         used = {dataset for parts in chosen.values() for dataset in parts}
         super().__init__(
             snapshot, [dataset for dataset in snapshot.datasets if dataset in used], target, flip
@@ -109,9 +107,6 @@ class Examples(columns.Columns):
             key: np.sort(np.concatenate([starts[dataset] + part for dataset, part in parts.items()]))
             for key, parts in chosen.items()
         }
-        for (name, where), rows in members.items():
-            if not len(rows):
-                raise InputError(f"No row of {name!r} meets the condition {where!r}. Loosen it.")
         self.target, self.cautions = self._read_target(task, np.concatenate(list(members.values())))
         self.given_groups, self.group_names = duplicates.codes(self._group_ids(group_by))
         # An ingest's states are the same just where its tokens are, so only states made elsewhere are read.
@@ -121,10 +116,9 @@ class Examples(columns.Columns):
         self.keys = np.column_stack(numbers[:-1])  # one equal state among a chain's makes no copy of it
 
         self.slices: dict[SliceKey, Slice] = {}
-        for key, parts in chosen.items():
-            rows = members[key]
-            known = self.target.take(rows).known
-            datasets = tuple(dataset for dataset in self.datasets if dataset in parts)
+        for key, rows in members.items():
+            known = self.target.known[rows]
+            datasets = tuple(dataset for dataset in self.datasets if dataset in chosen[key])
             self.slices[key] = Slice(key[0], datasets, rows[known], rows[~known])
             if self.target.kind != "binary":
                 self.cautions += columns.left_out("The target", key[0], int((~known).sum()), len(rows))
@@ -137,7 +131,7 @@ class Examples(columns.Columns):
         wanted: Sequence[SliceKey],
         model: str | None,
         execution: Execution,
-    ) -> Examples:
+    ) -> Self:
         options = {name: getattr(query, name) for name in ("dataset", "flip", "target", "group_by")}
         options["task"] = dict(query).get("task", "binary")
         wanted = [*wanted, *([(query.erase_on, None)] if query.erase_on else [])]
@@ -151,7 +145,7 @@ class Examples(columns.Columns):
         return examples.by_chain() if query.fits_chains else examples
 
     @property
-    def stored(self) -> Examples:
+    def stored(self) -> Self:
         """With an example for each stored row."""
         return self if self.made_of is None else self.made_of
 
@@ -165,7 +159,7 @@ class Examples(columns.Columns):
         order, runs = self.in_order(rows)
         return {(int(self.chains[run[0]]), run.tobytes()): run for run in runs.split(rows[order])}
 
-    def by_chain(self) -> Examples:
+    def by_chain(self) -> Self:
         """An example for each sequence of each slice, labelled by any of its rows and described by its last.
 
         Every whole chain is an example too, so that the folds are the same as for rows, whatever the slices.
@@ -254,9 +248,6 @@ class Examples(columns.Columns):
         """For each row, which mean is subtracted from it."""
         return self.dataset_index if center == "dataset" else self._within_dataset(center)
 
-    def integers(self, column: str) -> Array:
-        return self.meta[column].fill_null(-1).to_numpy()
-
     def rows_of(self, datasets: Sequence[Dataset]) -> Array:
         """Their rows, or their whole chains."""
         indexes = [self.datasets.index(dataset) for dataset in datasets]
@@ -275,8 +266,7 @@ class Examples(columns.Columns):
 
     def token_kinds(self, part: Slice) -> dict[str, float]:
         counts: Counter[str] = Counter()
-        for item in (
-            self.stored.meta["token"].take(self.stored_rows(part.rows)).drop_null().value_counts().to_pylist()
-        ):
+        tokens = self.stored.meta["token"].take(self.stored_rows(part.rows))
+        for item in tokens.drop_null().value_counts().to_pylist():
             counts[token_kind(item["values"])] += item["counts"]
         return {kind: count / counts.total() for kind, count in counts.items()}

@@ -1,7 +1,5 @@
 """What a probe sees of the rows: states of one or more layers, or the logit lens's probabilities."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any, cast

@@ -4,10 +4,8 @@ Where every token is read, neighbouring rows see nearly the same text. So rows a
 only the change in the counts from one row to the next is kept. A row's counts are the running sum of the changes.
 """
 
-from __future__ import annotations
-
 import re
-from dataclasses import dataclass
+from typing import NamedTuple, Self
 
 import numpy as np
 from scipy import sparse
@@ -21,8 +19,7 @@ _LONGEST_CHARACTER_NGRAM = 4
 _WORD = re.compile(r"\w+|[^\w\s]")
 
 
-@dataclass(frozen=True, eq=False)
-class Contexts:
+class Contexts(NamedTuple):
     """What some rows see, as (rows, 2) starts and ends in one lower-case `text`. Both rise from row to row."""
 
     rows: Array
@@ -32,7 +29,7 @@ class Contexts:
     sizes: Array  # (rows, 4): the length and digit count of the whole prompt so far, and of the line
 
     @classmethod
-    def of(cls, examples: Examples, rows: Array) -> Contexts | None:
+    def of(cls, examples: Examples, rows: Array) -> Self | None:
         """None if the store lacks a row's text."""
         prompts = {}
         for dataset in examples.datasets:

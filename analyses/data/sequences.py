@@ -1,7 +1,5 @@
 """Chains of unequal lengths, laid end to end with no padding."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from itertools import pairwise
 
@@ -38,7 +36,7 @@ class Runs:
         """Along the first axis."""
         return np.split(rows, self.starts[1:])
 
-    def only(self, rows: Array, is_kept: Array) -> tuple[Array, Runs]:
+    def only(self, rows: Array, is_kept: Array) -> tuple[Array, "Runs"]:
         """The rows of some of the runs."""
         return (rows, self) if is_kept.all() else (rows[self.spread(is_kept)], Runs(self.sizes[is_kept]))
 

@@ -1,22 +1,18 @@
 """Which rows each probe is fitted on, and which it scores. Nothing here reads a state."""
 
-from __future__ import annotations
-
 import hashlib
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal
+from typing import Literal, Self
 
 import numpy as np
 
-from analyses.data import differences
-from analyses.data.columns import untrained
 from analyses.data.concepts import Concept
 from analyses.data.examples import Examples, Slice
 from analyses.utils.arrays import Array
-from featurestore.errors import Caution, InputError, WarningCode, listing
+from featurestore.errors import InputError
 from featurestore.query import Evaluating
 from featurestore.storage.datasets import Dataset
 
@@ -40,9 +36,7 @@ class Fit:
     basis: tuple[Dataset, ...]  # with pca_fit=all, whose rows the scaler and components are fitted on
     rows: Array
     subset: Subset | None = None
-    tested: Slice | None = (
-        None  # with erase_on, the test slice, whose rows its eraser must not see before it scores them
-    )
+    tested: Slice | None = None  # with erase_on, the test slice, which its eraser must not see
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,11 +64,11 @@ class Pair:
         parts = [values(fit, self.rows[place]) for fit, place in zip(self.fits.values(), places, strict=True)]
         return np.concatenate(parts)[np.argsort(np.concatenate(places))]
 
-    def only(self, fits: list[Fit]) -> Pair:
+    def only(self, fits: list[Fit]) -> Self:
         """The part of it that these fits score."""
         kept = {fold: fit for fold, fit in self.fits.items() if fit in fits}
         is_scored = np.isin(self.folds, list(kept))
-        return Pair(self.train, self.test, self.rows[is_scored], self.folds[is_scored], kept, 0)
+        return replace(self, rows=self.rows[is_scored], folds=self.folds[is_scored], fits=kept, n_dropped=0)
 
 
 class Splitter:
@@ -99,8 +93,8 @@ class Splitter:
     def folds(self, train: Slice) -> Array:
         """Each example's fold. It depends on the train slice alone."""
         if train not in self._folds:
-            by_rows = self.options.split == "rows"
-            self._folds[train] = self._row_folds(train) if by_rows else self._group_folds(train)
+            deal = self._row_folds if self.options.split == "rows" else self._group_folds
+            self._folds[train] = deal(train)
         return self._folds[train]
 
     def _group_folds(self, train: Slice) -> Array:
@@ -121,20 +115,17 @@ class Splitter:
 
         labels, count = self.examples.target.strata[train.rows], self.options.folds
         folds = np.random.default_rng(self.options.seed).permutation(len(self.examples))
-        if (
-            self.examples.target.kind != "binary"
-        ):  # dealt in turn, so that a class may have fewer rows than folds
+        if self.examples.target.kind != "binary":  # dealt in turn, as a class may have fewer rows than folds
             folds[train.rows[np.lexsort([folds[train.rows], labels])]] = np.arange(len(labels))
             return folds % count
         if (fewest := np.bincount(labels).min()) < count:
             raise InputError(
                 f"{train.name!r} has too few rows of one class for {count} stratified folds: {fewest}. Lower folds."
             )
-        folds %= count
         stratified = StratifiedKFold(count, shuffle=True, random_state=self.options.seed)
         for fold, (_, held) in enumerate(stratified.split(labels, labels)):
             folds[train.rows[held]] = fold
-        return folds
+        return folds % count
 
     def fit(
         self,
@@ -194,17 +185,14 @@ class Splitter:
             raise InputError(
                 f"The control slice {control.name!r} has no labelled rows. Choose one with label 0."
             )
-        if pair.protocol == "cross-fit":
-            folds = self.folds(train)[control.rows]
-            usable = np.isin(folds, list(pair.fits))
-        else:
-            folds = np.full(len(control.rows), HELD_OUT)
-            usable = ~np.isin(examples.groups[control.rows], examples.groups[train.rows])
-            if not usable.all():
-                raise InputError(
-                    f"The control slice {control.name!r} shares groups with {train.name!r}, all of which the probe "
-                    "is trained on. Keep them apart with train_where and control_where."
-                )
+        is_cross_fit = pair.protocol == "cross-fit"
+        if not is_cross_fit and np.isin(examples.groups[control.rows], examples.groups[train.rows]).any():
+            raise InputError(
+                f"The control slice {control.name!r} shares groups with {train.name!r}, all of which the probe "
+                "is trained on. Keep them apart with train_where and control_where."
+            )
+        folds = self.folds(train)[control.rows] if is_cross_fit else np.full(len(control.rows), HELD_OUT)
+        usable = np.isin(folds, list(pair.fits))
         return self._without_repeats(train, control, control.rows[usable], folds[usable], pair.fits, False)
 
     def inner_pair(self, outer: Fit) -> Pair:
@@ -266,12 +254,11 @@ class Splitter:
             return fit.rows[:0]
         if not self.options.erase_on:
             return np.intersect1d(fit.rows, concept.rows)
-        examples, asked = self.examples, dict(self.options)
-        groups = examples.groups
+        examples, groups, options = self.examples, self.examples.groups, dict(self.options)
         trained = np.isin(groups, groups[fit.train.rows])
         scored = [fit.tested.rows] if fit.tested else []
         is_cross_fit = any(trained[rows].any() for rows in scored)
-        if control := examples.slices.get((asked.get("control", ""), asked.get("control_where"))):
+        if control := examples.slices.get((options.get("control", ""), options.get("control_where"))):
             scored.append(control.rows)
         is_scored = np.isin(groups, groups[np.concatenate([fit.rows[:0], *scored])])
         is_barred = is_scored & (not is_cross_fit)
@@ -299,13 +286,11 @@ class Splitter:
     def held_out(self, rows: Array, labels: Array, share: float) -> Array:
         """Which of the rows lie in a seeded share of their groups, with that share of each binary label."""
         groups, index = np.unique(self.examples.groups[rows], return_inverse=True)
-        kinds = sum((1 + label) * (np.bincount(index, labels == label) > 0) for label in (0, 1))
-        is_held, order = (
-            np.zeros(len(groups), dtype=bool),
-            np.argsort(self.group_hashes[groups], kind="stable"),
-        )
+        kinds = (np.bincount(index, labels == 0) > 0) + 2 * (np.bincount(index, labels == 1) > 0)
+        is_held = np.zeros(len(groups), dtype=bool)
+        order = np.argsort(self.group_hashes[groups], kind="stable")
         for kind in np.unique(kinds):
-            members = order[np.asarray(kinds)[order] == kind]
+            members = order[kinds[order] == kind]
             is_held[members[: min(math.ceil(share * len(members)), len(members) - 1)]] = True
         return is_held[index]
 
@@ -323,60 +308,3 @@ class Splitter:
             groups, first = np.unique(examples.given_groups[rows], return_index=True)
             names, rows = examples.group_names.take(groups).to_pylist(), rows[first]
         return dict(zip(names, self.folds(pair.train)[rows].tolist(), strict=True))
-
-    def _leaked(self, pair: Pair) -> int:
-        groups = self.examples.groups
-        return sum(
-            int(np.isin(groups[pair.rows[pair.folds == fold]], groups[fit.rows]).sum())
-            for fold, fit in pair.fits.items()
-        )
-
-    def _untrained(self, pair: Pair) -> list[Caution]:
-        target = self.examples.target
-        if target.kind != "classes":
-            return []
-        is_new = pair.gathered(lambda fit, rows: ~np.isin(target.values[rows], target.values[fit.rows]))
-        return untrained(target.take(pair.rows), is_new, pair.test.name)
-
-    def _unerased(self, pair: Pair) -> list[Caution]:
-        if (concept := self.concept(pair.train)) is None:
-            return []
-        count = sum(
-            concept.count_new(pair.rows[pair.folds == fold], self.eraser_rows(fit))
-            for fold, fit in pair.fits.items()
-        )
-        message = (
-            f"{count} of the {len(pair.rows)} test rows of {pair.test.name} have a value of {self.options.erase!r} "
-            "that their eraser never saw, and it may be left in their states."
-        )
-        return concept.cautions + ([Caution(WarningCode.ERASURE_INCOMPLETE, message)] if count else [])
-
-    def cautions(self, pairs: Iterable[Pair]) -> list[Caution]:
-        options, cautions = self.options, list(self.examples.cautions)
-        if options.split == "rows":
-            message = (
-                "split=rows ignores groups, so related rows may lie on both the train and the test side."
-            )
-            cautions.append(Caution(WarningCode.SPLIT_IGNORES_GROUPS, message))
-        if options.center != "none":
-            message = f"center={options.center} takes its means over test rows too, without their labels."
-            cautions.append(Caution(WarningCode.CENTER_SEES_TEST_ROWS, message))
-        if unused := self.examples.flipped - {dataset.name for dataset in self.examples.datasets}:
-            message = f"flip has no effect on {listing(sorted(unused))}, which these slices do not use."
-            cautions.append(Caution(WarningCode.OPTION_HAS_NO_EFFECT, message))
-        for pair in pairs:
-            if options.split == "rows" and (leaked := self._leaked(pair)):
-                message = (
-                    f"{leaked} of the {len(pair.rows)} test rows of {pair.test.name} share a group with their "
-                    f"probe's training rows from {pair.train.name}."
-                )
-                cautions.append(Caution(WarningCode.GROUPS_LEAK, message))
-            cautions += differences.between_slices(self.examples, pair.train, pair.test)
-            cautions += self._untrained(pair) + self._unerased(pair)
-            if pair.n_dropped:
-                message = (
-                    f"{pair.n_dropped} rows of {pair.test.name} were dropped because they repeat the text, states or "
-                    f"question of their probe's training rows from {pair.train.name}."
-                )
-                cautions.append(Caution(WarningCode.TRAINED_ROWS_LEFT_OUT, message))
-        return cautions

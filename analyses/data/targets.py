@@ -1,7 +1,5 @@
 """What a probe predicts: a value for each row, where it is known."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
@@ -74,10 +72,10 @@ class Number:
     def strata(self) -> Array:
         return np.zeros(len(self.values), dtype=np.int64)
 
-    def take(self, rows: Array) -> Number:
-        return Number(self.values[rows], self.names)
+    def take(self, rows: Array) -> Self:
+        return replace(self, values=self.values[rows])
 
-    def pooled(self, runs: Runs) -> Number:
+    def pooled(self, runs: Runs) -> Self:
         return self.take(runs.argmax(self.known))
 
     def balanced(self, weights: Array) -> Array:

@@ -1,7 +1,5 @@
 """Which part of a training slice's definition chose tokens, and not chains."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from analyses.data.examples import Examples, Slice

@@ -8,18 +8,18 @@ from typing import TypeVar, cast
 
 import numpy as np
 
+from analyses.data.cautions import split_cautions
 from analyses.data.features import Features, HiddenStates, TokenProbabilities, TokenStates
 from analyses.data.splits import Fit, Pair, Splitter
 from analyses.data.targets import Target, score_shape
 from analyses.evaluation.metrics import HEADLINE
-from analyses.probes.descent import schedule
-from analyses.probes.descent.network import Architecture
+from analyses.probes import descent
 from analyses.probes.erasure import Erased
-from analyses.probes.family import family_named, family_of
+from analyses.probes.families import family_of
+from analyses.probes.network import Architecture
 from analyses.probes.probe import Probe, score
 from analyses.probes.training import TrainingSet
-from analyses.solvers.reduction import Reduction
-from analyses.solvers.shared_gram import SharedGram
+from analyses.solvers.reduction import Reduction, SharedGram
 from analyses.utils.arrays import Array
 from analyses.utils.execution import Execution
 from featurestore.errors import Caution, InputError, WarningCode, listing
@@ -53,10 +53,10 @@ def validation_score(inner: Pair, scores: Array, target: Target) -> float:
 class Engine:
     def __init__(self, splitter: Splitter, execution: Execution) -> None:
         self.splitter, self.examples, self.options = splitter, splitter.examples, splitter.options
-        self.execution, self.family = execution, family_of(self.options)
+        self.execution, self.family = execution, family_of(self.options.probe)
         self.converged = True  # every network that it has trained
         if (task := self.examples.target.kind) not in self.family.tasks:
-            able = [name for name in PROBES if task in family_named(name).tasks]
+            able = [name for name in PROBES if task in family_of(name).tasks]
             raise InputError(
                 f"The probe {self.options.probe!s:.60} does not fit the task {task}. Choose {listing(able)}, "
                 f"or from Python a scikit-learn {'regressor' if task == 'number' else 'classifier'}."
@@ -66,19 +66,19 @@ class Engine:
                 f"features=tokens chooses its tokens by a binary target, and the task is {task}."
             )
         if self.options.C != 1 and not self.family.takes_C:
-            penalised = [name for name in PROBES if family_named(name).takes_C]
+            penalised = [name for name in PROBES if family_of(name).takes_C]
             raise InputError(f"C applies only to the {' and '.join(penalised)} probes. Leave it out.")
 
     def cautions(self, pairs: Iterable[Pair]) -> list[Caution]:
         """About the options, and about how these pairs are split."""
-        options, found = self.options, self.splitter.cautions(pairs)
+        options, found = self.options, list(split_cautions(self.splitter, pairs))
         if options.erase and (self.family.network or not isinstance(options.probe, str)):
             message = "erase hides a concept from linear probes, and a non-linear one may still read it."
             found.append(Caution(WarningCode.ERASURE_INCOMPLETE, message))
         if not self.converged:
             message = (
                 f"Some {options.probe} probes did not converge, so they may score worse than they could. Their loss "
-                f"on held-out groups was still falling after {schedule.MOST_EPOCHS} epochs, or a class had too few "
+                f"on held-out groups was still falling after {descent.MOST_EPOCHS} epochs, or a class had too few "
                 "groups to hold any out. Add data, or compare with a linear probe."
             )
             found.append(Caution(WarningCode.NOT_CONVERGED, message))
@@ -194,11 +194,11 @@ class Engine:
             (_MEMORY_BYTES - self.execution.tuning.states_bytes // 2) // self._fit_bytes(fits, width),
         )
 
-    def _lesson(self, fit: Fit, target: Target) -> schedule.Lesson:
+    def _training_rows(self, fit: Fit, target: Target) -> descent.TrainingRows:
         own, weights = target.take(fit.rows), self.splitter.weights(fit)
         weights = np.ones(len(fit.rows)) if weights is None else weights
         weights = own.balanced(weights) if self.options.balanced else weights
-        return schedule.Lesson(
+        return descent.TrainingRows(
             fit.rows, own.values, weights, self.splitter.stopping_rows(fit.rows, own.values)
         )
 
@@ -210,11 +210,12 @@ class Engine:
         for job in jobs:  # with erase, each fit sees other states
             sharing.setdefault(job[0] if self.options.erase else job[0].train, []).append(job)
         for own in sharing.values():
-            fit, lessons = own[0][0], [self._lesson(*job) for job in own]
+            fit, rows = own[0][0], [self._training_rows(*job) for job in own]
             erased = self._erased(features, fit)
-            probes = schedule.train(
-                network, erased or features, fit.train.rows, lessons, self.options, self.execution
+            trainer = descent.Trainer(
+                network, erased or features, fit.train.rows, self.options, self.execution
             )
+            probes = list(trainer.train(rows))
             probes = list(map(erased.on_raw, probes)) if erased else probes
             found.update(zip(own, probes, strict=True))
             self.execution.advance(len(own))

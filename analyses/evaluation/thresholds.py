@@ -4,8 +4,6 @@ Both hold only if they come from scores that the saved probe itself gives to row
 folds' probes will not do: each has a scale of its own.
 """
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import numpy as np

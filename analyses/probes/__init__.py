@@ -1,1 +1,1 @@
-"""Fitting probes: one module for each family, and what the families share."""
+"""Fitting probes: the families, and what they share."""

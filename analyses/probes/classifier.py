@@ -1,7 +1,5 @@
 """Any scikit-learn classifier or regressor, on standardised principal components."""
 
-from __future__ import annotations
-
 import hashlib
 
 import numpy as np
@@ -10,9 +8,8 @@ from sklearn.base import BaseEstimator, clone, is_regressor
 from sklearn.utils.validation import has_fit_parameter
 
 from analyses.data.targets import Target
-from analyses.probes.family import Family
 from analyses.probes.probe import NEVER, Probe
-from analyses.probes.training import TrainingSet
+from analyses.probes.training import Family, TrainingSet
 from analyses.solvers.reduction import Reduction
 from analyses.utils.arrays import Array
 from featurestore.errors import InputError

@@ -36,22 +36,22 @@ class Probe:
     @classmethod
     def linear(cls, weights: Array, bias: Any, C: float | None = None, task: str = "binary") -> Self:
         """From a (width,) direction, or (outputs, width) for classes and numbers."""
-        if (
-            task != "number" and not weights.any()
-        ):  # probes of constant states must tie, whatever their rounding
-            bias = np.round(bias, 12)
+        if task != "number" and not weights.any():
+            bias = np.round(bias, 12)  # probes of constant states must tie, whatever their rounding
         return cls.of(
             Scorer((Layer(np.ascontiguousarray(np.atleast_2d(weights)), np.atleast_1d(bias)),), task=task), C
         )
 
     @classmethod
-    def of_classes(cls, weights: Array, bias: Array, target: Target, C: float | None = None) -> Self:
-        """From a row for each class that the target has. No other class is ever predicted.
+    def of_outputs(cls, weights: Array, bias: Array, target: Target, C: float | None = None) -> Self:
+        """From a row for each numeric column, or each class that the target has. No other class is ever predicted.
 
         For a binary target, the first row is zero.
         """
         if target.kind == "binary":
             return cls.linear(weights[1], bias[1], C)
+        if target.kind == "number":
+            return cls.linear(weights, bias, C, "number")
         present, count = np.unique(target.values), len(target.names)
         every, offsets = np.zeros((count, weights.shape[1])), np.full(count, NEVER)
         every[present], offsets[present] = weights, bias

@@ -1,22 +1,22 @@
-"""The rows that one probe is fitted on, as its family sees them."""
-
-from __future__ import annotations
+"""What a probe family is, and the training set that it is given."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import TypeVar
+from dataclasses import dataclass
+from typing import Self, TypeVar
 
 import numpy as np
 
-from analyses.data.features import Features
+from analyses.data.features import Features, TokenProbabilities
 from analyses.data.targets import Target
+from analyses.probes.erasure import Erased
+from analyses.probes.network import Architecture
 from analyses.probes.probe import Probe
 from analyses.solvers import quasi_newton
 from analyses.solvers.newton import Solution, minimise
 from analyses.solvers.panels import ImpreciseError, Panels
-from analyses.solvers.reduction import Reduction, first_precision
+from analyses.solvers.reduction import Reduction, SharedGram, first_precision
 from analyses.solvers.ridge_path import RidgePath
-from analyses.solvers.shared_gram import SharedGram
 from analyses.utils.arrays import Array
 from analyses.utils.execution import Execution
 from featurestore.errors import InputError
@@ -115,7 +115,7 @@ class TrainingSet:
         if self._shared_gram and C <= _FLOAT32_C:
             with suppress(ImpreciseError):
                 return Probe.linear(*self._shared_gram.fit(self.rows, labels, C * weights, squared), C)
-        line = self.reduced(lambda r: r.from_solution(minimise(r.space(), labels, C * weights, squared)))
+        line = self.reduced(lambda r: r.from_weights(*minimise(r.space(), labels, C * weights, squared)))
         return Probe.linear(*line, C)
 
     def _fit_outputs(self, target: Target, weights: Array, C: float, squared: bool) -> Probe:
@@ -127,9 +127,45 @@ class TrainingSet:
             values = target.values if target.kind == "number" else 2 * np.eye(len(present))[labels] - 1
             return self._ridge_path(matrix, weights).solve(values, 1 / C)
 
-        lines = self._on_components(lambda reduction, matrix: reduction.from_solution(solve(matrix)))
-        return (
-            Probe.linear(*lines, C, "number")
-            if target.kind == "number"
-            else Probe.of_classes(*lines, target, C)
+        lines = self._on_components(lambda reduction, matrix: reduction.from_weights(*solve(matrix)))
+        return Probe.of_outputs(*lines, target, C)
+
+
+@dataclass(frozen=True)
+class Family:
+    """`fit(training set, its rows' target, C)` returns a fitted probe, and may run on several threads at once.
+
+    A family that is trained by gradient descent has a `network` in its place, and all of its folds learn together.
+    """
+
+    fit: Callable[[TrainingSet, Target, float], Probe] | None
+    network: Architecture | None = None
+    takes_C: bool = False
+    uses_pca: bool = True  # it fits on `TrainingSet.reduced`, and not on raw features
+    ignores_rotation: bool = False  # it needs no principal components where all of them would be kept
+    uses_seed: bool = False  # its fit depends on `options.seed`
+    gives_logits: bool = False
+    tasks: tuple[str, ...] = ("binary",)  # the kinds of target that it fits
+
+    @classmethod
+    def of_network(cls, network: Architecture) -> Self:
+        return cls(None, network, uses_pca=False, uses_seed=True, gives_logits=True)
+
+    def train(self, data: TrainingSet, target: Target, C: float) -> Probe:
+        """`fit`, as a probe of raw features: through any eraser, or after choosing among token probabilities."""
+        if self.fit is None:
+            raise TypeError("A network is trained by Engine.train_networks.")
+        if isinstance(data.features, Erased):
+            return data.features.on_raw(self.fit(data, target, C))
+        if not isinstance(data.features, TokenProbabilities):
+            return self.fit(data, target, C)
+        columns, dense = data.features.select(data.rows, target.values)
+        chosen = TrainingSet(
+            dense,
+            np.arange(len(data.rows)),
+            data.options,
+            data.execution,
+            row_weights=data.row_weights,
+            rotate=not self.ignores_rotation,
         )
+        return self.fit(chosen, target, C).after(lambda sparse: sparse[:, columns].toarray())

@@ -1,13 +1,11 @@
 """The results of applying a saved probe, and of steering along it."""
 
-from __future__ import annotations
-
 from typing import Any, Literal
 
 from pydantic import Field
 
 from analyses import charts
-from analyses.results.base import Estimate, Record, Result, Table, interval
+from analyses.results.base import Estimate, Record, Result, Table, interval, metric_columns
 from analyses.results.targets import Predictions
 from featurestore.errors import InputError
 
@@ -29,10 +27,14 @@ class ApplyResult(Predictions, Result):
     scores: Table | None = Field(None, description="Each row's score, probability, flagged and seen.")
 
     def _rows(self) -> list[dict[str, Any]]:
-        row: dict[str, Any] = {"probe": self.probe, "test": self.test, "n_scored": self.n_scored}
-        for name, metric in self.metrics.items():
-            row |= {name: metric.value, f"{name}_ci_low": metric.ci_low, f"{name}_ci_high": metric.ci_high}
-        return [row]
+        return [
+            {
+                "probe": self.probe,
+                "test": self.test,
+                "n_scored": self.n_scored,
+                **metric_columns(self.metrics),
+            }
+        ]
 
     def _brief(self) -> list[dict[str, Any]]:
         chances = {name: {"chance": chance} for name, chance in self.chance_levels.items()}

@@ -5,8 +5,6 @@ in float64. These are scipy's own routines, through the function pointers that i
 A symmetric matrix is C-contiguous, and only its upper triangle is written or read.
 """
 
-from __future__ import annotations
-
 import ctypes
 from functools import cache
 from typing import Any
@@ -56,39 +54,14 @@ def gram(matrix: Array, of_rows: bool) -> Array:
     matrix = np.ascontiguousarray(matrix)
     size, inner = matrix.shape if of_rows else matrix.shape[::-1]
     product = np.zeros((size, size), dtype=matrix.dtype)
-    _call(
-        "syrk",
-        matrix,
-        b"L",
-        b"T" if of_rows else b"N",
-        size,
-        inner,
-        1.0,
-        matrix,
-        matrix.shape[1],
-        0.0,
-        product,
-        size,
-    )
+    transposed = b"T" if of_rows else b"N"
+    _call("syrk", matrix, b"L", transposed, size, inner, 1.0, matrix, matrix.shape[1], 0.0, product, size)
     return product
 
 
 def symmetric_dot(matrix: Array, vector: Array) -> Array:
     size, product = len(matrix), np.zeros(len(matrix), dtype=matrix.dtype)
-    _call(
-        "symv",
-        matrix,
-        b"L",
-        size,
-        1.0,
-        matrix,
-        size,
-        np.array(vector, dtype=matrix.dtype),
-        1,
-        0.0,
-        product,
-        1,
-    )
+    _call("symv", matrix, b"L", size, 1.0, matrix, size, vector.astype(matrix.dtype), 1, 0.0, product, 1)
     return product.astype(np.float64)
 
 

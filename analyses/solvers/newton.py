@@ -5,8 +5,6 @@ minimised over the span of that step, the one before and the current solution. T
 low on separable data, and makes an old factorisation nearly as good as a new one.
 """
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 import numpy as np

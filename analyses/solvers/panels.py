@@ -1,9 +1,7 @@
 """A training matrix that is visited a panel at a time, so that it need not fit in memory."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from typing import Self, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -97,7 +95,7 @@ class Standardised(Panels):
         rows: Array,
         dtype: DTypeLike,
         execution: Execution,
-        like: Standardised | None = None,
+        like: Self | None = None,
     ) -> None:
         self.n, self.width, self.dtype, self.execution = len(rows), features.width, np.dtype(dtype), execution
         if min(self.n, self.width) > MAX_SIDE:

@@ -5,8 +5,6 @@ rules out Newton's method. A block of it for each output takes most of the itera
 alone, as float32 rounds the objective by more than they gain.
 """
 
-from __future__ import annotations
-
 from collections import deque
 from typing import Any, Protocol, cast
 
@@ -154,9 +152,8 @@ def minimise(design: Design, loss: Loss, tolerance: float | None = None) -> Solu
     gradient, history = gradient_at(slope), deque[tuple[Array, Array, float]](maxlen=_MEMORY)
     for count in range(_MOST_STEPS):
         if count % _REFRESH_EVERY == 0:
-            inverse = _Inverse(
-                design, curvature, loss.total, n_exact if count else 0
-            )  # at first all rows weigh alike
+            # At first all rows weigh alike.
+            inverse = _Inverse(design, curvature, loss.total, n_exact if count else 0)
         step = _direction(gradient, inverse, history, loss)
         gain = -_inner(gradient, step)
         if gain < -floor:  # rounding has spoilt the preconditioner

@@ -1,21 +1,22 @@
-"""What is done to training rows before their labels are seen: standardising, and exact principal components."""
+"""What is done to training rows before their labels are seen: standardising, Gram matrices and principal components."""
 
-from __future__ import annotations
-
-from typing import Any
+import threading
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from analyses.data.features import Features
 from analyses.solvers.lapack import top_eigenpairs
-from analyses.solvers.newton import Dual, Primal, Solution
+from analyses.solvers.newton import Dual, Primal, minimise
 from analyses.solvers.panels import ImpreciseError, Panels, Standardised
 from analyses.utils.arrays import Array
 from analyses.utils.execution import Execution, Tuning
 
 # The least share of the largest eigenvalue at which a component is resolved.
 _RESOLVED = {"float32": 2e-5, "float64": 1e-13}
+# Of a column's variance in the slice. A fold that has less of it is scaled too differently to share a Gram matrix.
+_LEAST_SHARE = 0.2
 
 
 def first_precision(n_rows: int, width: int, tuning: Tuning) -> DTypeLike:
@@ -36,27 +37,26 @@ class Reduction:
         pca: int,
         dtype: DTypeLike,
         execution: Execution,
-        basis: Reduction | None = None,
+        basis: Self | None = None,
         rotate: bool = False,
     ) -> None:
-        scaled = Standardised(features, rows, dtype, execution, basis.scaled if basis else None)
-        self.scaled: Standardised = scaled
-        self.matrix: Panels = scaled
+        self.scaled: Standardised = Standardised(
+            features, rows, dtype, execution, basis.scaled if basis else None
+        )
+        self.matrix: Panels = self.scaled
         self._of_rows: Array | None = None  # (rows, k): each component as a sum of standardised rows
-        self._axes: Array | None = None  # (width, k)
+        self._axes: Array | None = basis.axes if basis else None  # (width, k)
         # Not a cached_property, whose one lock in Python 3.11 would make all fits take turns.
         self._gram: Array | None = None
-        if basis is not None:
-            self._axes = basis.axes
-        elif pca and (rotate or pca < min(scaled.n - 1, scaled.width)):
+        if basis is None and pca and (rotate or pca < min(len(rows) - 1, features.width)):
             values, vectors = self._components(pca)
-            if scaled.is_wide:
+            if self.scaled.is_wide:
                 self._of_rows = vectors / np.sqrt(values).astype(dtype)
                 self.matrix = Panels(np.ascontiguousarray(vectors * np.sqrt(values).astype(dtype)), execution)
             else:
                 self._axes = vectors
         if self._axes is not None:
-            self.matrix = Panels(scaled.dot(self._axes), execution)
+            self.matrix = Panels(self.scaled.dot(self._axes), execution)
 
     def _components(self, count: int) -> tuple[Array, Array]:
         scaled = self.scaled
@@ -82,25 +82,80 @@ class Reduction:
             self._gram = self.scaled.gram()
         return Dual(self.scaled, self._gram)
 
-    def from_solution(self, solution: Solution) -> tuple[Array, Any]:
-        on_scaled = self._back(solution.weights)
-        # Components from a float32 Gram matrix are checked against the rows themselves.
-        if self.scaled.dtype == np.float32 and self._of_rows is not None:
-            error = np.abs(self.scaled.dot(on_scaled) - solution.scores).max(axis=0)
-            if not (error <= 2e-3 * solution.scores.std(axis=0) + 1e-12).all():
-                raise ImpreciseError
-        return self._raw(on_scaled, solution.intercept)
+    def from_weights(self, weights: Array, intercept: Any, scores: Array | None = None) -> tuple[Array, Any]:
+        """Weights on raw states, and the bias. A column for each of several outputs becomes a row for each.
 
-    def from_weights(self, weights: Array, intercept: Any) -> tuple[Array, Any]:
-        return self._raw(self._back(weights), intercept)
-
-    def _back(self, weights: Array) -> Array:
+        With the training rows' `scores`, components from a float32 Gram matrix are checked against the rows.
+        """
         if self._of_rows is not None:
-            return self.scaled.transposed_dot(self._of_rows @ weights.astype(self._of_rows.dtype))
-        return weights if self._axes is None else self._axes @ weights
+            weights = self.scaled.transposed_dot(self._of_rows @ weights.astype(self._of_rows.dtype))
+            if scores is not None and self.scaled.dtype == np.float32:
+                error = np.abs(self.scaled.dot(weights) - scores).max(axis=0)
+                if not (error <= 2e-3 * scores.std(axis=0) + 1e-12).all():
+                    raise ImpreciseError
+        elif self._axes is not None:
+            weights = self._axes @ weights
+        weights = weights.T / self.scaled.scale
+        return weights, intercept - weights @ self.scaled.mean
 
-    def _raw(self, on_scaled: Array, intercept: Any) -> tuple[Array, Any]:
-        """Weights with a column for each of several outputs come back with a row for each."""
-        weights = on_scaled.T / self.scaled.scale
-        bias = intercept - weights @ self.scaled.mean
-        return weights, bias if weights.ndim > 1 else float(bias)
+
+class SharedGram:
+    """One Gram matrix for all the folds of a train slice, whose `rows` rise, where there is no PCA.
+
+    Folds share most of their rows, but each scales the columns by its own. So the whole slice's Gram matrix is near
+    each fold's, and serves to propose its Newton steps. Every step is then scored on the fold's own rows and scale, so
+    the fit ends at the same optimum. No label is shared.
+    """
+
+    def __init__(self, features: Features, rows: Array, execution: Execution) -> None:
+        self._features, self._rows, self._execution, self._lock = features, rows, execution, threading.Lock()
+        self._shared: tuple[Standardised, Array] | None = None
+
+    @staticmethod
+    def suits(n_rows: int, width: int, tuning: Tuning) -> bool:
+        """Wide, small enough to keep, and large enough to be worth it."""
+        return (
+            n_rows <= width
+            and 4 * n_rows * width <= tuning.matrix_bytes
+            and first_precision(n_rows, width, tuning) == np.float32
+        )
+
+    def fit(self, rows: Array, labels: Array, costs: Array, squared: bool) -> tuple[Array, float]:
+        """Weights on raw states, and the bias. Raises ImpreciseError if these rows need a Gram matrix of their own."""
+        with self._lock:
+            if self._shared is None:
+                scaled = Standardised(self._features, self._rows, np.float32, self._execution)
+                self._shared = scaled, scaled.gram()
+        scaled, products = self._shared
+        places = np.searchsorted(self._rows, rows)
+        fold = _Fold(scaled, places, products[places].take(places, axis=1))
+        solution = minimise(fold, labels, costs, squared)
+        weights = solution.weights / scaled.scale
+        return weights, float(solution.intercept - weights @ scaled.mean)
+
+
+class _Fold(Dual):
+    """Weights are on the slice's standardised states. The free intercept makes up for the fold's own mean."""
+
+    def __init__(self, scaled: Standardised, places: Array, products: Array) -> None:
+        super().__init__(scaled, products)
+        self._places, others = places, np.setdiff1d(np.arange(scaled.n), places, assume_unique=True)
+
+        def variance(_: slice, panel: Array) -> Array:
+            # A standardised column sums to 0 and its squares to n, so the few other rows give the fold's moments.
+            rest = panel[others]
+            squares = scaled.n - np.einsum("ij,ij->j", rest, rest, dtype=np.float64)
+            return squares / len(places) - (rest.sum(axis=0, dtype=np.float64) / len(places)) ** 2
+
+        self._variance = np.concatenate(list(scaled.map(variance)))
+        if self._variance.min() < _LEAST_SHARE:
+            raise ImpreciseError
+
+    def scores(self, coefficients: Array) -> Array:
+        return self.weights(coefficients, np.empty(0))[1]
+
+    def weights(self, coefficients: Array, scores: Array) -> tuple[Array, Array]:
+        weights = (
+            self.rows.transposed_dot(np.bincount(self._places, coefficients, self.rows.n)) / self._variance
+        )
+        return weights, self.rows.dot(weights)[self._places].astype(np.float64)

@@ -4,8 +4,6 @@ With H the hat matrix and e the residuals of the fit on all rows, a fit without 
 (I − H[g, g])⁻¹ e[g]. On orthogonal columns, H is a rescaling of them for any penalty.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np
@@ -91,6 +89,5 @@ def _missed(basis: Array, lost: Array, residuals: Array, is_complete: bool) -> A
     turned = kept.swapaxes(1, 2)
     if size <= width:
         return np.linalg.solve(np.eye(size) - kept @ turned, residuals)
-    return residuals + kept @ np.linalg.solve(
-        np.eye(width) - turned @ kept, turned @ residuals
-    )  # by Woodbury
+    # By Woodbury's identity.
+    return residuals + kept @ np.linalg.solve(np.eye(width) - turned @ kept, turned @ residuals)

@@ -1,7 +1,5 @@
 """Threads, progress, cancellation and limits for one query."""
 
-from __future__ import annotations
-
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -19,7 +17,7 @@ R = TypeVar("R")
 _CHAIN_ROWS = 100  # times `max_rows`, in a query about whole chains
 
 _lock = threading.Lock()
-_running: list[Execution] = []
+_running: list["Execution"] = []
 _limits: list[Any] = []
 _thread = threading.local()
 
@@ -103,10 +101,6 @@ class Execution:
         if self._report:
             self._report(done, total)
 
-    def stream(self, function: Callable[[T], R], items: Sequence[T], most: int | None = None) -> Iterator[R]:
-        """Results in order, with only a few waiting. Inside another call's thread it starts no more."""
-        yield from self._run(function, items, most, ahead=0)
-
     def map(self, function: Callable[[T], R], items: Sequence[T], most: int | None = None) -> list[R]:
         """Inside one of another map's last items, it is helped by the threads that have nothing left to do.
 
@@ -114,7 +108,7 @@ class Execution:
         """
         spare: ThreadPoolExecutor | None = getattr(_thread, "spare", None)
         if spare is None or len(items) < 2:
-            return list(self._run(function, items, most, ahead=len(items)))
+            return list(self.stream(function, items, most, ahead=len(items)))
         offered = [spare.submit(self._step, function, item) for item in items]
         try:
             done = {i: self._step(function, items[i]) for i, future in enumerate(offered) if future.cancel()}
@@ -131,9 +125,10 @@ class Execution:
         finally:
             _thread.spare = before
 
-    def _run(
-        self, function: Callable[[T], R], items: Sequence[T], most: int | None, ahead: int
+    def stream(
+        self, function: Callable[[T], R], items: Sequence[T], most: int | None = None, ahead: int = 0
     ) -> Iterator[R]:
+        """Results in order, with `ahead` more than the threads under way. In another call's thread it starts none."""
         threads = min(self.threads, len(items), self.threads if most is None else most)
         if threads <= 1 or getattr(_thread, "is_worker", False):
             yield from (self._step(function, item) for item in items)

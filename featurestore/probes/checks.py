@@ -1,7 +1,5 @@
 """Whether a saved probe means anything on given states and tokens."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from featurestore.errors import InputError

@@ -1,7 +1,5 @@
 """The probes that a store holds."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import numpy as np
@@ -10,7 +8,7 @@ import featurestore
 from featurestore.catalog.snapshot import Snapshot
 from featurestore.errors import NotFoundError, listing, suggestion
 from featurestore.probes.checks import check_space, direction_of, space_of
-from featurestore.probes.saved_probe import SavedProbe, from_bytes, readable, to_bytes
+from featurestore.probes.saved_probe import SavedProbe, from_bytes, to_bytes
 from featurestore.storage import commits
 from featurestore.storage.records import ProbeRecord
 from featurestore.writing.small_entries import free_probe_name, write_entry
@@ -37,16 +35,15 @@ def probe_entry(snapshot: Snapshot, name: str) -> str:
 
 def read_probe(snapshot: Snapshot, name: str) -> SavedProbe:
     data = snapshot.file(probe_entry(snapshot, name), _FILE, f"Probe {name!r}")
-    with readable(
-        f"Probe {name!r} cannot be read", "Remove it with `featurestore probe rm`, and fit it again."
-    ):
-        return from_bytes(data)
+    return from_bytes(
+        data, f"Probe {name!r} cannot be read", "Remove it with `featurestore probe rm`, and fit it again."
+    )
 
 
 class Probes:
     """`store.probes`: iterate for the names, index for a probe."""
 
-    def __init__(self, store: featurestore.Store) -> None:
+    def __init__(self, store: "featurestore.Store") -> None:
         self._store = store
 
     def __iter__(self) -> Iterator[str]:

@@ -77,9 +77,8 @@ class TrainingDataset(TypedDict):
 class Training(TypedDict):
     query: Query
     n_train: int
-    n_held_out: NotRequired[
-        int
-    ]  # the examples that set its thresholds. Probes up to release 0.2.0 held out none.
+    # The examples that set its thresholds. Probes up to release 0.2.0 held out none.
+    n_held_out: NotRequired[int]
     datasets: Annotated[list[TrainingDataset], Field(min_length=1)]
     token_kinds: dict[str, float]
     has_line_breaks: bool

@@ -1,11 +1,7 @@
 """Saved probes: plain records, fitted by `analyses` and applied to a live model by `ingest`."""
 
-from __future__ import annotations
-
 import json
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
@@ -16,7 +12,7 @@ import safetensors.numpy
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from featurestore.errors import Caution, InputError, WarningCode
-from featurestore.probes.aggregates import Doubles
+from featurestore.probes.aggregates import AGGREGATES, Doubles
 from featurestore.probes.fields import (
     Hashes,
     LengthBand,
@@ -30,7 +26,6 @@ from featurestore.probes.fields import (
 from featurestore.probes.scorer import Layer, RunningScore, Scorer, Trace
 from featurestore.probes.token_choice import TokenChoice
 
-_HEADLINES = {"binary": "auc", "classes": "accuracy", "number": "r2"}
 # A probe's file may hold warnings without codes. These are the openings of those that affect how it is applied.
 _UNCODED = {
     "The template differs": WarningCode.TEMPLATE_DIFFERS,
@@ -57,7 +52,7 @@ class SavedProbe(BaseModel):
     pool: Literal["none", "mean", "max", "last"] = Field(
         "none", description="How a chain's states are pooled."
     )
-    aggregate: Literal["none", "mean", "max", "last", "softmax", "attention", "rolling", "multimax"] = Field(
+    aggregate: Literal["none", *AGGREGATES] = Field(  # type: ignore[valid-type]
         "none", description="How its tokens' scores make a chain's score."
     )
     token_where: str | None = Field(None, description="An SQL condition on the tokens that it reads.")
@@ -162,7 +157,7 @@ class SavedProbe(BaseModel):
     @property
     def metric(self) -> str:
         """The headline among its `metrics`: auc, accuracy or r2."""
-        return _HEADLINES[self.task]
+        return {"binary": "auc", "classes": "accuracy", "number": "r2"}[self.task]
 
     @property
     def token_choice(self) -> TokenChoice:
@@ -186,12 +181,9 @@ class SavedProbe(BaseModel):
         Raises:
             InputError: If the states have another shape.
         """
-        scorer = self.scorer
-        return (
-            self.running().push(scorer.chain(states))[-1]
-            if self.scores_chains
-            else scorer.rows(scorer.checked(states))
-        )
+        if self.scores_chains:
+            return self.running().push(self.scorer.chain(states))[-1]
+        return self.scorer.rows(self.scorer.checked(states))
 
     def predict(self, states: Any) -> Any:
         """From what `score` takes: the likeliest class's name, the numbers, or whether the score is flagged."""
@@ -265,16 +257,14 @@ class SavedProbe(BaseModel):
         path.write_bytes(self.model_dump_json(indent=1).encode() if _is_json(path) else to_bytes(self))
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> SavedProbe:
+    def load(cls, path: str | os.PathLike[str]) -> "SavedProbe":
         """Read a file that `save` or `featurestore probe export` wrote.
 
         Raises:
             InputError: If it is no such file. The message names the field at fault.
         """
-        path = Path(path)
-        is_json, data = _is_json(path), path.read_bytes()
-        with readable(f"{path} is not a file from `featurestore probe export`", "Export the probe again."):
-            return cls.model_validate(json.loads(data)) if is_json else from_bytes(data)
+        is_json, fault = _is_json(Path(path)), f"{path} is not a file from `featurestore probe export`"
+        return from_bytes(Path(path).read_bytes(), fault, "Export the probe again.", is_json)
 
 
 class Flagging(NamedTuple):
@@ -293,19 +283,6 @@ def flagging(probe: SavedProbe) -> Flagging:
     return Flagging(probe.threshold, probe.fpr, probe.calibration)
 
 
-@contextmanager
-def readable(fault: str, remedy: str) -> Iterator[None]:
-    """Turn a failure to parse a probe into a message that names the field."""
-    try:
-        yield
-    except (ValueError, LookupError, TypeError, safetensors.SafetensorError) as error:
-        why = repr(error)
-        if isinstance(error, ValidationError):
-            first = error.errors()[0]
-            why = f"{'.'.join(map(str, first['loc'])) or 'its content'}: {first['msg']}"
-        raise InputError(f"{fault} ({why}). {remedy}") from error
-
-
 def _is_json(path: Path) -> bool:
     if path.suffix not in (".json", ".safetensors"):
         raise InputError(f"A probe's file ends in .safetensors or .json, and {path} does not.")
@@ -318,16 +295,29 @@ def to_bytes(probe: SavedProbe) -> bytes:
     return safetensors.numpy.save(tensors, metadata={"probe": json.dumps(probe.summary())})
 
 
-def from_bytes(data: bytes) -> SavedProbe:
+def _fields_in(data: bytes) -> dict[str, Any]:
     tensors = safetensors.numpy.load(data)
     header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
-    fields = json.loads(header["__metadata__"]["probe"])
     arrays = {
         "direction": tensors.pop("direction", None),
         "bias": tensors.pop("bias")[0],
         "seen": tensors.pop("seen"),
     }
-    return SavedProbe.model_validate({**fields, **arrays, "tensors": tensors})
+    return {**json.loads(header["__metadata__"]["probe"]), **arrays, "tensors": tensors}
+
+
+def from_bytes(
+    data: bytes, fault: str = "The probe cannot be read", remedy: str = "Fit it again.", is_json: bool = False
+) -> SavedProbe:
+    """An error opens with `fault`, names the field, and ends with `remedy`."""
+    try:
+        return SavedProbe.model_validate(json.loads(data) if is_json else _fields_in(data))
+    except ValidationError as error:
+        first = error.errors()[0]
+        field = ".".join(map(str, first["loc"])) or "its content"
+        raise InputError(f"{fault} ({field}: {first['msg']}). {remedy}") from error
+    except (ValueError, LookupError, TypeError, safetensors.SafetensorError) as error:
+        raise InputError(f"{fault} ({error!r}). {remedy}") from error
 
 
 def weight_fields(scorer: Scorer) -> dict[str, Any]:

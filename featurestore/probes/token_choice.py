@@ -1,10 +1,8 @@
 """Which of a text's tokens a saved probe reads: an SQL condition, as in `train_where`."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterator, Mapping
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -65,22 +63,20 @@ def conjuncts(condition: str) -> list[str]:
     return parts
 
 
+@lru_cache(maxsize=4096)
+def _meets(where: str, fields: tuple[tuple[str, Any], ...]) -> bool:
+    table = pa.Table.from_pylist([{"_place": 0, **dict(fields)}])
+    return bool(_query(f"SELECT (\n{where}\n)::BOOLEAN IS TRUE FROM examples", tokens=table)[0])
+
+
 class TokenChoice:
-    """`where` is None for a probe that reads every token that its read rule gives."""
+    """`where` is None for a probe that reads every token that its read rule gives. It looks at `columns`."""
 
     def __init__(self, where: str | None) -> None:
-        self.where = where
-        self._keeps = lru_cache(maxsize=4096)(self._decide)
-
-    @cached_property
-    def _tree(self) -> list[dict[str, Any]]:
-        return list(_nodes(_parsed(self.where))) if self.where else []
-
-    @cached_property
-    def columns(self) -> list[str]:
-        """The fields that it looks at."""
-        references = (node for node in self._tree if node.get("class") == "COLUMN_REF")
-        return sorted({node["column_names"][-1].lower() for node in references})
+        self.where, nodes = where, list(_nodes(_parsed(where))) if where else []
+        references = (node for node in nodes if node.get("class") == "COLUMN_REF")
+        self.columns: list[str] = sorted({node["column_names"][-1].lower() for node in references})
+        self._sees_others = any(node.get("class") in ("WINDOW", "SUBQUERY") for node in nodes)
 
     def why_not(self, live: bool = False) -> str | None:
         """Why it cannot be applied to new text or, with `live`, to text that is still being written."""
@@ -90,8 +86,7 @@ class TokenChoice:
                 f"{start}new text has no {listing(sorted(lacking))}. Ingest the text with those columns and use "
                 "`probe apply`, or choose the tokens by role, reasoning or from_end."
             )
-        sees_others = any(node.get("class") in ("WINDOW", "SUBQUERY") for node in self._tree)
-        if live and (sees_others or set(self.columns) - _AT_ONCE):
+        if live and (self._sees_others or set(self.columns) - _AT_ONCE):
             return (
                 f"{start}which those are is known only once the text is finished. Score the finished text, or "
                 "choose the tokens by role or reasoning. probe=rolling follows a window of tokens."
@@ -121,16 +116,7 @@ class TokenChoice:
 
     def keeps(self, token: Mapping[str, Any]) -> bool:
         """Whether it reads a token just written, given its `role`, `reasoning`, `token` and `token_index`."""
-        return not self.where or self._keeps(
-            *(token[name.removeprefix("turn_")] for name in self._live_columns)
-        )
-
-    @cached_property
-    def _live_columns(self) -> list[str]:
         if reason := self.why_not(live=True):
             raise InputError(reason)
-        return self.columns
-
-    def _decide(self, *values: Any) -> bool:
-        table = pa.Table.from_pylist([{"_place": 0, **dict(zip(self.columns, values, strict=True))}])
-        return bool(_query(f"SELECT (\n{self.where}\n)::BOOLEAN IS TRUE FROM examples", tokens=table)[0])
+        fields = tuple((name, token[name.removeprefix("turn_")]) for name in self.columns)
+        return not self.where or _meets(self.where, fields)

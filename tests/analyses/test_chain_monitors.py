@@ -10,6 +10,7 @@ from support import planted_store
 from tuned import auc
 
 import analyses
+import featurestore
 from featurestore import SavedProbe
 from featurestore.errors import InputError
 from featurestore.query import CHAIN_PROBES
@@ -32,7 +33,7 @@ def fit(store, **options):
 
 
 def values(metrics):
-    return {name: dict(figure)["value"] for name, figure in metrics.items()}
+    return {name: dict(metric)["value"] for name, metric in metrics.items()}
 
 
 @pytest.fixture(scope="module")
@@ -57,11 +58,11 @@ def test_a_saved_probe_scores_its_own_tokens_by_the_plain_formula(planted, way, 
     expected = np.array([plain_score(saved, x) for x in read])
     peaks = np.array([max(plain_score(saved, x[: end + 1]) for end in range(len(x))) for x in read])
     assert found.scores["score"].to_numpy() == pytest.approx(expected, abs=1e-9)
-    figures = values(found.metrics)
-    assert figures["auc"] == pytest.approx(roc_auc_score(labels, expected))
-    assert figures["auc"] > 0.75
-    assert figures["live_fpr_at_threshold"] == np.mean(peaks[::2] > saved.threshold)
-    assert figures["live_tpr_at_live_threshold"] == np.mean(peaks[1::2] > saved.live_threshold)
+    metrics = values(found.metrics)
+    assert metrics["auc"] == pytest.approx(roc_auc_score(labels, expected))
+    assert metrics["auc"] > 0.75
+    assert metrics["live_fpr_at_threshold"] == np.mean(peaks[::2] > saved.threshold)
+    assert metrics["live_tpr_at_live_threshold"] == np.mean(peaks[1::2] > saved.live_threshold)
     lengths = np.array(list(map(len, read)))
     assert len(found.by_length) == 2
     for band in found.by_length:
@@ -128,3 +129,18 @@ def test_a_slice_that_names_some_steps_is_a_choice_of_rows_for_a_pooled_probe(tm
     assert scores["score"] == pytest.approx(
         [plain_score(saved, states[int(c), 1:3]) for c in scores["chain_id"]]
     )
+
+
+def test_the_auc_of_steps_counts_only_labelled_ones(tmp_path):
+    store, rows = featurestore.open(tmp_path, create=True), np.arange(240)
+    labels = (rows % 8 == 1).astype(int)
+    states = np.random.default_rng(0).normal(size=(240, 2, 4)) + np.isin(rows % 8, [1, 2, 3])[:, None, None]
+    after_error = np.isin(rows % 8, [2, 3])
+    meta = {
+        "label": np.where(after_error, None, labels).tolist(),
+        "chain_id": rows // 4,
+        "step": rows % 4 + 1,
+    }
+    store.add("chats", states, meta, model="toy")
+    of_steps = auc(store, train="chats", layer=1, folds=3).auc
+    assert fit(store, per="chain").metrics["step_auc"]["value"] == pytest.approx(of_steps)

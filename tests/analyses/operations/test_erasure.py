@@ -12,8 +12,8 @@ import analyses
 import featurestore
 from analyses.data.features import Features
 from analyses.evaluation.experiment import Experiment
-from analyses.solvers import leace
-from analyses.utils.bases import beyond, span
+from analyses.probes.erasure import fit_eraser
+from analyses.utils.arrays import beyond, span
 from analyses.utils.execution import Execution, Tuning
 from featurestore.errors import InputError
 from featurestore.opening import open_local
@@ -75,7 +75,7 @@ def test_the_algebra_equals_the_packages(n, width, n_classes):
     states += labels[:, None] + 5
     classes, new = span(np.eye(n_classes)[labels]), rng.normal(size=(5, width))
     arguments = np.arange(n), slice(0, width), classes, span(beyond(concept, classes)), Tuning(panel_values=0)
-    eraser = leace.fit(Features(states), *arguments)
+    eraser = fit_eraser(Features(states), *arguments)
     assert eraser(new) == pytest.approx(package_eraser(states, labels, concept)(new), abs=1e-6)
 
 

@@ -71,7 +71,7 @@ def test_a_sequence_is_in_token_order_and_positive_if_any_label_is(tmp_path):
 
 @pytest.mark.parametrize("way", [{"pool": "max", "probe": "lda"}, {"probe": "softmax"}])
 def test_the_questions_agree_with_auc(store, way, monkeypatch):
-    monkeypatch.setattr("analyses.probes.descent.schedule.MOST_EPOCHS", 8)
+    monkeypatch.setattr("analyses.probes.descent.MOST_EPOCHS", 8)
     options = ASKED | way
     one = analyses.auc(store, layer=1, **options)
     sweep, matrix = analyses.sweep(store, **options).table, analyses.matrix(store, **options).table
@@ -102,7 +102,7 @@ def test_the_audit_judges_chains(store, way, monkeypatch):
     monkeypatch.setattr(audit, "_SHUFFLES", 1)
     monkeypatch.setattr("analyses.evaluation.refit.SPLITS", 2)
     monkeypatch.setattr(audit, "_CS", (1.0,))
-    monkeypatch.setattr("analyses.probes.descent.schedule.MOST_EPOCHS", 5)
+    monkeypatch.setattr("analyses.probes.descent.MOST_EPOCHS", 5)
     answers, real = [], audit.AuditResult
     monkeypatch.setattr(audit, "AuditResult", lambda **fields: answers.append(real(**fields)) or answers[0])
     report = analyses.study(store, "audit", train="chats", by="topic", bootstrap=100, **way)

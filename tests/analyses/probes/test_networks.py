@@ -12,9 +12,9 @@ import featurestore
 from analyses.api import ask
 from analyses.data.features import TokenStates
 from analyses.data.sequences import Runs
-from analyses.probes.descent import schedule
-from analyses.probes.descent.network import Networks
-from analyses.probes.family import family_named
+from analyses.probes import descent
+from analyses.probes.families import family_of
+from analyses.probes.network import Networks
 from analyses.utils.execution import Execution
 from featurestore.probes.saved_probe import weight_fields
 from featurestore.query import CHAIN_PROBES
@@ -31,7 +31,7 @@ def untrained(name, count=2):
     """With random parameters, and a mean and scale of its own for each network."""
     rng = np.random.default_rng(0)
     scaling = rng.normal(size=(count, 6)), rng.uniform(0.5, 2, (count, 6))
-    networks = Networks(family_named(name).network, *scaling, np.ones((count, 1)), 0)
+    networks = Networks(family_of(name).network, *scaling, 0)
     for own in networks.averaged:
         own[:] = rng.normal(size=own.shape) / np.sqrt(own.shape[2])
     return networks
@@ -104,7 +104,7 @@ def test_all_folds_share_each_pass_and_running_out_of_epochs_warns(store, monkey
     assert "not_converged" not in analyses.auc(store, probe="softmax", **ASKED).warning_codes
     read, ragged = [], TokenStates.ragged
     monkeypatch.setattr(TokenStates, "ragged", lambda self, rows: read.extend(rows) or ragged(self, rows))
-    monkeypatch.setattr(schedule, "MOST_EPOCHS", 3)
+    monkeypatch.setattr(descent, "MOST_EPOCHS", 3)
     assert "not_converged" in analyses.auc(store, probe="softmax", **ASKED | {"folds": 10}).warning_codes
     # An origin, the scaling and the scores, and in each epoch the training and the held-out loss.
     assert np.bincount(read).max() <= 3 + 2 * 3

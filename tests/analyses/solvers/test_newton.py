@@ -10,7 +10,7 @@ from tuned import FLOAT32, FLOAT64
 
 from analyses.data.features import Features
 from analyses.data.targets import Binary
-from analyses.probes import logistic
+from analyses.probes.families.linear import FAMILIES
 from analyses.probes.training import TrainingSet
 from analyses.solvers import newton, panels
 from analyses.solvers.lapack import top_eigenpairs
@@ -66,7 +66,7 @@ def test_awkward_problems(seed, precision):
     for case in range(60):
         states, labels, C = awkward(rng)
         with Execution(tuning=tuning) as execution:
-            probe = logistic.FAMILY.fit(
+            probe = FAMILIES["logistic"].fit(
                 TrainingSet(Features(states), np.arange(len(labels)), Fitting(pca=0), execution),
                 Binary(labels),
                 C,
@@ -90,7 +90,7 @@ def test_rare_rows_among_many_repeats_do_not_stall_a_tall_fit(is_kept, monkeypat
     states, labels = rng.normal(size=(60, 60)).astype("float32")[kinds], rng.integers(0, 2, len(kinds))
     labels[6000::4], labels[6001::4] = 0, 1
     with Execution(tuning=tuning) as execution:
-        probe = logistic.FAMILY.fit(
+        probe = FAMILIES["logistic"].fit(
             TrainingSet(Features(states), np.arange(len(labels)), Fitting(pca=0), execution),
             Binary(labels),
             1.0,
@@ -128,7 +128,7 @@ def test_float32_components_score_new_rows_as_exact_ones_do(seed):
     states, labels = steep_spectrum(rng, 500, 700), rng.integers(0, 2, 400)
     with Execution(tuning=tuning) as execution:
         trainer = TrainingSet(Features(states), np.arange(400), Fitting(pca=120), execution)
-        probe = logistic.FAMILY.fit(trainer, Binary(labels), 1.0)
+        probe = FAMILIES["logistic"].fit(trainer, Binary(labels), 1.0)
         assert trainer.reduced(lambda used: used.scaled.dtype) == np.float32
     wanted = oracle.fitted(states[:400].astype(float), labels, 120).decision_function(
         states[400:].astype(float)

@@ -1,15 +1,23 @@
-"""Linear discriminant analysis with Ledoit-Wolf shrinkage, as scikit-learn's `solver="lsqr", shrinkage="auto"`."""
+"""The linear probes, each with the optimum of a scikit-learn estimator where there is one.
 
-from __future__ import annotations
+logistic    `LogisticRegression(C)`
+ridge       `Ridge(alpha=1/C)` for numbers, and `RidgeClassifier` for classes
+lda         `LinearDiscriminantAnalysis(solver="lsqr", shrinkage="auto")`
+mass-mean   the difference of the class means, on raw states. Among more classes, the nearest mean wins
+"""
+
+from functools import partial
 
 import numpy as np
 
 from analyses.data.targets import Target
-from analyses.probes.family import Family
 from analyses.probes.probe import Probe
-from analyses.probes.training import TrainingSet
+from analyses.probes.training import Family, TrainingSet
 from analyses.solvers.lapack import Cholesky
+from analyses.solvers.panels import row_panels
 from analyses.utils.arrays import Array
+
+_CLASSES = ("binary", "classes")
 
 
 def _shrinkage(scaled: Array) -> float:
@@ -55,11 +63,43 @@ def _discriminant(features: Array, labels: Array, weights: Array) -> tuple[Array
     return directions, np.log(np.divide(priors, priors[0])) - np.einsum("ij,ji->i", middles, directions)
 
 
-def fit(data: TrainingSet, target: Target, C: float) -> Probe:
+def _lda(data: TrainingSet, target: Target, C: float) -> Probe:
     weights, biases = data.reduced(
         lambda r: r.from_weights(*_discriminant(r.matrix.whole(), target.values, data.weights(target)))
     )
-    return Probe.of_classes(weights, biases, target)
+    return Probe.of_outputs(weights, biases, target)
 
 
-FAMILY = Family(fit, gives_logits=True, tasks=("binary", "classes"))
+def _mass_mean(data: TrainingSet, target: Target, C: float) -> Probe:
+    (present, labels), weights = np.unique(target.values, return_inverse=True), data.weights(target)
+    shares = np.eye(len(present))[:, labels] * weights / np.bincount(labels, weights)[:, None]
+    # Differences from one row, so that equal rows give exactly no direction.
+    origin = data.features.take(data.rows[:1])[0].astype(np.float64)
+    means, reach = np.zeros((len(present), len(origin))), np.zeros(len(origin))
+    for cut in row_panels(len(labels), len(origin), data.execution.tuning):
+        panel = data.features.take(data.rows[cut]) - origin
+        means += shares[:, cut] @ panel
+        reach += shares[:, cut].sum(axis=0) @ np.abs(panel, out=panel)
+    gaps = means - means[0]
+    gaps[np.abs(gaps) < 1e-13 * reach] = 0  # means that differ only by their sums' rounding
+    biases = -np.einsum("ij,ij->i", gaps, origin + (means + means[0]) / 2)
+    return Probe.of_outputs(gaps, biases, target)
+
+
+FAMILIES = {
+    "logistic": Family(
+        partial(TrainingSet.fit_penalised, squared=False),
+        takes_C=True,
+        ignores_rotation=True,
+        gives_logits=True,
+        tasks=_CLASSES,
+    ),
+    "ridge": Family(
+        partial(TrainingSet.fit_penalised, squared=True),
+        takes_C=True,
+        ignores_rotation=True,
+        tasks=(*_CLASSES, "number"),
+    ),
+    "lda": Family(_lda, gives_logits=True, tasks=_CLASSES),
+    "mass-mean": Family(_mass_mean, uses_pca=False, tasks=_CLASSES),
+}

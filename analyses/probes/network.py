@@ -1,7 +1,5 @@
 """Small networks of one shape, with their gradients and Adam's steps, computed side by side in float32."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -38,16 +36,15 @@ class Networks:
     `averaged` is their running mean, which has less of the batches' noise, and is what is judged and kept.
     """
 
-    def __init__(
-        self, architecture: Architecture, mean: Array, inverse_scale: Array, rates: Array, seed: int
-    ) -> None:
+    def __init__(self, architecture: Architecture, mean: Array, inverse_scale: Array, seed: int) -> None:
         self._architecture, (count, width) = architecture, mean.shape
+        rates = np.resize(architecture.rates, (count, len(architecture.rates[0])))  # in turn
         self._mean, self._inverse = (array[:, None].astype(np.float32) for array in (mean, inverse_scale))
         rng, shapes = np.random.default_rng([seed, 5]), list(pairwise([width, *architecture.units]))
         self.parameters: list[Array] = []
         self._rates: list[Array] = []
         for inputs, outputs in shapes:
-            spread = (len(shapes) > 1) * 0.5 / np.sqrt(inputs)  # a linear probe starts as the mean's
+            spread = 0.5 / np.sqrt(inputs) if len(shapes) > 1 else 0  # a linear probe starts as the mean's
             weights = np.tile(rng.normal(size=(outputs, inputs)) * spread, (count, 1, 1))
             self.parameters += [weights.astype(np.float32), np.zeros((count, outputs, 1), np.float32)]
             self._rates += [
@@ -95,7 +92,8 @@ class Networks:
         return [first.reshape(raw[0].shape), slopes.sum(axis=2, keepdims=True), *later]
 
     def step(self, gradients: Sequence[Array]) -> None:
-        """Adam's, on standardised states."""
+        """Adam's, on standardised states. `gradients` is empty if the batch has none of the networks' rows."""
+        gradients = gradients or [np.zeros_like(parameter) for parameter in self.parameters]
         gradients = [(gradients[0] - gradients[1] * self._mean) * self._inverse, *gradients[1:]]
         self._steps += 1
         # The moments are kept as decaying sums, and these are the sums of their weights.

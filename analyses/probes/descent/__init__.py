@@ -1,1 +1,0 @@
-"""Training by gradient descent, for the families that have no closed form."""
