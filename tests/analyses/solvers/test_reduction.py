@@ -55,6 +55,7 @@ def test_concatenated_layers_share_it_too(tmp_path, grams):
     assert grams == [150]
 
 
+@pytest.mark.slow
 def test_real_states(real, grams):
     result = tuned(FLOAT32, real, layer=18, train="capitals", pca=0)
     side = Side(real, "capitals", 18)
