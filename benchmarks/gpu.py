@@ -13,7 +13,7 @@ import featurestore
 import ingest
 from benchmarks import script_ingest
 from benchmarks.harness import FOLDER, REPEATS, Line, agree, prompts_of, state_error
-from ingest.models import identity
+from ingest.models import in_memory
 from ingest.models.random_weights import fitting_shape, random_model, small_tokenizer
 
 
@@ -32,12 +32,12 @@ def race(case: str, model, n_chains: int) -> Line:
         FOLDER / "scratch" / "store",
         FOLDER / "scratch" / "prompts.json",
     )
-    known = identity.identify(model, tokenizer)  # hashing the weights is part of loading them
+    known = in_memory.identify(model, tokenizer, None, [])  # hashing the weights is part of loading them
     script, times = script_ingest.with_loaded(model, tokenizer), []
     for _ in range(REPEATS):
         shutil.rmtree(store, ignore_errors=True)
         began = time.perf_counter()
-        with patch.object(identity, "identify", lambda *_: known):
+        with patch.object(in_memory, "identify", lambda *_: known):
             ingest.run("cot_chains", store=store, model=model, tokenizer=tokenizer, n=n_chains)
         own = time.perf_counter() - began
         prompts.write_text(json.dumps(prompts_of(featurestore.open(store), "cot_chains")))

@@ -26,7 +26,7 @@ def remember_the_model():
 
     for module, name in (
         (identity, "identify"),
-        *((loading, f"load_{x}") for x in ("config", "tokenizer", "model", "end_tokens")),
+        *((loading, f"load_{x}") for x in ("config", "tokenizer", "model")),
     ):
         setattr(module, name, _remembered(getattr(module, name)))
 

@@ -7,10 +7,9 @@ from typing import TYPE_CHECKING
 from featurestore.utils.lazy import lazy_names
 
 if TYPE_CHECKING:
-    from ingest.check_result import Check, CheckResult
     from ingest.generation import GenerateResult, generate
     from ingest.logit_lens import lens
-    from ingest.machine_check import check
+    from ingest.machine_check import Check, CheckResult, check
     from ingest.monitor import Monitor, score
     from ingest.monitoring.live import Event, Generation, LiveChain
     from ingest.monitoring.records import Passage, ScoredChain, ScoredRead
@@ -43,8 +42,8 @@ __all__ = [
 __getattr__, __dir__ = lazy_names(
     __name__,
     check="machine_check",
-    Check="check_result",
-    CheckResult="check_result",
+    Check="machine_check",
+    CheckResult="machine_check",
     IngestResult="pipeline",
     GenerateResult="generation",
     run="pipeline",

@@ -3,39 +3,34 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, cast
 
 from featurestore.errors import InputError, NotFoundError, needs_extra
 from featurestore.opening import StoreLike
 from featurestore.options import takes
-from featurestore.storage.datasets import Dataset
 from featurestore.utils.hashing import digest
 from featurestore.utils.locations import local_location
 from featurestore.utils.progress import say
 from ingest import pipeline
 from ingest.grading import graders, labels
-from ingest.grading.graders import Grader
-from ingest.layouts.chains import refuse
-from ingest.layouts.own_fields import moved_aside, warning
+from ingest.layouts import own_fields
+from ingest.layouts.chains import BadRow, refuse
 from ingest.layouts.questions import read_questions
 from ingest.layouts.responses import POSITIONS, Question
 from ingest.options import GenerateOptions
-from ingest.pipeline import IngestResult
-from ingest.prompts.command import made_by
+from ingest.prompts import command, plan, responses
 from ingest.prompts.question_defaults import Defaults, choose_defaults
-from ingest.prompts.request import Request, make_request
-from ingest.prompts.settings import prompt_settings
-
-if TYPE_CHECKING:
-    from ingest.workers.responding import Decoding
+from ingest.prompts.request import Request
+from ingest.prompts.settings import PromptSettings, prompt_settings
 
 _TRIED = 200  # questions whose responses are looked for in a stored dataset
 
 
 @dataclass(frozen=True)
-class GenerateResult(IngestResult):
+class GenerateResult(pipeline.IngestResult):
     """What `generate` did, beside what `run` reports."""
 
     grader: str = ""
@@ -74,18 +69,18 @@ def generate(
             return GenerateResult(
                 **vars(result), grader=grader.name, responses=request.old.metadata.responses or {}
             )
-        return _generate(request, asked, grader, made_by(request, "generate", data, asked))
+        return _generate(request, asked, grader, command.made_by(request, "generate", data, asked))
 
 
 def _request(
     data: Any, location: str, model: Any, tokenizer: Any, asked: GenerateOptions
-) -> tuple[Request, Grader]:
+) -> tuple[Request, graders.Grader]:
     if isinstance(data, str | os.PathLike) and not Path(data).expanduser().exists():
         raise NotFoundError(f"There is no file {data}. Give a file of questions.")
     source, options = read_questions(data, asked, graders.needs_references(asked.grade)), asked.as_run()
     if source.kind == "chats" and asked.chat is False:
         raise InputError("`messages` go through the model's chat template. Leave --no-chat out.")
-    questions = [chain for chain in source.chains if isinstance(chain, Question)]
+    questions = cast(list[Question], source.chains)
     grader = graders.choose_grader(asked.grade, questions)
     is_built_in = grader.name in graders.GRADERS
     if is_built_in:
@@ -98,56 +93,68 @@ def _request(
     source.kind = "responses"
     if asked.dry_run:
         options = options.model_copy(update={"show_prompt": asked.show_prompt or "first"})
-    request = make_request(source, settings, location, model, tokenizer, options)
-    # What the user's own grader does cannot be hashed, so its responses are graded again.
-    if request.key is None or not is_built_in:
-        return replace(request, key=None), grader
+    request = Request(source, settings, location, model, tokenizer, options)
     decoding = asked.model_dump(
         include={"chat", "max_new_tokens", "stop", "temperature", "top_p", "top_k", "seed"}
     )
-    files = request.model.ref.files_id(["generation_config.json"])
-    return replace(request, key=digest(request.key, files, grader.name, decoding)), grader
+    files = request.ref.files_id(["generation_config.json"])
+    # What the user's own grader does cannot be hashed, so its responses are graded again.
+    request.key = digest(request.key, files, grader.name, decoding) if request.key and is_built_in else None
+    return request, grader
 
 
 def _generate(
-    request: Request, asked: GenerateOptions, grader: Grader, command: dict[str, Any]
+    request: Request, asked: GenerateOptions, grader: graders.Grader, made_by: dict[str, Any]
 ) -> GenerateResult:
-    from ingest.prompts import dataset_plan, responses
-    from ingest.workers.responding import Written, write_responses
+    from ingest.workers.responding import Decoding, Written, write_responses
 
-    request, decoding, defaults = _settled(request, asked, grader)
-    source, tokenizer, written, in_reasoning = request.source, request.model.tokenizer, Written(), False
+    source, tokenizer, defaults = request.source, request.model.tokenizer, _defaults(request, asked, grader)
+    request.settings, decoding = (
+        defaults.applied(request.settings, asked),
+        Decoding.of(request.model, asked, defaults),
+    )
+    if not (asked.response or decoding.sampling.temperature) and (
+        asked.samples > 1 or asked.top_p or asked.top_k
+    ):
+        raise InputError(
+            "Greedy responses to one question are all the same. To sample, give a --temperature."
+        )
+    request.settle()
+    questions, written, in_reasoning = cast(list[Question], source.chains), Written(), False
+    if not defaults.reads_reasoning_end:
+        for question in questions:
+            question.positions = [position for position in POSITIONS if position != "reasoning_end"]
     if asked.response:
-        for question in _questions(request):
+        for question in questions:
             if question.response:
                 question.response = responses.settled(
                     question.response, decoding.stops, decoding.end_tokens, tokenizer
                 )
     else:
-        prompts = dataset_plan.question_prompts(request)
+        questions, prompts = _prompts(request, questions, request.settings, source.bad)
+        source.chains, source.bad = list(questions), sorted(set(source.bad), key=BadRow.place)
         if source.bad and not (asked.skip_bad and prompts):
             raise refuse(source.bad)
         in_reasoning = responses.ResponseText(tokenizer, prompts[0]).starts_in_reasoning
         source.notes.append(decoding.describe())
-    request.tell()  # before the long wait, so that a wrong reading can be stopped
-    questions, counts, references = _questions(request), {}, {}
-    if not (asked.response or asked.dry_run):
-        written = write_responses(request, questions, prompts, decoding)
+        request.tell()  # before the long wait, so that a wrong reading can be stopped
+        if not asked.dry_run:
+            written = write_responses(request, questions, prompts, decoding)
+    counts: dict[str, int] = {}
     shown = "Nothing is generated in a dry run, so only each chain's row at `prompt` is counted."
     if asked.response or not asked.dry_run:
         moved: dict[str, str] = {}
         for question, fields in zip(questions, labels.grade(questions, grader, in_reasoning), strict=True):
-            question.extra = moved_aside(question.extra or {}, fields, moved) | fields
-        source.notes += warning(moved)
+            question.extra = own_fields.moved_aside(question.extra or {}, fields, moved) | fields
+        source.notes += own_fields.warning(moved)
         groups = labels.by_outcome(questions)
         counts = {outcome: len(members) for outcome, members in groups.items()}
         shown = f"{labels.examples(groups)}\n{labels.summary(counts)}"
+    references = {question.id: list(question.references) for question in questions if asked.dry_run}
     generation = {"grader": grader.name, "defaults": asdict(defaults)}
     result = pipeline.ingested(
-        request, {"made_by": command, "responses": counts, "generation": generation}, written
+        request, {"made_by": made_by, "responses": counts, "generation": generation}, written
     )
-    if asked.dry_run:
-        references = {question.id: list(question.references) for question in questions}
     say(shown)
     return GenerateResult(
         **vars(result),
@@ -158,59 +165,45 @@ def _generate(
     )
 
 
-def _settled(request: Request, asked: GenerateOptions, grader: Grader) -> tuple[Request, Decoding, Defaults]:
-    """Fill in what the user left open: as the stored dataset has it, if that lets its responses be used again."""
+def _defaults(request: Request, asked: GenerateOptions, grader: graders.Grader) -> Defaults:
+    """What the user left open is as the stored dataset has it, if that lets its responses be used again."""
     from ingest.forward.sampling import Sampling
-    from ingest.models import loading
-    from ingest.prompts import dataset_plan, stored_responses
-    from ingest.workers.responding import Decoding, wanted_responses
+    from ingest.workers import responding
 
-    model, old = request.model, request.old
-    context, generation_config = model.shape.context, loading.load_generation_config(model.ref)
-    ends = loading.end_tokens(generation_config, loading.load_config(model.ref), model.tokenizer)
-
-    def under(defaults: Defaults, request: Request) -> tuple[Request, Decoding]:
-        chat = defaults.chat if asked.chat is None else asked.chat
-        stops = sorted(asked.stop or defaults.stop or ())
-        settings = replace(request.settings, chat=chat, instruction=defaults.instruction, stop=stops or None)
-        sampling = Sampling(
-            **defaults.sampling
-            | asked.model_dump(include={"temperature", "top_p", "top_k"}, exclude_none=True)
-        )
-        decoding = Decoding(asked.max_new_tokens or defaults.max_new_tokens, sampling, stops, ends, context)
-        return dataset_plan.settled(replace(request, settings=settings)), decoding
-
-    def finds_responses(defaults: Defaults, old: Dataset) -> bool:
-        if asked.response:
-            return old.states.responses == "given" and old.states.prompt["template"] == asked.template
-        some = replace(request.source, chains=request.source.chains[:_TRIED], bad=[], notes=[])
-        trial, decoding = under(defaults, replace(request, source=some))
-        wanted = wanted_responses(trial, dataset_plan.question_prompts(trial), decoding)
-        return bool(stored_responses.held_responses(request.before, [old], dict(wanted)))
-
-    sampling = asdict(Sampling.of(generation_config))
-    defaults = choose_defaults(asked, _questions(request), grader.instruction, model.tokenizer, sampling)
-    if old and old.states.responses:
-        stored = Defaults(
-            **(old.metadata.generation or {}).get("defaults", {"chat": old.states.prompt["chat"]})
-        )
-        if stored != defaults and finds_responses(stored, old):
-            defaults = stored
-            request.source.notes.append(
-                "The stored responses are used, with the settings that made them. For new ones, choose another --name."
-            )
-    if not defaults.reads_reasoning_end:
-        for question in _questions(request):
-            question.positions = [position for position in POSITIONS if position != "reasoning_end"]
-    request, decoding = under(defaults, request)
-    if not (asked.response or decoding.sampling.temperature) and (
-        asked.samples > 1 or asked.top_p or asked.top_k
-    ):
-        raise InputError(
-            "Greedy responses to one question are all the same. To sample, give a --temperature."
-        )
-    return request, decoding, defaults
+    old, model, questions = request.old, request.model, cast(list[Question], request.source.chains)
+    sampling = asdict(Sampling.of(model.generation_config))
+    todays = choose_defaults(asked, questions, grader.instruction, model.tokenizer, sampling)
+    if not (old and old.states.responses):
+        return todays
+    stored = Defaults(**(old.metadata.generation or {}).get("defaults", {"chat": old.states.prompt["chat"]}))
+    if stored == todays:
+        return todays
+    if asked.response:
+        has_responses = old.states.responses == "given" and old.states.prompt["template"] == asked.template
+    else:
+        settings = request.dated(stored.applied(request.settings, asked))
+        _, prompts = _prompts(request, questions[:_TRIED], settings, [])
+        wanted = responding.wanted_responses(request, prompts, responding.Decoding.of(model, asked, stored))
+        has_responses = bool(responding.held_responses(request.before, [old], dict(wanted)))
+    if not has_responses:
+        return todays
+    request.source.notes.append(
+        "The stored responses are used, with the settings that made them. For new ones, choose another --name."
+    )
+    return stored
 
 
-def _questions(request: Request) -> list[Question]:
-    return [chain for chain in request.source.chains if isinstance(chain, Question)]
+def _prompts(
+    request: Request, questions: Sequence[Question], settings: PromptSettings, bad: list[BadRow]
+) -> tuple[list[Question], list[Any]]:
+    """The questions that the model can answer, and the tokens of their prompts. The others are added to `bad`."""
+    model, kept, prompts = request.model, [], []
+    chat_template = plan.template_for(model.tokenizer, settings, request.ref.name)
+    for question in questions:
+        with plan.noting(question, bad):
+            prompt = responses.question_prompt(question, settings, chat_template)
+            ids = responses.open_ended([prompt], model.tokenizer)[0].ids
+            plan.check_tokens(ids, model.shape, to_follow=1)
+            kept.append(question)
+            prompts.append(ids)
+    return kept, prompts

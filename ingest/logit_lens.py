@@ -17,7 +17,7 @@ from featurestore.storage.records import LensRecord
 from featurestore.utils.progress import progress
 from featurestore.writing.maintenance import entry_damage
 from featurestore.writing.small_entries import write_derived
-from ingest.models import identity, matching
+from ingest.models import identity, resolver
 
 TOP = 50
 
@@ -52,7 +52,7 @@ def lens(
     given, candidates = None, snapshot.datasets
     if not (model is None or isinstance(model, str)):
         known = [(item.states.weights_id, item.states.source) for item in candidates]
-        given, model = matching.matched(identity.identify(model, tokenizer), known), None
+        given, model = resolver.resolve(model, tokenizer, known), None
         candidates = [item for item in candidates if item.states.weights_id == given.weights_id]
         if not candidates:
             raise InputError(
@@ -76,10 +76,10 @@ def lens(
                 f"The weights of {item.model} have changed since {item.name} was stored. Ingest it again."
             )
         with needs_extra("ingest"):  # torch is imported only if there is work
-            from ingest.models import inference, loading
+            from ingest.models import anatomy, loading
         if (key := (ref.weights_id, item.states.dtype)) not in loaded:
             loaded = {key: loading.load_model(ref, device, item.states.dtype)}
-        with inference.evaluating(loaded[key]):
+        with anatomy.evaluating(loaded[key]):
             _store(snapshot, item, loaded[key])
         repository.refresh()
         statuses[item.name] = "stored"
@@ -89,10 +89,10 @@ def lens(
 def _store(snapshot: Snapshot, dataset: Dataset, model: Any) -> None:
     import torch
 
-    from ingest.models import anatomy, devices, head
+    from ingest.models import anatomy, devices
 
     array, parts, files = snapshot.array(dataset), anatomy.Anatomy(model), {}
-    to_logits, norm = head.output_head(parts), parts.part(parts.decoder, "final norm")
+    to_logits, norm = parts.head, parts.part(parts.decoder, "final norm")
     device = devices.device_of(model.get_output_embeddings())
     with progress(f"Lens of {dataset.name}", array.n_rows * len(array.layers), "states") as advance:
         for layer in array.layers:

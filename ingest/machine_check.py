@@ -8,9 +8,9 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from functools import partial
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -19,30 +19,92 @@ from featurestore.errors import InputError, NotFoundError
 from featurestore.options import takes
 from featurestore.storage.objects import connect
 from featurestore.storage.states import BLOCK_ROWS, Floats, StatesArray
+from featurestore.utils.display import human_bytes, text_table
 from featurestore.utils.machine import cpu_count
 from featurestore.utils.progress import say
 from featurestore.utils.version import versions
 from featurestore.writing.dataset_writer import BlockWriter
-from ingest.check_result import Check, CheckResult
 from ingest.datasets.arithmetic import cot_chains
 from ingest.forward import packing, self_check
 from ingest.forward.decoding import Decoder, Writer
 from ingest.forward.extractor import Extractor
-from ingest.forward.plain import plain_logits, plain_states
-from ingest.forward.self_check import Layout
 from ingest.layouts.chains import refuse
 from ingest.models import devices, identity, loading, random_weights
-from ingest.models.anatomy import Anatomy
-from ingest.models.inference import attention_kernel, evaluating
+from ingest.models.anatomy import Anatomy, attention_kernel, evaluating
 from ingest.models.shapes import expert_share, shape_of
 from ingest.options import CheckOptions
 from ingest.prompts.plan import make_plan
 from ingest.prompts.settings import PromptSettings
-from ingest.prompts.token_chains import TokenChain
+from ingest.prompts.tokens import TokenChain
 
 _COMPARED_CHAINS = 8
 _PLAIN_BATCH = 16
 _WRITTEN_BYTES = 2**29
+
+
+@dataclass(frozen=True)
+class Check:
+    """`error` is relative to the plain pass. A layout that the model cannot take is `not used`, and no failure."""
+
+    name: str
+    status: Literal["passed", "failed", "not used"]
+    error: float | None = None
+    tolerance: float | None = None
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class CheckResult:
+    """What `check` found. Rates of states are in bytes of float32."""
+
+    ok: bool
+    model: str
+    device: str
+    dtype: str
+    attention: str
+    versions: dict[str, str]
+    checks: list[Check]
+    tokens_per_second: float
+    plain_tokens_per_second: float
+    flops: float  # of the decoder layers' weights, on distinct prefixes
+    matrix_product_flops: float
+    share_of_matrix_product: float
+    states_bytes_per_second: float
+    writer_bytes_per_second: float | None  # None if the states are not finite
+    peak_memory_bytes: int
+    peak_device_memory_bytes: int | None
+
+    def to_dict(self) -> dict[str, Any]:
+        """As `--json` prints it."""
+        return asdict(self)
+
+    def __repr__(self) -> str:
+        def brief(value: float | None) -> str | None:
+            return None if value is None else f"{value:.1e}"
+
+        rows = [
+            {**asdict(one), "error": brief(one.error), "tolerance": brief(one.tolerance)}
+            for one in self.checks
+        ]
+        on_device = self.peak_device_memory_bytes
+        lines = [
+            f"{self.model}, in {self.dtype} with {self.attention} attention, on {self.device}",
+            ", ".join(f"{name} {number}" for name, number in self.versions.items()),
+            "",
+            text_table(rows),
+            "",
+            f"Forward pass  {self.tokens_per_second:,.0f} tokens/s; a plain transformers loop does "
+            f"{self.plain_tokens_per_second:,.0f}",
+            f"Arithmetic    {self.flops / 1e9:,.0f} GFLOP/s, {self.share_of_matrix_product:.0%} of a large matrix "
+            f"product's {self.matrix_product_flops / 1e9:,.0f}",
+            f"Writer        {human_bytes(self.writer_bytes_per_second or 0)}/s of states; this model yields "
+            f"{human_bytes(self.states_bytes_per_second)}/s",
+            f"Peak memory   {human_bytes(self.peak_memory_bytes)}"
+            + ("" if on_device is None else f", and {human_bytes(on_device)} on the GPU"),
+            "",
+            "Every check passed." if self.ok else "A check failed. Try another --dtype or --attention.",
+        ]
+        return "\n".join(lines)
 
 
 @takes(CheckOptions)
@@ -71,17 +133,17 @@ def check(model: str | os.PathLike[str] | None = None, **options: Any) -> CheckR
     chains = _chains(weights, tokenizer, 800 if is_cuda else 32)
     say("Comparing the layouts and decoding with a plain pass.")
     short, long = chains[:_COMPARED_CHAINS], _long_chains(weights, chains, 2560 if is_cuda else 416)
-    checks = [_compare(str(layout), weights, short, layout) for layout in Layout]
+    checks = [_compare(str(layout), weights, short, layout) for layout in self_check.Layout]
     checks.append(_compare(f"a shared prefix of {len(long[0].ids) - 16} tokens", weights, long, None))
     checks.append(_compare_decoding(weights, [*short, long[0]]))
 
     say("Timing the forward pass and the writer.")
     extractor, states = _extractor(weights, chains)
     if is_cuda:  # the first call at each length plans its kernels
-        plain_states(weights, chains, _PLAIN_BATCH)
+        _plain_states(weights, chains, _PLAIN_BATCH)
     extractor.run(chains, states)  # and the first run checks itself
     seconds = _timed(lambda: extractor.run(chains, states))
-    plain_seconds = _timed(lambda: plain_states(weights, chains, _PLAIN_BATCH))
+    plain_seconds = _timed(lambda: _plain_states(weights, chains, _PLAIN_BATCH))
     tokens = sum(len(chain.ids) for chain in chains)
     distinct_tokens = sum(tree.ids.size for tree in packing.trees(chains, tokens))
     flops = 2 * _weights_used(anatomy) * distinct_tokens / seconds
@@ -122,7 +184,7 @@ def _load(model: str | os.PathLike[str] | None, dtype: str, asked: CheckOptions)
         weights = random_weights.random_model(shape, asked.device, dtype, asked.attention)
         return f"Random weights of {words}", weights, random_weights.small_tokenizer()
     ref = identity.identify(os.fspath(model), adapter=asked.adapter)
-    loading.load_shape(ref)  # refuses what is not a decoder
+    shape_of(loading.load_config(ref))  # refuses what is not a decoder
     tokenizer = loading.load_tokenizer(ref)
     return ref.name, loading.load_model(ref, asked.device, dtype, asked.attention), tokenizer
 
@@ -151,7 +213,7 @@ def _extractor(model: Any, chains: list[TokenChain]) -> tuple[Extractor, Floats]
     return extractor, np.empty((n_rows, shape.last_layer + 1, shape.width), np.float32)
 
 
-def _compare(name: str, model: Any, chains: list[TokenChain], layout: Layout | None) -> Check:
+def _compare(name: str, model: Any, chains: list[TokenChain], layout: self_check.Layout | None) -> Check:
     """In this layout, or else in whichever an ingest would take."""
     extractor, states = _extractor(model, chains)
     extractor.layout = layout or extractor.layout
@@ -162,7 +224,7 @@ def _compare(name: str, model: Any, chains: list[TokenChain], layout: Layout | N
         if layout is not None:
             return Check(name, "not used", note=reason)
     return _judged(
-        name, model, self_check.difference(model, torch.from_numpy(states), plain_states(model, chains, 1))
+        name, model, self_check.difference(model, torch.from_numpy(states), _plain_states(model, chains, 1))
     )
 
 
@@ -176,17 +238,39 @@ def _compare_decoding(model: Any, chains: list[TokenChain]) -> Check:
             logits.append((yield ids[-1:]))
         return ids, torch.stack(logits)
 
-    notes: list[str] = []
+    notes, device = list[str](), Anatomy(model).device
     counts = [min(8 + 2 * number, len(chain.ids) // 2) for number, chain in enumerate(chains)]
-    work = [partial(greedy, chain.ids[:-n].tolist(), n) for chain, n in zip(chains, counts, strict=True)]
-    written = [
-        result for results in Decoder(model, None, notes.append).run(work) for result in results.values()
-    ]
-    decoded = torch.cat([logits for _, logits in written])
-    plain = torch.cat([plain_logits(model, ids, len(logits)) for ids, logits in written])
+    writers = [greedy(chain.ids[:-n].tolist(), n) for chain, n in zip(chains, counts, strict=True)]
+    decoded, plain = [], []
+    for _, (ids, logits) in list(Decoder(model, None, notes.append).run(writers)):
+        with evaluating(model):
+            output = model(input_ids=torch.tensor([ids], device=device), use_cache=False)
+        decoded.append(logits[:, None])
+        plain.append(output.logits[0, -len(logits) :, None])
     return _judged(
-        "decoding", model, self_check.difference(model, decoded[:, None], plain[:, None]), " ".join(notes)
+        "decoding", model, self_check.difference(model, torch.cat(decoded), torch.cat(plain)), " ".join(notes)
     )
+
+
+def _plain_states(model: Any, chains: list[TokenChain], batch_size: int) -> Any:
+    """(rows, layers, width) as a researcher's own loop gets them: `output_hidden_states=True` on padded batches."""
+    device, rows, parts = Anatomy(model).device, [], []
+    chains = sorted(chains, key=lambda chain: len(chain.ids))
+    with evaluating(model):
+        for start in range(0, len(chains), batch_size):
+            some = chains[start : start + batch_size]
+            ids = np.stack([np.pad(chain.ids, (0, len(some[-1].ids) - len(chain.ids))) for chain in some])
+            inputs = torch.from_numpy(ids).long().to(device)
+            hidden = model.base_model(
+                input_ids=inputs, output_hidden_states=True, use_cache=False
+            ).hidden_states
+            owners = [index for index, chain in enumerate(some) for _ in chain.ends]
+            tokens = [int(token) for chain in some for token in chain.ends]
+            parts.append(
+                torch.stack([layer[owners, tokens].to(device) for layer in hidden], dim=1).float().cpu()
+            )
+            rows += [chain.rows for chain in some]
+    return torch.cat(parts)[np.concatenate(rows).argsort()]
 
 
 def _judged(name: str, model: Any, error: float, note: str = "") -> Check:

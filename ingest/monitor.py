@@ -10,8 +10,8 @@ from featurestore.probes import SavedProbe
 from featurestore.utils.progress import say
 from ingest.forward.decoding import Decoder
 from ingest.forward.extractor import Extractor
-from ingest.models import probed_model
-from ingest.models.inference import require_head
+from ingest.models import resolver
+from ingest.models.anatomy import require_head
 from ingest.monitoring import batch, drafts, inputs
 from ingest.monitoring.live import DraftStates, Generation, require_threshold
 from ingest.monitoring.reader import ProbeReader, check_applicable
@@ -49,7 +49,7 @@ class Monitor:
     ) -> None:
         self.probe = probe if isinstance(probe, SavedProbe) else open_local(store).probes[probe]
         check_applicable(self.probe)
-        self.model, self.tokenizer = probed_model.load(self.probe, model, tokenizer, device)
+        self.model, self.tokenizer = resolver.load_for_probe(self.probe, model, tokenizer, device)
         self._extractor = Extractor(self.model, [self.probe.layer], self.probe.site, None, say)
         self._decoder: Decoder | None = None
 

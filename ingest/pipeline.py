@@ -15,13 +15,12 @@ from featurestore.options import takes
 from featurestore.storage.records import StatesRecord
 from featurestore.utils.locations import local_location
 from featurestore.utils.progress import say
+from ingest.datasets.generated import cot_generated
 from ingest.datasets.sources import load_source
 from ingest.layouts.chains import refuse
 from ingest.options import RunOptions
-from ingest.prompts import preview
-from ingest.prompts.command import made_by
-from ingest.prompts.request import Request, make_request
-from ingest.prompts.settings import prompt_settings
+from ingest.prompts import command, preview, settings
+from ingest.prompts.request import Request
 
 if TYPE_CHECKING:
     from ingest.workers.responding import Written
@@ -70,19 +69,18 @@ def run(
     location, asked = local_location(store), RunOptions.of(options)
     with needs_extra("ingest"):
         source = load_source(dataset, asked)
-        request = make_request(source, prompt_settings(source, asked), location, model, tokenizer, asked)
+        request = Request(source, settings.prompt_settings(source, asked), location, model, tokenizer, asked)
         if result := repeated(request):
             return result
-        from ingest.prompts.dataset_plan import settled
-
-        request = settled(request)
+        request.settle()
         if not source.chains:
-            from ingest.datasets.generated import cot_generated
             from ingest.forward.decoding import Decoder
 
             decode = Decoder(request.model.weights, asked.batch_tokens, say).run
-            source = cot_generated(decode, request.model.tokenizer, asked.n, asked.seed, asked.temperature)
-        return ingested(replace(request, source=source), {"made_by": made_by(request, "run", dataset, asked)})
+            request.source = cot_generated(
+                decode, request.model.tokenizer, asked.n, asked.seed, asked.temperature
+            )
+        return ingested(request, {"made_by": command.made_by(request, "run", dataset, asked)})
 
 
 def repeated(request: Request) -> IngestResult | None:
@@ -103,28 +101,17 @@ def repeated(request: Request) -> IngestResult | None:
 
 def ingested(request: Request, notes: dict[str, Any], written: Written | None = None) -> IngestResult:
     """Plan a settled request, and store it or show it. `notes` are more fields of the dataset's record."""
-    result = _ingest(request, notes, written)
-    if not request.options.dry_run:  # here, as the catalog needs as much memory as the plan did
-        open_local(request.before.storage.url).refresh()
-    return result
-
-
-def _ingest(request: Request, notes: dict[str, Any], written: Written | None) -> IngestResult:
-    from ingest.prompts.dataset_plan import describe_states, plan_source
-    from ingest.prompts.stored_responses import responses_file
     from ingest.workers.storing import store
 
-    plan = plan_source(request)
-    states = describe_states(request, plan, **({"responses": written.mark} if written else {}))
-    n_chains, title = len(plan.chains), f"Dataset {request.name!r} of {request.model.ref.name}"
+    plan = request.plan()
+    states = request.states(plan, **({"responses": written.mark} if written else {}))
+    n_chains, title = len(plan.chains), f"Dataset {request.name!r} of {request.ref.name}"
     if request.options.dry_run:
         prompts = preview.whole_prompts(plan, wanted) if (wanted := request.options.show_prompt) else []
         tokens = preview.chosen_tokens(plan, request.model.tokenizer)
         return replace(_result(request, states, n_chains, "dry-run"), tokens=tokens, prompts=prompts)
     began = time.monotonic()
-    status, computed = store(
-        request, plan, states, notes, responses_file(plan, written.keyed) if written else {}
-    )
+    status, computed = store(request, plan, states, notes, written.files(plan) if written else {})
     if written and written.checkpoints:
         written.checkpoints.release()
     if status != "unchanged":
@@ -134,15 +121,19 @@ def _ingest(request: Request, notes: dict[str, Any], written: Written | None) ->
         )
     else:
         say(f"{title} is already stored" + (", by another process." if computed else ". Nothing to do."))
+    del plan  # the catalog needs as much memory again
+    open_local(request.before.storage.url).refresh()
     return _result(request, states, n_chains, status, computed)
 
 
 def _result(
     request: Request, states: StatesRecord, n_chains: int, status: str, computed: int = 0
 ) -> IngestResult:
+    # How well real states compress.
+    bytes_a_value = 1.9 if states.dtype == "bfloat16" and states.prompt["read"] != "mean" else 3.7
     return IngestResult(
         dataset=request.name,
-        model=request.model.ref.name,
+        model=request.ref.name,
         status=status,
         n_examples=states.n_rows,
         n_chains=n_chains,
@@ -152,5 +143,5 @@ def _result(
         computed_chains=computed,
         reused_chains=0 if status == "dry-run" else n_chains - computed,
         skipped=[asdict(row) for row in request.source.bad],
-        disk_bytes=preview.disk_bytes(states),
+        disk_bytes=int(states.n_rows * len(states.layers) * states.width * bytes_a_value),
     )

@@ -22,14 +22,14 @@ from featurestore.storage.records import SteeringRecord
 from featurestore.utils.progress import progress, say
 from featurestore.writing.small_entries import write_derived
 from ingest.forward.decoding import Decoder, Hook, Rewind, Writer
-from ingest.models import probed_model
+from ingest.models import resolver
 from ingest.models.anatomy import Anatomy
 from ingest.models.shapes import shape_of
 from ingest.options import SteerOptions
 from ingest.prompts.plan import portions
 from ingest.prompts.settings import Prompt
-from ingest.prompts.stored_responses import stored_ids
 from ingest.prompts.tokens import tokenise, tokens_hash
+from ingest.workers.responding import stored_ids
 
 _TOKENS_AT_ONCE = 2048
 
@@ -68,7 +68,7 @@ def steer(*, store: StoreLike = None, model: Any = None, tokenizer: Any = None, 
             "Pass --replace, or save the probe under a second name."
         )
     selection, pushes = _rows(snapshot, probe, asked), _pushes(probe, asked)
-    weights, tokenizer = probed_model.load(probe, model, tokenizer, asked.device)
+    weights, tokenizer = resolver.load_for_probe(probe, model, tokenizer, asked.device)
     anatomy, answers = Anatomy(weights), _answer_tokens(tokenizer)
     if (anatomy.depth(probe.layer) if probe.site == "residual" else probe.layer) == anatomy.last_layer:
         raise InputError(

@@ -5,7 +5,6 @@ from __future__ import annotations
 import random
 import re
 from collections.abc import Callable, Generator, Iterable, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,8 +21,8 @@ _USUAL_CHAINS = 400
 
 # Yields the tokens that the model is to take next, is sent the logits after them, and returns the steps, or None.
 Writer = Generator[Sequence[int], Any, list[Step] | None]
-# Runs the writers that these functions make. Yields results by their place.
-Decode = Callable[[list[Callable[[], Writer]]], Iterable[dict[int, list[Step] | None]]]
+# Runs the writers, and yields each one's place and result.
+Decode = Callable[[list[Writer]], Iterable[tuple[int, list[Step] | None]]]
 
 
 def _next_sum(lhs: int, rng: random.Random) -> tuple[str, int]:
@@ -91,14 +90,11 @@ def _normalised(logits: Any) -> Any:
 def cot_generated(decode: Decode, tokenizer: Any, n: int | None, seed: int, temperature: float) -> Source:
     n = n or _USUAL_CHAINS
     written: list[list[Step] | None] = [None] * n
-    writers: list[Callable[[], Writer]] = [
-        partial(_write, tokenizer, f"{GENERATED} {seed} {number}", temperature) for number in range(n)
-    ]
+    writers = [_write(tokenizer, f"{GENERATED} {seed} {number}", temperature) for number in range(n)]
     with progress("Generating", n, "chains") as advance:
-        for results in decode(writers):
-            for number, steps in results.items():
-                written[number] = steps
-            advance(len(results))
+        for number, steps in decode(writers):
+            written[number] = steps
+            advance(1)
     chains = [step_chain(GENERATED, number, HEADER, steps) for number, steps in enumerate(written) if steps]
     labels = [step.label for steps in written for step in steps or ()]
     note = (

@@ -9,10 +9,10 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,9 +20,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import causal_mask_function
 
 from ingest.forward.packing import Batch, fixed_length
-from ingest.models.anatomy import Anatomy
-from ingest.models.inference import attention_kernel, with_attention_kernel
-from ingest.prompts.token_chains import Ints
+from ingest.models.anatomy import Anatomy, attention_kernel, with_attention_kernel
 
 # The kernels that take any mask, each with the most queries × keys of a tile. `eager` holds that many for each head.
 _TILE_AREA = {"sdpa": 2**26, "eager": 2**22}
@@ -43,23 +41,15 @@ def can_tile(anatomy: Anatomy) -> bool:
     return attention_kernel(anatomy.model) in _TILE_AREA and hasattr(code, "eager_attention_forward")
 
 
-def installed(anatomy: Anatomy) -> AbstractContextManager[None]:
-    """Inside this, `replaced` takes effect."""
-    return with_attention_kernel(anatomy.model, f"tiled_{attention_kernel(anatomy.model)}")
-
-
 @contextmanager
-def replaced(make: Callable[[dict[str, Any]], Attend]) -> Iterator[None]:
+def replaced(model: Any, make: Callable[[dict[str, Any]], Attend]) -> Iterator[None]:
     """For this thread's pass."""
     token = _replacement.set(make)
     try:
-        yield
+        with with_attention_kernel(model, f"tiled_{attention_kernel(model)}"):
+            yield
     finally:
         _replacement.reset(token)
-
-
-def in_tiles(batch: Batch, fixed_lengths: bool) -> AbstractContextManager[None]:
-    return replaced(partial(_TiledMask, batch, fixed_lengths))
 
 
 def additive_mask(asked: dict[str, Any], queries: Any, keys: Any, may_see: Any) -> Any:
@@ -69,22 +59,17 @@ def additive_mask(asked: dict[str, Any], queries: Any, keys: Any, may_see: Any) 
     return torch.zeros_like(is_seen, dtype=dtype).masked_fill_(~is_seen, torch.finfo(dtype).min)
 
 
-class _Tile(NamedTuple):
-    queries: slice
-    keys: Any  # their places in the batch
-
-
-class _TiledMask:
+class TiledMask:
     """What the model passes to its attention in place of a mask of tokens × tokens."""
 
     def __init__(self, batch: Batch, fixed_lengths: bool, asked: dict[str, Any]) -> None:
         self._kernel, self._asked, self._fixed_lengths = asked["kernel"], asked, fixed_lengths
-        self._device = torch.device(asked["device"])
-        size = batch.ids.shape[1]
+        self._device, size = torch.device(asked["device"]), batch.ids.shape[1]
         self._ends = np.full(size, size) if batch.subtree_ends is None else batch.subtree_ends
         self._positions = np.arange(size) if batch.positions is None else batch.positions
+        self._tree = torch.from_numpy(np.stack([self._positions, self._ends])).to(self._device)
         self._masks: dict[int, Any] = {}
-        self.is_causal = batch.subtree_ends is None and asked["mask_function"] is causal_mask_function
+        self._is_causal = batch.subtree_ends is None and asked["mask_function"] is causal_mask_function
 
     def _n_queries(self, n_ancestors: int) -> int:
         """A CPU gains from small tiles, which skip more of a tree. A GPU gains from few."""
@@ -93,7 +78,8 @@ class _TiledMask:
         return 1 << (max(fitting, _FEWEST_QUERIES).bit_length() - 1)
 
     @cached_property
-    def tiles(self) -> list[_Tile]:
+    def tiles(self) -> list[tuple[slice, Any]]:
+        """Each run of queries, with the places of the keys that it may see."""
         tiles, start, size = [], 0, len(self._ends)
         while start < size:
             ancestors = np.flatnonzero(self._ends[:start] > start)
@@ -104,36 +90,29 @@ class _TiledMask:
             keys = np.concatenate([ancestors, np.arange(start, stop)])
             if self._fixed_lengths:  # -1 is hidden from every query
                 keys = np.pad(keys, (0, fixed_length(len(keys)) - len(keys)), constant_values=-1)
-            tiles.append(_Tile(slice(start, stop), self._on_device(keys)))
+            tiles.append((slice(start, stop), torch.from_numpy(keys).to(self._device)))
             start = stop
         return tiles
 
-    def _on_device(self, values: Ints) -> Any:
-        return torch.from_numpy(values).to(self._device)
-
-    @cached_property
-    def _tree(self) -> tuple[Any, Any]:
-        return self._on_device(self._positions), self._on_device(self._ends)
-
-    def mask(self, tile: _Tile) -> Any:
+    def mask(self, run: slice, keys: Any) -> Any:
         """(1, 1, queries, keys), to be added to the scores. Small ones are kept for the next decoder layer."""
-        if (kept := self._masks.get(tile.queries.start)) is not None:
-            return kept
-        (positions, ends), keys = self._tree, tile.keys[None]
-        queries = torch.arange(tile.queries.start, tile.queries.stop, device=self._device)[:, None]
+        if run.start in self._masks:
+            return self._masks[run.start]
+        (positions, ends), keys = self._tree, keys[None]
+        queries = torch.arange(run.start, run.stop, device=self._device)[:, None]
         is_ancestor = (keys >= 0) & (keys <= queries) & (queries < ends[keys])
         mask = additive_mask(self._asked, positions[queries], positions[keys], is_ancestor)[None, None]
         if sum(part.numel() for part in (mask, *self._masks.values())) <= _KEPT_MASK_VALUES:
-            self._masks[tile.queries.start] = mask
+            self._masks[run.start] = mask
         return mask
 
     def __call__(self, kernel: Callable[..., Any], query: Any, key: Any, value: Any) -> Any:
-        if self.is_causal and self._kernel == "sdpa" and _has_fused_kernel(query, key, value):
+        if self._is_causal and self._kernel == "sdpa" and _has_fused_kernel(query, key, value):
             return kernel(query, key, value, None)
         parts = []
-        for tile in self.tiles:
-            keys, mask = tile.keys.to(query.device), self.mask(tile).to(query.device)
-            parts.append(kernel(query[:, :, tile.queries], key[:, :, keys], value[:, :, keys], mask))
+        for run, keys in self.tiles:
+            seen, mask = keys.to(query.device), self.mask(run, keys).to(query.device)
+            parts.append(kernel(query[:, :, run], key[:, :, seen], value[:, :, seen], mask))
         return torch.cat(parts, dim=1)
 
 

@@ -10,7 +10,9 @@ from numpy.typing import NDArray
 
 from featurestore.errors import NotFiniteError
 from ingest.forward.packing import Batch
-from ingest.models.head import Head
+
+FIELDS = ("logprob", "logprob_mean", "logprob_min", "logprob_first", "entropy")
+Confidence = NDArray[np.float64]  # (rows, fields), with NaN where a row scores no token
 
 _PANEL_TOKENS = 256  # whose logits are held at once
 _CACHED_VALUES = 2**18  # on a CPU, this many logits stay in its cache while they are normalised
@@ -37,7 +39,7 @@ class BatchConfidence:
         self._targets = np.concatenate(targets).astype(np.int64)
         self._panels: list[tuple[Any, Any]] = []
 
-    def measure(self, head: Head, states: Any) -> None:
+    def measure(self, head: Any, states: Any) -> None:
         """`states` are those of the last layer at `places`."""
         for start in range(0, len(states), _PANEL_TOKENS):
             logits = head(states[start : start + _PANEL_TOKENS]).float()
@@ -50,7 +52,7 @@ class BatchConfidence:
             logprobs = torch.where(targets == _LIKELIEST, 0, chosen - top) - log_total
             self._panels.append((which, torch.stack([logprobs, entropy], dim=1)))
 
-    def write(self, out: NDArray[np.float64]) -> None:
+    def write(self, out: Confidence) -> None:
         """Each row's sum, mean, least and first log-probability and its mean entropy. NaN if it scores no token."""
         values = np.empty((len(self._targets), 2))
         for which, panel in self._panels:

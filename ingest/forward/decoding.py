@@ -6,6 +6,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
+from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
@@ -16,10 +17,9 @@ from ingest.forward import attention, self_check
 from ingest.forward.batching.continuous import Continuous
 from ingest.forward.batching.lockstep import Lockstep
 from ingest.forward.batching.rows import Batcher, Hook, Limits, Rewind, Row, Writer
-from ingest.models.anatomy import Anatomy
+from ingest.models.anatomy import Anatomy, evaluating, require_head
 from ingest.models.devices import cache_budget, is_out_of_memory
-from ingest.models.inference import evaluating, require_head
-from ingest.models.shapes import rescaled_past
+from ingest.models.shapes import rescaled_past, why_not_packed
 
 __all__ = ["Decoder", "Hook", "Rewind", "Writer"]
 
@@ -30,7 +30,7 @@ _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBacke
 
 
 class Decoder:
-    """One thread calls `step` or `run`. Any thread may `add` a row, or cancel one.
+    """One thread calls `step`, and any may `add` a row or cancel one. `run` does both, for rows known at once.
 
     Nothing stays on the model between steps, so it may be used for other work meanwhile.
 
@@ -44,14 +44,12 @@ class Decoder:
     ) -> None:
         require_head(model)
         self.model, self.say, self._anatomy = model, say, Anatomy(model)
-        self.device = self._anatomy.device
-        most_rows, usual_tokens = (128, 768) if self.device.type == "cpu" else (512, 4096)
+        most_rows, usual_tokens = (128, 768) if self._anatomy.device.type == "cpu" else (512, 4096)
         tokens = batch_tokens or usual_tokens
         self.limits = Limits(cache_bytes or cache_budget(model), min(most_rows, tokens), tokens)
         self._continuous = Continuous(self._anatomy, self.limits)
         self._batchers = (self._continuous, Lockstep(self._anatomy, self.limits))
         self._added: deque[Row] = deque()
-        self._longest_continuous: float | None = None
 
     def add(self, writer: Writer[T], hooks: Sequence[Hook] = ()) -> Future[T]:
         """Queue a row. The future gets what its writer returns or raises, and cancelling it frees the row's place."""
@@ -64,20 +62,13 @@ class Decoder:
         """How many are running or waiting."""
         return len(self._added) + sum(len(each.running) + len(each.waiting) for each in self._batchers)
 
-    def run(self, work: Sequence[Callable[[], Writer[T]]]) -> Iterator[dict[int, T]]:
-        """What the writers that `work` makes return, by their place in it, as they finish.
-
-        Those with a common prefix are run together.
-        """
-        writers = [make() for make in work]
-        rows = {Row(writer, list(next(writer))): at for at, writer in enumerate(writers)}  # type: ignore[arg-type]
-        places = {row.future: at for row, at in rows.items()}
-        self._added.extend(sorted(rows, key=lambda row: row.ids))
-        del rows, writers
+    def run(self, writers: Sequence[Writer[T]]) -> Iterator[tuple[int, T]]:
+        """Each writer's place and what it returns, as they finish. Those with a common prefix are run together."""
+        places = {self.add(writer): at for at, writer in enumerate(writers)}
+        self._added = deque(sorted(self._added, key=lambda row: row.ids))
         try:
             while places:
-                if results := {places.pop(done): done.result() for done in self.step() if done in places}:
-                    yield results
+                yield from [(places.pop(done), done.result()) for done in self.step() if done in places]
         finally:
             for future in places:
                 future.cancel()
@@ -144,24 +135,25 @@ class Decoder:
         return True
 
     def _batcher_of(self, row: Row) -> Batcher:
-        if self._longest_continuous is None:
-            is_right = self._is_continuous_right()
-            if not is_right:
-                self.say(
-                    "This model cannot be batched continuously, so its responses are written in lockstep."
-                )
-            self._longest_continuous = (rescaled_past(self._anatomy.config) or math.inf) if is_right else 0
         return self._batchers[len(row.ids) > self._longest_continuous]
+
+    @cached_property
+    def _longest_continuous(self) -> float:
+        if self._is_continuous_right():
+            return rescaled_past(self._anatomy.config) or math.inf
+        self.say("This model cannot be batched continuously, so its responses are written in lockstep.")
+        return 0
 
     def _is_continuous_right(self) -> bool:
         """Whether nothing rules it out, and two short rows get the states of a plain pass through it."""
-        if not attention.can_tile(self._anatomy) or self_check.why_not_packed(self._anatomy.config, math.inf):
+        if not attention.can_tile(self._anatomy) or why_not_packed(self._anatomy.config, math.inf):
             return False
         anatomy, heard = self._anatomy, list[Any]()
         ids = torch.linspace(0.1, 0.9, 8).mul(anatomy.config.vocab_size).long().tolist()
         trial = Continuous(anatomy, Limits(2**40, 8, 64))
         hook = Hook(anatomy.last_layer, "residual", lambda _, states: heard.append(states))
-        rows = [Row(_idle(), ids[::-1]), Row(_idle(), ids[:4], [hook])]
+        no_writer: Any = None
+        rows = [Row(no_writer, ids[::-1]), Row(no_writer, ids[:4], [hook])]
         trial.waiting.extend(rows)
         try:
             for token in ids[4:]:
@@ -172,12 +164,8 @@ class Decoder:
             if is_out_of_memory(error):
                 raise
             return False
-        plain = anatomy.body(input_ids=torch.tensor([ids], device=self.device), use_cache=False)[0]
+        plain = anatomy.body(input_ids=torch.tensor([ids], device=self._anatomy.device), use_cache=False)[0]
         self._continuous.token_bytes = trial.token_bytes
         # Rounding can move a token of nonsense far, whereas a fault moves all of the prompt, or all steps.
         errors = self_check.errors(torch.cat(heard)[:, None], plain[0, :, None])
         return bool(errors.sort().values[-3] <= self_check.tolerance(self.model))
-
-
-def _idle() -> Writer[None]:
-    yield ()

@@ -3,30 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from featurestore.errors import FeatureStoreError, InputError
 from featurestore.storage.states import Floats
 from ingest.forward import packing, self_check
-from ingest.forward.confidence import BatchConfidence
-from ingest.forward.packing import Batch
+from ingest.forward.confidence import BatchConfidence, Confidence
 from ingest.forward.passes import Passes
 from ingest.forward.self_check import Layout
-from ingest.models.anatomy import Anatomy
+from ingest.models.anatomy import Anatomy, evaluating
 from ingest.models.devices import is_out_of_memory
-from ingest.models.shapes import shape_of
-from ingest.prompts.token_chains import TokenChain
-
-
-class Fallback(NamedTuple):
-    """Why a layout was given up."""
-
-    reason: str
-    difference: float | None = None  # from a plain pass, if that was the reason
+from ingest.prompts.tokens import TokenChain
 
 
 class Extractor:
@@ -46,14 +36,15 @@ class Extractor:
         confidence: bool = False,
     ) -> None:
         self.anatomy, self.say = Anatomy(model), say
-        self.device = self.anatomy.device
-        self.budget = batch_tokens or (768 if self.device.type == "cpu" else 2048)
+        device = self.anatomy.device.type
+        self.budget = batch_tokens or (768 if device == "cpu" else 2048)
         self.layout = Layout.PREFIX_TREES
-        self.fallbacks: list[Fallback] = []
-        self._fixed_lengths = self.device.type == "cuda" if fixed_lengths is None else fixed_lengths
-        self._passes = Passes(self.anatomy, layers, site, self._fixed_lengths, confidence)
-        self._context = shape_of(model.config).context
-        self._too_large: list[Batch] = []
+        self.fallbacks: list[
+            tuple[str, float | None]
+        ] = []  # each reason, with any difference from a plain pass
+        fixed_lengths = device == "cuda" if fixed_lengths is None else fixed_lengths
+        self._passes = Passes(self.anatomy, layers, site, fixed_lengths, confidence)
+        self._too_large: list[packing.Batch] = []
         # The longest chain and largest batch found right, for each kind of batch.
         self._checked: dict[str, tuple[int, int]] = {}
 
@@ -62,12 +53,12 @@ class Extractor:
         chains: Sequence[TokenChain],
         out: Floats,
         advance: Callable[[int], None] = lambda _: None,
-        confidence: NDArray[np.float64] | None = None,
+        confidence: Confidence | None = None,
     ) -> None:
         """Write each chain's (layers, width) states to its rows of `out`, calling `advance` with row counts."""
         waiting, budget = {id(chain): chain for chain in chains}, self.budget
 
-        def keep(batch: Batch, measured: BatchConfidence | None, states: Any, copied: Any) -> None:
+        def keep(batch: packing.Batch, measured: BatchConfidence | None, states: Any, copied: Any) -> None:
             if copied is not None:
                 copied.synchronize()
             rows = np.concatenate([chain.rows for chain in batch.chains])
@@ -81,7 +72,7 @@ class Extractor:
         try:
             while waiting:
                 earlier = None
-                with self._passes.ready():
+                with evaluating(self.anatomy.model):
                     for batch in self._batches(list(waiting.values())):
                         measured = None if confidence is None else BatchConfidence(batch)
                         if (states := self._states(batch, measured)) is None:
@@ -104,15 +95,16 @@ class Extractor:
         out = np.empty((1, len(self._passes.layers), self.anatomy.config.hidden_size), np.float32)
         self.run([TokenChain(chain.ids, end, end, np.zeros(1, dtype=np.int64))], out)
 
-    def _batches(self, chains: list[TokenChain]) -> list[Batch]:
+    def _batches(self, chains: list[TokenChain]) -> list[packing.Batch]:
         """The longest chain first, then by size, so that the first batches are the only ones to check."""
         batches = []
         if self.layout == Layout.PREFIX_TREES:
             trees = packing.trees(chains, self.budget)
             batches = [packing.lengthened(tree, self._rounded(tree.ids.size)) for tree in trees]
-        largest = max((batch.ids.size for batch in batches if _kind(batch) == "tree"), default=0)
-        limit, reason = self_check.known_limit(self._passes, max(len(chain.ids) for chain in chains), largest)
-        self._fall_back(limit, Fallback(reason))
+        largest = max((batch.ids.size for batch in batches if batch.kind == "tree"), default=0)
+        self._fall_back(
+            *self_check.known_limit(self._passes, max(len(chain.ids) for chain in chains), largest)
+        )
         if self.layout == Layout.PADDED_BATCHES:
             batches = list(packing.padded(chains, self.budget, self._rounded))
         elif self.layout == Layout.ONE_CHAIN_AT_A_TIME:
@@ -122,17 +114,19 @@ class Extractor:
 
     def _rounded(self, length: int) -> int:
         """Never from within the model's context to past it, where it may have no positions."""
-        fixed = packing.fixed_length(length) if self._fixed_lengths else length
-        return self._context if self._context and length <= self._context < fixed else fixed
+        fixed = packing.fixed_length(length) if self._passes.fixed_lengths else length
+        context = self.anatomy.shape.context
+        return context if context and length <= context < fixed else fixed
 
-    def _states(self, batch: Batch, confidence: BatchConfidence | None) -> Any:
+    def _states(self, batch: packing.Batch, confidence: BatchConfidence | None) -> Any:
         """None if the batch has to be laid out again.
 
         One that is larger, or has a longer chain, than any of its kind so far is compared with a plain pass.
         """
-        kind, length = _kind(batch), len(batch.longest.needed)
+        kind, length = batch.kind, len(batch.longest.needed)
         longest, largest = self._checked.get(kind, (0, 0))
         is_new = (length > longest or batch.ids.size > largest) and self.layout != Layout.ONE_CHAIN_AT_A_TIME
+        difference: float | None
         try:
             if not is_new:
                 return self._passes.run(batch, confidence)
@@ -140,32 +134,30 @@ class Extractor:
             if difference <= self_check.tolerance(self.anatomy.model):
                 self._checked[kind] = max(longest, length), max(largest, int(1.1 * batch.ids.size))
                 return states
-            why = Fallback(f"their states differ from a plain pass by {difference:.1e}", difference)
+            reason = f"their states differ from a plain pass by {difference:.1e}"
         except Exception as error:  # each architecture refuses a tree in its own way
             if is_out_of_memory(error):
                 self._too_large.append(batch)
                 return None
             if isinstance(error, FeatureStoreError) or not is_new:
                 raise
-            why = Fallback(f"the model does not accept them ({type(error).__name__})")
+            reason, difference = f"the model does not accept them ({type(error).__name__})", None
         if kind == "single":  # it shares its pass with nothing, so no layout is at fault
             self._passes.may_tile = False
-            self._fall_back(Layout.ONE_CHAIN_AT_A_TIME, why)
-        else:
-            self._fall_back(Layout(self.layout + 1), why)
+        slower = Layout.ONE_CHAIN_AT_A_TIME if kind == "single" else Layout(self.layout + 1)
+        self._fall_back(slower, reason, difference)
         return None
 
-    def _fall_back(self, layout: Layout, why: Fallback) -> None:
+    def _fall_back(self, layout: Layout, reason: str, difference: float | None = None) -> None:
         if layout > self.layout:
-            self.say(f"Falling back from {self.layout!s} to {layout!s} for this model: {why.reason}.")
+            self.say(f"Falling back from {self.layout!s} to {layout!s} for this model: {reason}.")
             self.layout = layout
-            self.fallbacks.append(why)
+            self.fallbacks.append((reason, difference))
 
-    def _make_room(self, batch: Batch) -> None:
+    def _make_room(self, batch: packing.Batch) -> None:
         """Halve the batch size, unless the batch's longest chain does not fit even alone."""
-        if self.device.type == "cuda":
-            torch.cuda.empty_cache()
-        if _kind(batch) == "single" or self.budget == 1:
+        torch.cuda.empty_cache()
+        if batch.kind == "single" or self.budget == 1:
             raise InputError(
                 f"The device runs out of memory on a single chain of {len(batch.longest.needed)} tokens. Try --dtype "
                 "bfloat16, --device spread, fewer --layers or shorter texts. Finished blocks are kept."
@@ -173,11 +165,6 @@ class Extractor:
         self.try_alone(batch.longest)
         self.budget //= 2
         self.say(f"Out of memory. Going on with {self.budget} tokens a batch.")
-
-
-def _kind(batch: Batch) -> str:
-    """That one kind is right says nothing about the others."""
-    return "tree" if batch.subtree_ends is not None else "single" if len(batch.ids) == 1 else "padded"
 
 
 def _to_host(states: Any) -> tuple[Any, Any]:

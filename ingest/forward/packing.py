@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from ingest.prompts.token_chains import Ints, TokenChain
+from ingest.prompts.tokens import Ints, TokenChain
 
 _BRANCHES = 16  # times its prefix, or the budget, to which a tree with a long prefix may grow
 
@@ -25,6 +25,11 @@ class Batch:
     @property
     def longest(self) -> TokenChain:
         return max(self.chains, key=lambda chain: len(chain.needed))
+
+    @property
+    def kind(self) -> str:
+        """That one kind gives the right states says nothing about the others."""
+        return "tree" if self.subtree_ends is not None else "single" if len(self.ids) == 1 else "padded"
 
     def reads(self) -> tuple[Ints, Ints]:
         """The places to gather, and how many of them in turn make up each row."""

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,8 +14,6 @@ from ingest.forward import attention
 from ingest.forward.confidence import BatchConfidence
 from ingest.forward.packing import Batch
 from ingest.models.anatomy import Anatomy
-from ingest.models.head import Head, output_head
-from ingest.models.inference import evaluating
 
 LONG_CHAIN = 2048  # tokens, past which even a chain that runs alone has its attention computed in tiles
 
@@ -24,7 +23,7 @@ class _Finished(Exception):
 
 
 class Passes:
-    """`run` is called inside `ready`.
+    """`run` is called inside `evaluating`.
 
     With `to_the_top`, a pass goes through the whole model, and its rows get the last layer's states as one more
     layer. Confidence is computed from those, so a comparison with a plain pass has to cover them.
@@ -38,20 +37,10 @@ class Passes:
         fixed_lengths: bool,
         to_the_top: bool = False,
     ) -> None:
-        self._to_the_top = to_the_top
-        self._head: Head | None = None
         self.anatomy, self.layers, self.site = anatomy, list(layers), site
+        self.fixed_lengths, self._to_the_top = fixed_lengths, to_the_top
         self.may_tile = attention.can_tile(anatomy)
-        self._fixed_lengths = fixed_lengths
         self._is_hooked = site != "residual" or anatomy.first_depth is not None
-
-    @contextmanager
-    def ready(self) -> Iterator[None]:
-        with evaluating(self.anatomy.model):
-            if self._to_the_top and self._head is None:
-                self._head = output_head(self.anatomy)
-            with attention.installed(self.anatomy) if self.may_tile else nullcontext():
-                yield
 
     @contextmanager
     def _narrowing_the_last_mlp(self, wanted: Any) -> Iterator[None]:
@@ -87,7 +76,7 @@ class Passes:
         gather, heard = self._gatherer(batch), []
         predictors = torch.from_numpy(confidence.places) if confidence else torch.empty(0, dtype=torch.long)
         top: list[Any] = []
-        is_tree = batch.subtree_ends is not None
+        is_tree = batch.kind == "tree"
         if is_tree:
             inputs["position_ids"] = torch.from_numpy(batch.positions).to(device)[None]
             # Without a mask, transformers takes positions that start again for separate texts.
@@ -104,7 +93,8 @@ class Passes:
 
         with ExitStack() as stack, suppress(_Finished):
             if self.may_tile and (is_tree or batch.ids.shape[1] > LONG_CHAIN):
-                stack.enter_context(attention.in_tiles(batch, self._fixed_lengths))
+                tiled = partial(attention.TiledMask, batch, self.fixed_lengths)
+                stack.enter_context(attention.replaced(self.anatomy.model, tiled))
             if self._is_hooked:
                 if is_tree:  # first, so that listeners hear all rows
                     wanted = torch.cat([torch.from_numpy(batch.reads()[0]), predictors]).unique()
@@ -123,8 +113,8 @@ class Passes:
             raise InputError(f"A {name} does not run each of its decoder layers once, so it cannot be read.")
         if top:  # in some models it is narrower than the layers below
             heard.append(gather(torch.nn.functional.pad(top[0], (0, heard[0].shape[1] - top[0].shape[1]))))
-        if confidence and self._head:
-            confidence.measure(self._head, top[0][predictors.to(top[0].device)])
+        if confidence:
+            confidence.measure(self.anatomy.head, top[0][predictors.to(top[0].device)])
         return torch.stack(heard, dim=1)
 
     def _gatherer(self, batch: Batch) -> Callable[[Any], Any]:

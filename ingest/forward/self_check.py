@@ -13,13 +13,12 @@ from ingest.forward import packing
 from ingest.forward.confidence import BatchConfidence
 from ingest.forward.packing import Batch
 from ingest.forward.passes import Passes
-from ingest.models.shapes import expert_share, rescaled_past
-from ingest.prompts.token_chains import Ints, TokenChain
+from ingest.models.shapes import expert_share, rescaled_past, why_not_packed
+from ingest.prompts.tokens import Ints, TokenChain
 
 # The `difference` past which a layout is rejected. For bfloat16 it is three times what rounding gave a correct pass,
 # and under half of what wrong positions gave. docs/forward.md has the measurements.
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 6e-2}
-_MASKED_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 _COMPARED_ROWS = 32  # of each chain
 _OPENING_TOKENS = 128
 
@@ -45,17 +44,6 @@ def known_limit(passes: Passes, longest_chain: int, largest_tree: int) -> tuple[
     if not passes.may_tile:
         return Layout.PADDED_BATCHES, "it has no sdpa or eager attention that takes a tree's mask"
     return Layout.PREFIX_TREES, ""
-
-
-def why_not_packed(config: Any, n_tokens: float) -> str | None:
-    """Why several texts cannot be given to this model as one sequence of `n_tokens`, with a mask to part them."""
-    if any(getattr(part, "alibi", False) for part in (config, getattr(config, "attn_config", None))):
-        return "its attention is biased by distance (ALiBi)"
-    if set(getattr(config, "layer_types", None) or ()) - _MASKED_LAYERS:
-        return "some of its layers are not attention, and ignore a mask"
-    if getattr(config, "attn_temperature_tuning", False) and n_tokens >= config.floor_scale:  # Llama 4
-        return "it scales queries by their place in the batch"
-    return None
 
 
 def tolerance(model: Any) -> float:
@@ -92,7 +80,7 @@ def compared(passes: Passes, batch: Batch, confidence: BatchConfidence | None) -
     lengths = [len(chain.needed) for chain in batch.chains]
     last, longest = len(lengths) - 1, int(np.argmax(lengths))
     chosen = [(longest, min(lengths[longest] // 2 + 1, _OPENING_TOKENS))]
-    if batch.subtree_ends is not None or len(batch.ids) > 1:
+    if batch.kind != "single":
         chosen.append((last, lengths[last]))
         if longest != last and lengths[longest] + lengths[last] <= batch.ids.size:
             chosen.append((longest, lengths[longest]))

@@ -1,8 +1,10 @@
-"""Finding a model's decoder layers and their sublayers, and listening to them."""
+"""A loaded model's parts: finding them, listening to them, and running them as they are measured."""
 
 from __future__ import annotations
 
 import inspect
+import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cached_property
@@ -12,7 +14,7 @@ import torch
 
 from featurestore.errors import InputError
 from ingest.models.devices import device_of
-from ingest.models.inference import evaluating
+from ingest.models.shapes import caps_attention, shape_of
 
 _NAMES = {
     "attention": ("self_attn", "attn", "attention", "self_attention", "linear_attn"),
@@ -23,13 +25,49 @@ _NAMES = {
 # Is given a layer's number and its states; may return states to use in their place.
 Listener = Callable[[int, Any], Any]
 
+_locks: weakref.WeakKeyDictionary[Any, threading.RLock] = weakref.WeakKeyDictionary()
+
+
+def require_head(model: Any) -> None:
+    if model.get_output_embeddings() is None or getattr(model, "head_is_random", False):
+        raise InputError(
+            "This needs the model's output head, and it has none. Use the whole causal language model."
+        )
+
+
+def attention_kernel(model: Any) -> str:
+    return str(model.config.get_text_config()._attn_implementation)
+
+
+@contextmanager
+def with_attention_kernel(model: Any, name: str) -> Iterator[None]:
+    config = model.config.get_text_config()
+    before, config._attn_implementation = config._attn_implementation, name
+    try:
+        yield
+    finally:
+        config._attn_implementation = before
+
+
+@contextmanager
+def evaluating(model: Any) -> Iterator[None]:
+    """Inference without dropout, by one thread at a time. A notebook's model is left as it was."""
+    with _locks.setdefault(model, threading.RLock()), torch.inference_mode(), ExitStack() as undo:
+        for module in model.modules():
+            if module.training:
+                module.training = False
+                undo.callback(setattr, module, "training", True)
+        if caps_attention(model.config) and attention_kernel(model) == "sdpa":
+            undo.enter_context(with_attention_kernel(model, "eager"))
+        yield
+
 
 class Anatomy:
     def __init__(self, model: Any) -> None:
         self.model = model
         self.body = model.base_model  # without the output head
-        self.config = model.config.get_text_config()
-        self.last_layer: int = self.config.num_hidden_layers
+        self.config, self.shape = model.config.get_text_config(), shape_of(model.config)
+        self.last_layer = self.shape.last_layer
         self.device = device_of(model.get_input_embeddings())
         text = getattr(self.body, "language_model", self.body)
         stacks = (
@@ -59,6 +97,23 @@ class Anatomy:
             if len(plain) == len(heard) and all(_same(plain[layer], heard[layer]) for layer in heard):
                 return depth
         return None
+
+    @cached_property
+    def head(self) -> Callable[[Any], Any]:
+        """From the last layer's (tokens, width) states to logits, with any scale or soft cap that the model has."""
+        require_head(self.model)
+        linear, dtype = self.model.get_output_embeddings(), self.model.dtype
+        device, one_token = device_of(linear), torch.zeros((1, 1), dtype=torch.long, device=self.device)
+
+        def whole_top(states: Any) -> Any:
+            with self.listening([self.last_layer], "residual", lambda *_: states):
+                return self.model(input_ids=one_token, use_cache=False).logits
+
+        # Where the top is no more than the linear layer, the pass through the decoder layers is saved.
+        width = getattr(linear, "in_features", linear.weight.shape[1])
+        trial = torch.linspace(-50, 50, width).to(device, dtype)[None, None]
+        top = linear if _same(linear(trial).float(), whole_top(trial).float()) else whole_top
+        return lambda states: top(states.to(device, dtype)[None])[0]
 
     def depth(self, layer: int) -> int:
         """How many decoder layers have to run for this layer's states."""
@@ -130,15 +185,3 @@ def _after(layer: int, listener: Listener) -> Callable[..., Any]:
         return output
 
     return hook
-
-
-def has_hooks(model: Any) -> bool:
-    """Whether a hook or a patched `forward` may change what the weights give. The libraries' own do not count."""
-    everywhere = torch.nn.modules.module
-    hooks = [*everywhere._global_forward_hooks.values(), *everywhere._global_forward_pre_hooks.values()]
-    for part in model.modules():
-        if "forward" in vars(part) and not hasattr(part, "_hf_hook"):  # accelerate's moves tensors
-            return True
-        hooks += [*part._forward_hooks.values(), *part._forward_pre_hooks.values()]
-    # transformers leaves its own behind once it has been asked for hidden states, or for gradient checkpoints.
-    return any(not str(getattr(hook, "__module__", "")).startswith("transformers.") for hook in hooks)

@@ -10,22 +10,36 @@ import hashlib
 import os
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
-from featurestore.errors import InputError, NotFoundError
+from featurestore.errors import FeatureStoreError, InputError, NotFoundError
 from featurestore.utils.hashing import digest
 from featurestore.utils.machine import cache_dir
-from ingest.models.load_errors import unavailable
 
 _CONFIGS = ("config.json", "adapter_config.json")
 _PICKLES = ("pytorch_model*.bin", "adapter_model*.bin")
 _WEIGHT_FILES = ("*.safetensors", *_PICKLES, *_CONFIGS)
 TOKENIZER_FILES = ("tokenizer*", "vocab*", "merges*", "*_tokens*.json", "chat_template*", "*.model")
 
+# By the name of any class of the error or of its causes, since the hub's HTTP client differs by version.
+_REMEDIES = (
+    ({"GatedRepoError"}, "Accept its terms on the hub, and run `hf auth login`."),
+    ({"RevisionNotFoundError"}, "Check the revision."),
+    (
+        {"RepositoryNotFoundError", "HFValidationError"},
+        "Check the name, run `hf auth login` if it is private, or give a local folder.",
+    ),
+    ({"OfflineModeIsEnabled"}, "Unset HF_HUB_OFFLINE, or give a local folder."),
+    ({"TransportError", "ConnectionError", "TimeoutError"}, "Check the connection, or give a local folder."),
+    ({"ImportError"}, "Install what it names or, if that is for --attention, choose another kernel."),
+    ({"SafetensorError"}, "A weights file is damaged: save or download it again."),
+)
+
 Source = dict[str, Any]  # model, revision, adapter, adapter_revision
+Known = Sequence[tuple[str, Source | None]]  # the `weights_id` and the source of stored states, or of a probe
 
 
 @dataclass(frozen=True)
@@ -34,7 +48,6 @@ class ModelRef:
     weights_id: str
     source: Source | None  # None for a model in memory
     loaded: tuple[Any, Any] | None = field(default=None, repr=False)  # that model, and its tokenizer if given
-    content: str | None = None  # of a model in memory: a hash to compare with a fresh load
     is_hooked: bool = False
 
     def files_id(self, patterns: Sequence[str]) -> str | None:
@@ -50,28 +63,47 @@ def places(source: Source) -> list[tuple[str, str | None]]:
     return [(place, commit) for place, commit in both if place]
 
 
+def source_of(model: str, revision: str | None = None) -> Source:
+    return {"model": model, "revision": revision, "adapter": None, "adapter_revision": None}
+
+
 def identify(
-    model: Any,
-    tokenizer: Any = None,
+    model: str | os.PathLike[str],
     revision: str | None = None,
     adapter: str | None = None,
     name: str | None = None,
     adapter_revision: str | None = None,
 ) -> ModelRef:
-    if not isinstance(model, str | os.PathLike):
-        if revision or adapter:
-            raise InputError(
-                "revision and adapter apply to a model given by name. Apply them when loading it."
-            )
-        return _in_memory(model, tokenizer, name)
-    if tokenizer is not None:
-        raise InputError("tokenizer= goes with a loaded model. A model given by name brings its own.")
-    place, commit = _locate(os.fspath(model), revision, "Model")
-    source = {"model": place, "revision": commit, "adapter": None, "adapter_revision": None}
+    """A model that is given by its hub id or folder."""
+    source = source_of(*_locate(os.fspath(model), revision, "Model"))
     if adapter:
         source["adapter"], source["adapter_revision"] = _locate(adapter, adapter_revision, "Adapter")
-        place += f"+{Path(source['adapter'] or '').name}"
-    return ModelRef(name or place, "+".join(files_hash(*part) for part in places(source)), source)
+        name = name or f"{source['model']}+{Path(source['adapter']).name}"
+    return ModelRef(name or source["model"], "+".join(files_hash(*part) for part in places(source)), source)
+
+
+def matched(ref: ModelRef, known: Known) -> ModelRef:
+    """The model under the first of these ids that stands for its weights, if one does."""
+    for weights_id, source in known:
+        if weights_id == ref.weights_id or _has_the_files(ref, weights_id, source):
+            return replace(ref, weights_id=weights_id)
+    return ref
+
+
+def _has_the_files(ref: ModelRef, weights_id: str, source: Source | None) -> bool:
+    """Whether an id with hub commits in it stands for the files of `ref`."""
+    if not (ref.source and source and len(places(ref.source)) == len(places(source))):
+        return False
+    parts = zip(
+        ref.weights_id.split("+"), places(ref.source), weights_id.split("+"), places(source), strict=False
+    )
+    with suppress(FeatureStoreError):  # a commit that is gone from the hub
+        return all(
+            mine == theirs
+            or (my_commit and commit and my_place == place and mine == files_hash(place, commit))
+            for mine, (my_place, my_commit), theirs, (place, commit) in parts
+        )
+    return False
 
 
 def recorded(name: str, source: Source | None, weights_id: str) -> ModelRef:
@@ -139,13 +171,12 @@ def _hub_hash(name: str, commit: str) -> str:
     large = {
         file.path: getattr(file, "lfs", None) for file in hub.HfApi().list_repo_tree(name, revision=commit)
     }
-    hashes = []
-    for path in _loaded_files(large):
+
+    def hash_of(path: str) -> str:
         lfs = large[path]
-        hashes.append(
-            (path, lfs.sha256 if lfs else _file_hash(Path(hub.hf_hub_download(name, path, revision=commit))))
-        )
-    return digest(hashes)
+        return lfs.sha256 if lfs else _file_hash(Path(hub.hf_hub_download(name, path, revision=commit)))
+
+    return digest([(path, hash_of(path)) for path in _loaded_files(large)])
 
 
 def _loaded_files(names: Iterable[str]) -> list[str]:
@@ -197,18 +228,13 @@ def remembered(key: str, compute: Callable[[], str]) -> str:
     return value
 
 
-def _in_memory(model: Any, tokenizer: Any, name: str | None) -> ModelRef:
-    from ingest.models import anatomy, in_memory
-
-    weights_id, content = in_memory.hashes(model)
-    origin = model.config.name_or_path
-    if tokenizer is None and not origin:
-        raise InputError("This model does not say where it came from. Pass its tokenizer= too.")
-    if not anatomy.has_hooks(model):
-        return ModelRef(name or origin or type(model).__name__, weights_id, None, (model, tokenizer), content)
-    if name is None:
-        raise InputError(
-            "This model has forward hooks or a patched forward, so its states may not be those of its weights. "
-            "Remove them, or ingest with model_name= to store it as a model of its own."
-        )
-    return ModelRef(name, digest(weights_id, "with hooks", name), None, (model, tokenizer), is_hooked=True)
+def unavailable(what: str, error: BaseException) -> NotFoundError:
+    """The library's own words, and the remedy that fits them."""
+    kinds, cause = set[str](), error
+    while cause:
+        kinds.update(kind.__name__ for kind in type(cause).__mro__)
+        cause = cause.__cause__ or cause.__context__  # type: ignore[assignment]
+    remedy = next((f"\n{words}" for names, words in _REMEDIES if names & kinds), "")
+    return NotFoundError(
+        f"{what} cannot be downloaded or loaded. {type(error).__name__}: {str(error).strip()}{remedy}"
+    )

@@ -1,4 +1,4 @@
-"""What a model's configuration says of its size."""
+"""What a model's configuration says of its size, and of how it may be run."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from featurestore.errors import InputError
+
+_MASKED_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 
 
 @dataclass(frozen=True)
@@ -45,3 +47,19 @@ def rescaled_past(config: Any) -> int | None:
     """The length past which the rotary scale of all tokens changes, as in Phi-3, so that no cache holds."""
     rope = getattr(config, "rope_parameters", None) or {}
     return rope.get("original_max_position_embeddings") if rope.get("rope_type") == "longrope" else None
+
+
+def caps_attention(config: Any) -> bool:
+    """Whether attention scores are soft-capped, as in Gemma 2. SDPA would silently leave the cap out."""
+    return bool(getattr(config.get_text_config(), "attn_logit_softcapping", None))
+
+
+def why_not_packed(config: Any, n_tokens: float) -> str | None:
+    """Why several texts cannot be given to this model as one sequence of `n_tokens`, with a mask to part them."""
+    if any(getattr(part, "alibi", False) for part in (config, getattr(config, "attn_config", None))):
+        return "its attention is biased by distance (ALiBi)"
+    if set(getattr(config, "layer_types", None) or ()) - _MASKED_LAYERS:
+        return "some of its layers are not attention, and ignore a mask"
+    if getattr(config, "attn_temperature_tuning", False) and n_tokens >= config.floor_scale:  # Llama 4
+        return "it scales queries by their place in the batch"
+    return None

@@ -21,7 +21,7 @@ from ingest.prompts.read_points import Located
 from ingest.prompts.rendering import render
 from ingest.prompts.responses import open_ended, settled
 from ingest.prompts.settings import Unreadable
-from ingest.prompts.token_chains import TokenChain
+from ingest.prompts.tokens import TokenChain
 
 _ROWS_AT_ONCE = 4096
 

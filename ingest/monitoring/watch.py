@@ -16,8 +16,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from featurestore.errors import InputError, emit
 from ingest.layouts.chains import Chain
-from ingest.models.anatomy import Anatomy
-from ingest.models.inference import evaluating
+from ingest.models.anatomy import Anatomy, evaluating
 from ingest.monitoring import drafts
 from ingest.monitoring.live import DraftStates, Follower, LiveChain, require_threshold
 from ingest.monitoring.reader import STOPPED, ProbeReader

@@ -10,7 +10,6 @@ from typing import Any
 
 from featurestore.utils.display import option_words
 from ingest import datasets as builtin
-from ingest.datasets.sources import is_builtin
 from ingest.options import IngestOptions
 from ingest.prompts.request import Request
 
@@ -35,24 +34,25 @@ def _text(value: Any) -> str:
 
 def made_by(request: Request, verb: str, data: Any, asked: IngestOptions) -> dict[str, Any]:
     """The command and its files. The commit, dtype, `n` and seed are spelt out, as their defaults may change."""
-    is_named, source = isinstance(data, str | os.PathLike), request.model.ref.source or {}
+    is_named, source = isinstance(data, str | os.PathLike), request.ref.source or {}
+    is_builtin = isinstance(data, str) and data in builtin.NAMES
     options = {
         "dataset": _text(data) if is_named else "<data from Python>",
         "model": source.get("model", "<a model in memory>"),
         "revision": source.get("revision"),
         "adapter": source.get("adapter"),
         "name": request.name,
-        "dtype": request.model.dtype,
-        "n": asked.n or (builtin.GENERATORS.get(data, (None, None))[1] if is_builtin(data) else None),
+        "dtype": request.dtype,
+        "n": asked.n or (builtin.GENERATORS.get(data, (None, None))[1] if is_builtin else None),
         "seed": asked.seed,
     }
     for name, field in type(asked).model_fields.items():
         if name not in {*options, *_LEFT_OUT} and (value := getattr(asked, name)) != field.default:
             options[name] = _as_typed(name, value)
-    if request.model.ref.name != options["model"]:
-        options["model_name"] = request.model.ref.name
+    if request.ref.name != options["model"]:
+        options["model_name"] = request.ref.name
     files = []
-    if is_named and not is_builtin(data) and (path := Path(data).expanduser()).is_file():  # not a pipe
+    if is_named and not is_builtin and (path := Path(data).expanduser()).is_file():  # not a pipe
         with path.open("rb") as file:
             files.append({"path": _text(data), "sha256": hashlib.file_digest(file, "sha256").hexdigest()})
     words = option_words({name: value for name, value in options.items() if value is not None})

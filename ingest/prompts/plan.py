@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import hashlib
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
+from itertools import count
 from typing import Any, TypeVar
 
 import numpy as np
@@ -25,8 +25,7 @@ from ingest.prompts.read_points import Located, find_read_points, scored_tokens
 from ingest.prompts.rendering import render
 from ingest.prompts.responses import response_prompt
 from ingest.prompts.settings import Prompt, PromptSettings, TurnFields, Unreadable
-from ingest.prompts.token_chains import Ints, TokenChain
-from ingest.prompts.tokens import Tokens, decode, from_ids, tokenise, tokens_hash
+from ingest.prompts.tokens import Ints, TokenChain, Tokens, decode, from_ids, tokenise, tokens_hash
 
 T = TypeVar("T")
 
@@ -117,28 +116,25 @@ def make_plan(
     With `turn_fields`, each row's `extra` says under those names which part of a turn it is read in.
     """
     chat_template, token_text = template_for(tokenizer, settings, model), cache(partial(decode, tokenizer))
-    example_parts, chain_parts = [tables.EXAMPLES.empty_table()], [tables.CHAINS.empty_table()]
+    examples, texts = [tables.EXAMPLES.empty_table()], [tables.CHAINS.empty_table()]
     ids, scored = [np.empty(0, dtype=np.int32)], [np.empty((0, 2), dtype=np.int64)]
-    counts: list[int] = []
-    bad: list[BadRow] = []
-    remarks: set[str] = set()
-    owner, n_rows = {"dataset": name, "model": model}, 0
+    counts, bad, remarks = list[int](), list[BadRow](), set[str]()
+    owner, numbers = {"dataset": name, "model": model}, count()
     for portion in locate_chains(chains, settings, tokenizer, chat_template, shape, bad):
-        examples: dict[str, list[Any]] = defaultdict(list)
-        texts: dict[str, list[Any]] = defaultdict(list)
+        example_rows, chain_rows = [], []
         for located in portion:
-            _describe(located, settings.read, turn_fields, token_text, examples, texts)
             _, prompt, tokens, points = located
+            chain_rows.append(_chain_row(located) | owner)
+            for row in _example_rows(located, settings.read, turn_fields, token_text):
+                example_rows.append({**row, **owner, "row": next(numbers)})
             counts.append(len(points))
             if confidence:
                 scored.append(np.array([scored_tokens(prompt, tokens, at, settings.read) for at in points]))
         remarks.update(remarks_on(portion))
         ids.append(np.concatenate([ids[0], *(located.tokens.ids for located in portion)]))
-        rows = range(n_rows, n_rows + len(examples["label"]))
-        example_parts.append(tables.conform({**examples, **owner, "row": rows}, tables.EXAMPLES, len(rows)))
-        chain_parts.append(tables.conform({**texts, **owner}, tables.CHAINS, len(portion)))
-        n_rows = rows.stop
-    table, chain_table = pa.concat_tables(example_parts), pa.concat_tables(chain_parts)
+        examples.append(pa.Table.from_pylist(example_rows, tables.EXAMPLES))
+        texts.append(pa.Table.from_pylist(chain_rows, tables.CHAINS))
+    table, chain_table = pa.concat_tables(examples), pa.concat_tables(texts)
     edges = np.append(0, chain_table["n_tokens"].to_numpy().cumsum(dtype=np.int64))
     starts, ends = (table[column].to_numpy().astype(np.int64) for column in ("token_start", "token_index"))
     return Plan(
@@ -219,25 +215,33 @@ def _characters(chain: Chain) -> int:
     return len(chain.text) + len(chain.input_ids or ()) + len(str(chain.messages or chain.fields))
 
 
-def _describe(
-    located: Located,
-    rule: str,
-    turn_fields: TurnFields | None,
-    token_text: Callable[[int], str],
-    examples: dict[str, list[Any]],
-    chains: dict[str, list[Any]],
-) -> None:
-    """Append the chain's row and its examples' rows to the columns."""
+def _text(chain: Chain, prompt: Prompt) -> str:
+    reply = f"\n{chain.response.text.strip()}" if isinstance(chain, Question) and chain.response else ""
+    return (chain.text or prompt.text) + reply
+
+
+def _chain_row(located: Located) -> dict[str, Any]:
+    chain, prompt, tokens, _ = located
+    return {
+        "chain_id": chain.id,
+        "text": _text(chain, prompt),
+        "prompt": prompt.text,
+        "n_tokens": len(tokens.ids),
+        "tokens_hash": tokens_hash(tokens.ids),
+    }
+
+
+def _example_rows(
+    located: Located, rule: str, turn_fields: TurnFields | None, token_text: Callable[[int], str]
+) -> Iterator[dict[str, Any]]:
     chain, prompt, tokens, points = located
-    text, chain_label = chain.text or prompt.text, chain.label
-    if isinstance(chain, Question) and chain.response:
-        text += "\n" + chain.response.text.strip()
+    chain_label = chain.label
     if rule == "last" and chain_label is None:
         chain_label = max((span.label for span in chain.spans if span.label is not None), default=None)
-    # A template's {column} fields can make different inputs of one text.
-    identity = text_hash(prompt.text if chain.fields else text)
     if chain_label is None:
         chain_label = chain.unmarked_label
+    # A template's {column} fields can make different inputs of one text.
+    identity = text_hash(prompt.text if chain.fields else _text(chain, prompt))
     extras: dict[tuple[Any, ...], str] = {}  # many rows share one
     for point in points:
         span, turn = point.span, (point.role, point.reasoning)
@@ -245,7 +249,7 @@ def _describe(
             of_turn = dict(zip(turn_fields, turn, strict=True)) if turn_fields else {}
             extras[key] = tables.extra_json({**(chain.extra or {}), **(span.extra or {}), **of_turn})
         outer_label = chain_label if point.char_end > prompt.label_from or not prompt.label_from else None
-        row: dict[str, Any] = {
+        yield {
             "chain_id": chain.id,
             "group_id": chain.group,
             "step": point.step,
@@ -260,8 +264,3 @@ def _describe(
             "text_hash": identity,
             "extra": extras[key],
         }
-        for name, value in row.items():
-            examples[name].append(value)
-    values = (chain.id, text, prompt.text, len(tokens.ids), tokens_hash(tokens.ids))
-    for name, value in zip(("chain_id", "text", "prompt", "n_tokens", "tokens_hash"), values, strict=True):
-        chains[name].append(value)

@@ -1,24 +1,15 @@
-"""`--dry-run`: the chosen tokens in their context, and the disk needed."""
+"""`--dry-run`: the chosen tokens in their context."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from featurestore.errors import NotFoundError, listing
-from featurestore.storage.records import StatesRecord
+from ingest.prompts.plan import Plan
 from ingest.prompts.tokens import decode
 
-if TYPE_CHECKING:
-    from ingest.prompts.plan import Plan
-
 _BEFORE, _AFTER = 14, 4  # tokens of context
-
-
-def disk_bytes(states: StatesRecord) -> int:
-    """An estimate, from how well real states compress."""
-    per_value = 1.9 if states.dtype == "bfloat16" and states.prompt["read"] != "mean" else 3.7
-    return int(states.n_rows * len(states.layers) * states.width * per_value)
 
 
 def whole_prompts(plan: Plan, wanted: str) -> list[dict[str, Any]]:

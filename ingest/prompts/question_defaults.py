@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ingest.grading.answers import REASONING_END
 from ingest.layouts.responses import Question
 from ingest.options import GenerateOptions
+from ingest.prompts.settings import PromptSettings
 from ingest.readers import templates
 
 _MOST_TOKENS, _MOST_THINKING_TOKENS = 1024, 8192
@@ -36,6 +37,10 @@ class Defaults:
     max_new_tokens: int = 64
     sampling: dict[str, float] = field(default_factory=dict)
     reads_reasoning_end: bool = False
+
+    def applied(self, settings: PromptSettings, asked: GenerateOptions) -> PromptSettings:
+        chat, stop = self.chat if asked.chat is None else asked.chat, asked.stop or self.stop
+        return replace(settings, chat=chat, instruction=self.instruction, stop=sorted(stop) if stop else None)
 
 
 def choose_defaults(

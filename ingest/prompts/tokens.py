@@ -1,4 +1,4 @@
-"""Tokenising prompts."""
+"""Tokenising prompts, and a chain as the forward pass takes it."""
 
 from __future__ import annotations
 
@@ -13,13 +13,15 @@ from numpy.typing import NDArray
 from ingest.layouts.chains import Chain, Span
 from ingest.prompts.settings import Prompt, Unreadable
 
+Ints = NDArray[np.int64]
+
 
 @dataclass(frozen=True, slots=True)
 class Tokens:
     ids: NDArray[np.int32]
     # Characters of each token. They are equal for a token that the tokenizer added, which holds none.
-    starts: NDArray[np.int64]
-    ends: NDArray[np.int64]
+    starts: Ints
+    ends: Ints
 
     def over(self, start: int, end: int) -> NDArray[np.intp]:
         """The tokens from the first to the last that holds any of these characters.
@@ -28,6 +30,28 @@ class Tokens:
         """
         held = np.flatnonzero((self.starts < end) & (self.ends > start) & (self.ends > self.starts))
         return np.arange(held[0], held[-1] + 1) if len(held) else held
+
+
+@dataclass(frozen=True, slots=True)
+class TokenChain:
+    """A chain's tokens and its read points: output row `rows[i]` is the mean of tokens `starts[i]..ends[i]`."""
+
+    ids: NDArray[np.int32]
+    starts: Ints
+    ends: Ints
+    rows: Ints
+    # For each row, the tokens `[first, stop)` whose log-probabilities make its confidence, if that is wanted. They
+    # end at or before `ends[i]`. An empty range that begins after it stands for the likeliest next token.
+    scored: Ints | None = None
+
+    def at(self, wanted: NDArray[np.bool_]) -> TokenChain:
+        """With only some of its read points."""
+        scored = None if self.scored is None else self.scored[wanted]
+        return TokenChain(self.ids, self.starts[wanted], self.ends[wanted], self.rows[wanted], scored)
+
+    @property
+    def needed(self) -> NDArray[np.int32]:
+        return self.ids[: self.ends.max() + 1]
 
 
 def tokenise(prompts: Sequence[Prompt], tokenizer: Any) -> list[Tokens]:
@@ -43,7 +67,7 @@ def tokenise(prompts: Sequence[Prompt], tokenizer: Any) -> list[Tokens]:
         padding=False,
         verbose=False,
     )
-    bos, found = tokenizer.bos_token_id, []
+    bos, tokenised = tokenizer.bos_token_id, []
     columns = (encoded[name] for name in ("input_ids", "offset_mapping", "special_tokens_mask"))
     for prompt, ids, offsets, added in zip(prompts, *columns, strict=True):
         bounds = np.array(offsets, dtype=np.int64).reshape(-1, 2)
@@ -52,8 +76,8 @@ def tokenise(prompts: Sequence[Prompt], tokenizer: Any) -> list[Tokens]:
         stop = len(ids)
         while prompt.is_chat and stop and added[stop - 1]:
             stop -= 1
-        found.append(Tokens(np.array(ids[first:stop], dtype=np.int32), *bounds[first:stop].T))
-    return found
+        tokenised.append(Tokens(np.array(ids[first:stop], dtype=np.int32), *bounds[first:stop].T))
+    return tokenised
 
 
 def from_ids(chain: Chain, tokenizer: Any, vocabulary: int) -> tuple[Prompt, Tokens]:

@@ -1,4 +1,8 @@
-"""Generating the responses that are still missing, in this process or on a cluster."""
+"""Each question's response: from the store, from an interrupted run, or from the model.
+
+Text does not always tokenise back to the tokens that a model chose, so the states' entry keeps each chain's tokens in
+`responses.parquet`. A response that the model wrote also has the key under which it need not be written again.
+"""
 
 from __future__ import annotations
 
@@ -6,36 +10,38 @@ import json
 import time
 import uuid
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
-from featurestore.errors import ConflictError, FeatureStoreError
-from featurestore.opening import open_local
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from featurestore.catalog.snapshot import Snapshot
+from featurestore.errors import ConflictError, DamageError, FeatureStoreError, NotFoundError
+from featurestore.storage import datasets, entries
+from featurestore.store import Store
 from featurestore.utils.hashing import digest
 from featurestore.utils.progress import say
 from ingest.forward.decoding import Decoder, Writer
 from ingest.forward.sampling import Sampling
 from ingest.layouts.responses import Question, Response
-from ingest.models.handle import ModelHandle
+from ingest.models.loading import Model, end_tokens, load_config
+from ingest.options import GenerateOptions
+from ingest.prompts.plan import Plan
+from ingest.prompts.question_defaults import Defaults
 from ingest.prompts.request import Request
 from ingest.prompts.responses import ResponseText
-from ingest.prompts.stored_responses import held_responses
 from ingest.prompts.tokens import tokens_hash
-from ingest.workers import cluster
-from ingest.workers.checkpoints import Checkpoints
+from ingest.workers import jobs
 
+_FILE = "responses.parquet"
 _TASK_PROMPTS = 512
 _SAVED_EVERY_SECONDS = 2
 
-
-class Wanted(NamedTuple):
-    prompt: Any  # token ids
-    seed: int
-
-
-Prompts = dict[str, Wanted]  # by a hash of all that decides the response
+Prompts = dict[str, tuple[Any, int]]  # token ids and a seed, by a hash of all that decides the response
 
 
 @dataclass(frozen=True)
@@ -47,6 +53,17 @@ class Decoding:
     stops: Sequence[str]
     end_tokens: Sequence[int]
     context: int | None
+
+    @classmethod
+    def of(cls, model: Model, asked: GenerateOptions, defaults: Defaults) -> Decoding:
+        given = asked.model_dump(include={"temperature", "top_p", "top_k"}, exclude_none=True)
+        return cls(
+            asked.max_new_tokens or defaults.max_new_tokens,
+            Sampling(**defaults.sampling | given),
+            sorted(asked.stop or defaults.stop or ()),
+            end_tokens(model.generation_config, load_config(model.ref), model.tokenizer),
+            model.shape.context,
+        )
 
     def record(self) -> dict[str, Any]:
         """Stored responses are found by a hash of this, so it leaves out the filters that have no effect."""
@@ -67,13 +84,11 @@ class Decoding:
 
 @dataclass(frozen=True)
 class Responder:
-    model: ModelHandle
+    model: Model
     decoding: Decoding
-    checkpoints: Checkpoints
+    checkpoints: jobs.Checkpoints
 
-    def __call__(
-        self, tasks: Iterable[Prompts], advance: cluster.Advance, say: cluster.Say
-    ) -> dict[str, Response]:
+    def __call__(self, tasks: Iterable[Prompts], advance: jobs.Advance, say: jobs.Say) -> dict[str, Response]:
         """Finished responses are saved every few seconds, and when it is interrupted."""
         prompts = {key: wanted for task in tasks for key, wanted in task.items()}
         keys, responses, unsaved = list(prompts), dict[str, Response](), dict[str, Any]()
@@ -85,22 +100,19 @@ class Responder:
                 unsaved.clear()
 
         try:
-            for results in decoder.run(
-                [partial(self._write, ids.tolist(), seed) for ids, seed in prompts.values()]
-            ):
-                responses |= {keys[at]: response for at, response in results.items()}
-                unsaved |= {keys[at]: asdict(response) for at, response in results.items()}
+            for at, response in decoder.run([self._write(*wanted) for wanted in prompts.values()]):
+                responses[keys[at]], unsaved[keys[at]] = response, asdict(response)
                 if time.monotonic() - saved_at >= _SAVED_EVERY_SECONDS:
                     save()
                     saved_at = time.monotonic()
-                advance(len(results))
+                advance(1)
         finally:
             save()
         return responses
 
-    def _write(self, prompt: list[int], seed: int) -> Writer[Response]:
+    def _write(self, ids: Any, seed: int) -> Writer[Response]:
+        prompt, decoding = ids.tolist(), self.decoding
         logits = yield prompt
-        decoding = self.decoding
         draw = decoding.sampling.drawer(seed, prompt)
         text = ResponseText(self.model.tokenizer, prompt, decoding.stops)
         while (token := draw(logits)) not in decoding.end_tokens:
@@ -114,19 +126,35 @@ class Responder:
 
 @dataclass(frozen=True)
 class Written:
-    """What is known of the responses that the model wrote."""
+    """The responses that the model wrote, in the questions' order. There are none if they were made elsewhere."""
 
     keyed: Sequence[tuple[str, Response]] = ()
     mark: str = "given"  # a hash of all that decided them
     n_generated: int = 0
-    checkpoints: Checkpoints | None = None  # to release once the dataset is committed
+    checkpoints: jobs.Checkpoints | None = None  # to release once the dataset is committed
+
+    def files(self, plan: Plan) -> dict[str, bytes]:
+        """For the states' entry."""
+        columns = {
+            "tokens_hash": plan.chains["tokens_hash"],
+            "input_ids": pa.LargeListArray.from_arrays(plan.ids.edges, plan.ids.flat),
+        }
+        if self.keyed:
+            keys, responses = zip(*self.keyed, strict=True)
+            columns |= {
+                "key": pa.array(keys),
+                "n_response_tokens": pa.array([len(item.ids) for item in responses], pa.int32()),
+                "response_text": pa.array([item.text for item in responses]),
+                "cut_off": pa.array([item.cut_off for item in responses]),
+            }
+        return {_FILE: entries.to_parquet(pa.table(columns))}
 
 
 def write_responses(
     request: Request, questions: list[Question], prompts: list[Any], decoding: Decoding
 ) -> Written:
-    """Give each question its response: from the store, from an interrupted run, or from the model."""
-    old, before, is_hooked = request.old, request.before, request.model.ref.is_hooked
+    """Give each question the response to its prompt's tokens."""
+    old, before, is_hooked = request.old, request.before, request.ref.is_hooked
     wanted = wanted_responses(request, prompts, decoding)
     keys = [key for key, _ in wanted]
     mark, checkpoints = digest(keys), None
@@ -139,8 +167,8 @@ def write_responses(
     donors = [item for item in before.datasets if not (is_hooked or item.states.hooks)]
     responses = held_responses(before, sorted(donors, key=lambda item: item.name == request.name), keys)
     if not responses.keys() >= set(keys):
-        storage, about = open_local(before.storage.url, create=True).storage, f"responses of {request.name!r}"
-        checkpoints = Checkpoints.claim(storage, about, uuid.uuid4().hex if is_hooked else mark)
+        storage, about = Store(before.storage.url, create=True).storage, f"responses of {request.name!r}"
+        checkpoints = jobs.Checkpoints.claim(storage, about, uuid.uuid4().hex if is_hooked else mark)
         saved = {
             key: Response(**fields)
             for data in checkpoints.read().values()
@@ -153,7 +181,7 @@ def write_responses(
     if missing and checkpoints:
         try:
             responder, tasks = Responder(request.model, decoding, checkpoints), partial(_tasks, missing)
-            for part in cluster.results(request, responder, tasks, "Generating", len(missing), "responses"):
+            for part in jobs.results(request, responder, tasks, "Generating", len(missing), "responses"):
                 responses |= part
         except FeatureStoreError:
             if not checkpoints.read():
@@ -164,27 +192,57 @@ def write_responses(
     return Written([(key, responses[key]) for key in keys], mark, len(missing), checkpoints)
 
 
-def wanted_responses(request: Request, prompts: list[Any], decoding: Decoding) -> list[tuple[str, Wanted]]:
+def wanted_responses(
+    request: Request, prompts: list[Any], decoding: Decoding
+) -> list[tuple[str, tuple[Any, int]]]:
     """Each response's key. Its seed depends on its prompt and how many equal ones came before, not on its place."""
-    settings, seen = (
-        digest(request.model.ref.weights_id, request.model.dtype, decoding.record()),
-        Counter[str](),
-    )
-    wanted = []
+    settings = digest(request.ref.weights_id, request.dtype, decoding.record())
+    seen, wanted = Counter[str](), []
     for prompt in prompts:
-        seen[identity := tokens_hash(prompt)] += 1
-        seed = (
-            int(digest(request.options.seed, identity, seen[identity])[:15], 16)
-            if decoding.sampling.temperature
-            else 0
-        )
-        wanted.append((digest(settings, identity, seed), Wanted(prompt, seed)))
+        identity = tokens_hash(prompt)
+        seen[identity] += 1
+        drawn = int(digest(request.options.seed, identity, seen[identity])[:15], 16)
+        seed = drawn if decoding.sampling.temperature else 0
+        wanted.append((digest(settings, identity, seed), (prompt, seed)))
     return wanted
 
 
 def _tasks(prompts: Prompts, workers: int) -> Iterator[Prompts]:
     """Prompts with a common prefix stay together."""
-    keys = sorted(prompts, key=lambda key: prompts[key].prompt.tobytes())
+    keys = sorted(prompts, key=lambda key: prompts[key][0].tobytes())
     size = min(_TASK_PROMPTS, -(-len(keys) // workers))
     for start in range(0, len(keys), size):
         yield {key: prompts[key] for key in keys[start : start + size]}
+
+
+def held_responses(
+    snapshot: Snapshot, donors: Sequence[datasets.Dataset], keys: Collection[str]
+) -> dict[str, Response]:
+    """Those of these responses that any of the donors has."""
+    responses = {}
+    for dataset in donors:
+        with suppress(DamageError, NotFoundError):  # then they are generated
+            for row in _stored_rows(snapshot, dataset, "key", keys):
+                ids = row["input_ids"][len(row["input_ids"]) - row["n_response_tokens"] :]
+                responses[row["key"]] = Response(row["response_text"], ids, row["cut_off"])
+    return responses
+
+
+def stored_ids(
+    snapshot: Snapshot, dataset: datasets.Dataset, hashes: Collection[str]
+) -> dict[str, list[int]]:
+    """The tokens of these chains by their `tokens_hash`, if the dataset keeps them."""
+    return {
+        row["tokens_hash"]: row["input_ids"] for row in _stored_rows(snapshot, dataset, "tokens_hash", hashes)
+    }
+
+
+def _stored_rows(snapshot: Snapshot, dataset: datasets.Dataset, column: str, values: Collection[str]) -> Any:
+    table = (
+        snapshot.table(dataset.states_id, _FILE, dataset.title)
+        if _FILE in dataset.states.files
+        else pa.table({})
+    )
+    if column not in table.column_names:
+        return []
+    return table.filter(pc.is_in(table[column], pa.array(list(values), pa.string()))).to_pylist()

@@ -3,51 +3,53 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Mapping
+import json
+from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
-from featurestore.errors import InputError, NotFiniteError, NotFoundError
-from featurestore.opening import open_local
+from featurestore.errors import DamageError, InputError, NotFiniteError, NotFoundError, emit
 from featurestore.storage.records import Origin, StatesRecord
+from featurestore.storage.tables import extra_json
+from featurestore.store import Store
 from featurestore.utils.hashing import digest
 from featurestore.utils.progress import say
 from featurestore.writing.dataset_writer import DatasetWriter, NewDataset
+from ingest.forward.confidence import FIELDS, Confidence
+from ingest.layouts.own_fields import moved_aside, warning
 from ingest.models.devices import choose_device
-from ingest.prompts.confidence_fields import FIELDS, Confidence, held_confidence, with_confidence
-from ingest.prompts.dataset_plan import warn
 from ingest.prompts.plan import Plan
 from ingest.prompts.request import Request
-from ingest.prompts.reuse import find_held
-from ingest.workers import cluster, tasks
-from ingest.workers.checkpoints import Checkpoints
+from ingest.workers import jobs, tasks
 
 
 def store(
-    request: Request, plan: Plan, states: StatesRecord, notes: dict[str, Any], files: Mapping[str, bytes]
+    request: Request, plan: Plan, states: StatesRecord, notes: dict[str, Any], files: dict[str, bytes]
 ) -> tuple[str, int]:
     """The status, and how many chains went through the model. `files` go into the states' entry."""
     options, old, before = request.options, request.old, request.before
     if not options.scheduler:
         choose_device(options.device)
     new = _new_dataset(request, plan, states, notes)
-    writer = DatasetWriter(open_local(before.storage.url, create=True).storage, new, options.replace)
+    writer = DatasetWriter(Store(before.storage.url, create=True).storage, new, options.replace)
     was_stored = old is not None and writer.matches(old)
     was_whole = old is not None and was_stored and request.is_whole(old)
-    confidence = held_confidence(before, new.confidence) if new.confidence else None
-    checkpoints, computed, examples = None, 0, new.examples
+    confidence = _held_confidence(request, new.confidence)
+    checkpoints, computed = None, 0
     if new.confidence and confidence is None:
-        checkpoints = Checkpoints.claim(writer.storage, f"confidence of {new.name!r}", new.confidence)
+        checkpoints = jobs.Checkpoints.claim(writer.storage, f"confidence of {new.name!r}", new.confidence)
     if not was_whole:
         computed, by_block = _fill(request, plan, writer, checkpoints)
         if by_block:
             confidence = np.concatenate([by_block[block] for block in sorted(by_block)])
-    if confidence is not None:
-        examples, cautions = with_confidence(examples, confidence, request.source.measured)
-        warn(cautions)
+    examples = (
+        None if confidence is None else _with_confidence(new.examples, confidence, request.source.measured)
+    )
     landed = writer.commit(examples, files)
     if checkpoints:
         checkpoints.release()
@@ -55,7 +57,7 @@ def store(
 
 
 def _fill(
-    request: Request, plan: Plan, writer: DatasetWriter, checkpoints: Checkpoints | None
+    request: Request, plan: Plan, writer: DatasetWriter, checkpoints: jobs.Checkpoints | None
 ) -> tuple[int, dict[int, Confidence]]:
     """Write the blocks that are lacking. Returns how many chains were run and, with `checkpoints`, the confidence."""
     array, states = writer.array, writer.new.states
@@ -72,16 +74,16 @@ def _fill(
         verb = "Resuming" if writer.is_new or checkpoints else "Repairing"
         say(f"{verb}: {array.n_blocks - len(pending)} of {array.n_blocks} blocks are already finished.")
     # Confidence needs a pass, whatever states the store holds.
-    donors = [] if checkpoints else find_held(request.before, plan, states)
+    donors = [] if checkpoints else tasks.find_held(request.before, plan, states)
     held = [item for item in donors if item.dataset.states_id != array.entry]
     (longest,) = plan.items(np.flatnonzero(plan.chain_of == np.argmax(np.diff(plan.ids.edges))))
     filler = tasks.Filler(array.storage.url, array.entry, states, request.model, longest, checkpoints)
     work = partial(tasks.tasks, plan, array, pending, damaged, held, unmeasured - {*unwritten, *damaged})
     n_rows, first_rows = sum(len(array.rows_of(block)) for block in pending), []
     try:
-        for filled in cluster.results(request, filler, work, request.name, n_rows, "examples"):
-            first_rows += filled.computed
-            measured |= filled.confidence
+        for computed, by_block in jobs.results(request, filler, work, request.name, n_rows, "examples"):
+            first_rows += computed
+            measured |= by_block
     except (InputError, NotFoundError) as error:
         # NaN would come again, so nothing is worth keeping. Any other fault leaves finished blocks to resume.
         if isinstance(error, NotFiniteError) or len(array.unwritten_blocks()) == array.n_blocks:
@@ -102,7 +104,7 @@ def _new_dataset(request: Request, plan: Plan, states: StatesRecord, notes: dict
         confidence = digest(states.fingerprint, scored, source.measured)
     new = NewDataset(
         request.name,
-        request.model.ref.name,
+        request.ref.name,
         states,
         plan.examples,
         plan.chains,
@@ -121,3 +123,32 @@ def _new_dataset(request: Request, plan: Plan, states: StatesRecord, notes: dict
     return replace(
         new, examples=request.before.examples(old), label_means=old.metadata.label_means, notes=notes
     )
+
+
+def _with_confidence(examples: pa.Table, values: Confidence, kept: Collection[str]) -> pa.Table:
+    """With the fields in each row's `extra`. A row that has one of the fields in `kept` keeps its value."""
+    moved: dict[str, str] = {}
+
+    def extended(text: str, row: Confidence) -> str:
+        extra, fields = json.loads(text), zip(FIELDS, row.tolist(), strict=True)
+        added = {name: value for name, value in fields if name not in kept or name not in extra}
+        return extra_json(moved_aside(extra, added, moved) | added)
+
+    parts = [
+        pa.array(
+            map(extended, examples["extra"][start : start + 4096].to_pylist(), values[start:]), pa.string()
+        )
+        for start in range(0, len(examples), 4096)
+    ]
+    emit(warning(moved), 6)
+    return examples.set_column(examples.schema.get_field_index("extra"), "extra", pa.chunked_array(parts))
+
+
+def _held_confidence(request: Request, key: str | None) -> Confidence | None:
+    """That of any stored dataset with the same states and scored tokens."""
+    for dataset in request.before.datasets:
+        if key and dataset.metadata.confidence == key:
+            with suppress(DamageError, NotFoundError):  # then it is computed
+                rows = map(json.loads, request.before.examples(dataset)["extra"].to_pylist())
+                return np.array([[row[name] for name in FIELDS] for row in rows], dtype=np.float64)
+    return None

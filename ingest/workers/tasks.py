@@ -1,28 +1,26 @@
-"""The unit of work: filling a few neighbouring blocks. One process and a cluster run the same task."""
+"""The unit of work: filling a few neighbouring blocks, from states that the store holds or else from the model."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
+from featurestore.catalog.snapshot import Snapshot
 from featurestore.errors import DamageError, NotFoundError
-from featurestore.storage.objects import connect
-from featurestore.storage.records import StatesRecord
+from featurestore.storage import datasets, objects, records
 from featurestore.storage.states import Floats, StatesArray, states_array
 from featurestore.writing.dataset_writer import BlockWriter
+from ingest.forward.confidence import FIELDS, Confidence
 from ingest.forward.extractor import Extractor
-from ingest.models.handle import ModelHandle
-from ingest.prompts.confidence_fields import FIELDS, Confidence
+from ingest.models.loading import Model
 from ingest.prompts.plan import Plan
-from ingest.prompts.reuse import Held
-from ingest.prompts.token_chains import TokenChain
-from ingest.workers.checkpoints import Checkpoints
-from ingest.workers.cluster import Advance, Say
+from ingest.prompts.tokens import Ints, TokenChain
+from ingest.workers.jobs import Advance, Checkpoints, Say
 
 # More blocks in a task share more prefixes; fewer lose less to an interruption, and need less memory.
 _TASK_ROWS = 768
@@ -30,9 +28,48 @@ _TASK_TOKENS = 8192  # so that a task fills several batches even where every tok
 _TASK_BYTES = 2**29
 
 
-class Filled(NamedTuple):
-    computed: list[int]  # the first row of each chain that had to be run
-    confidence: dict[int, Confidence]  # by block
+@dataclass(frozen=True)
+class Held:
+    """Rising rows of the new dataset, and the rows of `dataset` that have their states."""
+
+    dataset: datasets.Dataset
+    rows: Ints
+    old_rows: Ints
+
+    def within(self, start: int, stop: int) -> Held:
+        part = slice(*np.searchsorted(self.rows, [start, stop]))
+        return Held(self.dataset, self.rows[part], self.old_rows[part])
+
+
+def _keys(examples: pa.Table, chains: pa.Table) -> pa.Array:
+    """A state is decided by the token ids and the tokens read, so a new text or template never matches."""
+    hashes = chains["tokens_hash"].take(
+        pc.index_in(examples["chain_id"], chains["chain_id"].combine_chunks())
+    )
+    places = (examples[column].cast(pa.string()) for column in ("token_start", "token_index"))
+    return pc.binary_join_element_wise(hashes, *places, ":").combine_chunks()
+
+
+def find_held(snapshot: Snapshot, plan: Plan, states: records.StatesRecord) -> list[Held]:
+    donors = [
+        item
+        for item in snapshot.datasets
+        if all(getattr(item.states, key) == getattr(states, key) for key in ("weights_id", "site", "dtype"))
+        and set(states.layers) <= set(item.layers)
+        and not (states.hooks or item.states.hooks)
+    ]
+    if not donors:
+        return []
+    wanted, held = _keys(plan.examples, plan.chains), []
+    missing = np.ones(len(wanted), dtype=bool)
+    for donor in donors:
+        with suppress(DamageError, NotFoundError):  # then its rows are computed
+            keys = _keys(snapshot.examples(donor), snapshot.chains(donor))
+            matches = pc.index_in(wanted, keys).fill_null(-1).to_numpy().astype(np.int64)
+            if len(rows := np.flatnonzero(missing & (matches >= 0))):
+                held.append(Held(donor, rows, matches[rows]))
+                missing[rows] = False
+    return held
 
 
 @dataclass(frozen=True)
@@ -80,36 +117,39 @@ class Filler:
 
     location: str
     entry: str
-    states: StatesRecord
-    model: ModelHandle
+    states: records.StatesRecord
+    model: Model
     longest: TokenChain
     checkpoints: Checkpoints | None  # for each block's confidence, if that is to be computed
     _extractor: Extractor | None = None
 
-    @cached_property
-    def array(self) -> StatesArray:
-        return states_array(connect(self.location), self.entry, self.states, "The new dataset")
+    def __call__(
+        self, work: Iterable[Task], advance: Advance, say: Say
+    ) -> tuple[list[int], dict[int, Confidence]]:
+        """Each task is written while the next is computed. Run again, it keeps the chunks that it had written.
 
-    def __call__(self, work: Iterable[Task], advance: Advance, say: Say) -> Filled:
-        """Each task is written while the next is computed. Run again, it keeps the chunks that it had written."""
-        filled, size = Filled([], {}), self.array.block_rows
-        with BlockWriter(self.array) as writer:
+        Returns the first row of each chain that had to be run, and each block's confidence if that is wanted.
+        """
+        array = states_array(objects.connect(self.location), self.entry, self.states, "The new dataset")
+        first_rows, by_block = [], {}
+        with BlockWriter(array) as writer:
             for task in work:
-                states, confidence, computed = self.compute(task, advance, say)
-                filled.computed.extend(computed)
+                states, confidence, computed = self.compute(task, array, advance, say)
+                first_rows += computed
                 for number, block in enumerate(task.blocks):
-                    rows = slice(number * size, (number + 1) * size)
+                    rows = slice(number * array.block_rows, (number + 1) * array.block_rows)
                     if self.checkpoints and confidence is not None:
-                        filled.confidence[block] = confidence[rows]
+                        by_block[block] = confidence[rows]
                         self.checkpoints.put(str(block), confidence[rows].astype("<f8").tobytes())
                     if block not in task.written:
                         writer.write(block, states[rows], block in task.damaged)
                 del states
-        return filled
+        return first_rows, by_block
 
-    def compute(self, task: Task, advance: Advance, say: Say) -> tuple[Floats, Confidence | None, list[int]]:
+    def compute(
+        self, task: Task, array: StatesArray, advance: Advance, say: Say
+    ) -> tuple[Floats, Confidence | None, list[int]]:
         """The task's (rows, layers, width) states, its confidence, and the first row of each chain that was run."""
-        array = self.array
         start, stop = array.rows_of(task.blocks[0]).start, array.rows_of(task.blocks[-1]).stop
         # Laid out by layer, as the chunks are.
         states = np.empty((len(array.layers), stop - start, array.width), dtype=np.float32).transpose(1, 0, 2)
@@ -129,12 +169,11 @@ class Filler:
         confidence = np.empty((stop - start, len(FIELDS))) if self.checkpoints else None
         if chains and self._extractor is None:
             layers, site, model = self.states.layers, self.states.site, self.model
-            extractor = Extractor(
+            self._extractor = Extractor(
                 model.weights, layers, site, model.batch_tokens, say, confidence=bool(self.checkpoints)
             )
             if all(len(chain.ids) < len(self.longest.ids) for chain in chains):
-                extractor.try_alone(self.longest)
-            self._extractor = extractor
+                self._extractor.try_alone(self.longest)
         if self._extractor:
             self._extractor.run(chains, states, advance, confidence)
         return states, confidence, [start + int(chain.rows[0]) for chain in chains]

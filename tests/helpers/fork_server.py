@@ -79,7 +79,6 @@ def _serve():
     for module in (
         "ingest.pipeline",
         "ingest.workers.storing",
-        "ingest.prompts.dataset_plan",
         "zarr",
         "duckdb",
         "pandas",

@@ -4,7 +4,7 @@ import numpy as np
 from tiny_models import plain_pass
 
 from ingest.forward.extractor import Extractor
-from ingest.prompts.token_chains import TokenChain
+from ingest.prompts.tokens import TokenChain
 
 LAYERS = [0, 1, 2, 3]
 

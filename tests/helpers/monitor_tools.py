@@ -7,7 +7,7 @@ from chain_formulas import random_probe
 from tiny_models import make_model, make_tokenizer
 
 import ingest
-from ingest.models import identity
+from ingest.models import in_memory
 
 LAYER = 2
 CHAT = [
@@ -22,7 +22,7 @@ ALL_ROLES = ["system", "user", "assistant"]
 @cache
 def _parts(architecture):
     model, like = make_model(architecture), random_probe("rows", 32)
-    return model, like, identity.identify(model, make_tokenizer()).weights_id
+    return model, like, in_memory.identify(model, make_tokenizer(), None, []).weights_id
 
 
 def monitor_of(probe="attention", architecture="llama", tokenizer=None, fields=None, **prompt):

@@ -26,7 +26,7 @@ import ingest
 from featurestore import ConflictError, InputError
 from ingest.prompts.responses import ResponseText
 from ingest.prompts.tokens import tokens_hash
-from ingest.workers import responding
+from ingest.workers import jobs, responding
 
 pytestmark = pytest.mark.filterwarnings("ignore::featurestore.FeatureStoreWarning")
 
@@ -159,7 +159,7 @@ def test_samples_depend_on_the_seed_alone(tiny, tmp_path, monkeypatch):
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(responding, "_SAVED_EVERY_SECONDS", 0)
-        interrupt(patch, responding.Checkpoints, "put", after=7)
+        interrupt(patch, jobs.Checkpoints, "put", after=7)
         generate(tmp_path / "d", tiny, batch_tokens=1, **SAMPLED)
     store = featurestore.open(tmp_path / "d")
     assert store.gc() == []

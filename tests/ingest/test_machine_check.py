@@ -52,8 +52,8 @@ def test_a_sound_model_passes(tmp_path, architecture, trees):
 
 
 def test_a_wrong_layout_fails_the_check(tmp_path, monkeypatch):
-    mask = attention._TiledMask.mask
-    monkeypatch.setattr(attention._TiledMask, "mask", lambda self, tile: torch.zeros_like(mask(self, tile)))
+    mask = attention.TiledMask.mask
+    monkeypatch.setattr(attention.TiledMask, "mask", lambda *given: torch.zeros_like(mask(*given)))
     done = command("ingest", "check", "--model", save_model(tmp_path), "--device", "cpu", "--json", ok=False)
     assert statuses(json.loads(done.stdout)) == ["failed", "passed", "passed", "failed", "passed", "passed"]
 

@@ -6,10 +6,10 @@ page of our cache and once for each prompt, so soft caps, sinks and sliding wind
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -48,8 +48,8 @@ class Continuous(Batcher):
             ids += row.ids[row.n_cached : row.n_cached + count]
         device = self.anatomy.device
         positions = np.concatenate([np.arange(count) + row.n_cached for row, count in counts.items()])
-        tiles = _Tiles(spans, self.cache, device)
-        with self.hooked(spans), attention.installed(self.anatomy), attention.replaced(tiles.mask):
+        tiles = _Tiles(spans, self.cache)
+        with self.hooked(spans), attention.replaced(self.anatomy.model, tiles.mask):
             logits = self.anatomy.model(
                 input_ids=torch.tensor([ids], device=device),
                 position_ids=torch.from_numpy(positions).to(device)[None],
@@ -141,7 +141,7 @@ class _Tile:
     A slot in between whose row has no part in it repeats a query, and the result is dropped.
     """
 
-    def __init__(self, page: Page, spans: Sequence[Span], device: Any) -> None:
+    def __init__(self, page: Page, spans: Sequence[Span]) -> None:
         self.page = page
         slots = np.array([page.rows.index(span.row) for span in spans])
         steps = np.arange(spans[0].places.stop - spans[0].places.start)
@@ -152,24 +152,21 @@ class _Tile:
         span_of_slot = np.zeros(self.slots.stop - self.slots.start, dtype=np.int64)
         span_of_slot[slots - self.slots.start] = np.arange(len(spans))
         arrays = (slots[:, None], slots - self.slots.start, places, positions, span_of_slot)
-        self._on = {device: [torch.from_numpy(array).to(device) for array in arrays]}
-        self._device = device
-
-    def indices(self, device: Any) -> list[Any]:
-        if device not in self._on:  # the model is spread over several
-            self._on[device] = [tensor.to(device) for tensor in self._on[self._device]]
-        return self._on[device]
+        # On each device that asks, since a model may be spread over several.
+        self.indices = functools.cache(
+            lambda device: [torch.from_numpy(array).to(device) for array in arrays]
+        )
 
 
 class _Tiles:
     """Attention for one pass."""
 
-    def __init__(self, spans: Sequence[Span], cache: Cache, device: Any) -> None:
+    def __init__(self, spans: Sequence[Span], cache: Cache) -> None:
         groups = defaultdict(list)
         for span in spans:
             is_step = span.places.stop - span.places.start == 1
             groups[cache.page_of[span.row], None if is_step else span.row].append(span)
-        self.tiles = [_Tile(page, group, device) for (page, _), group in groups.items()]
+        self.tiles = [_Tile(page, group) for (page, _), group in groups.items()]
         self._n_calls = 0
 
     def mask(self, asked: dict[str, Any]) -> attention.Attend:
@@ -182,7 +179,7 @@ class _Tiles:
             masks.append(
                 (slice(start, tile.stop), attention.additive_mask(asked, queries, keys, keys <= queries))
             )
-        return partial(self._attend, masks)
+        return functools.partial(self._attend, masks)
 
     def _attend(self, masks: list[tuple[slice, Any]], kernel: Any, query: Any, key: Any, value: Any) -> Any:
         queries, keys, values = (part[0].transpose(0, 1) for part in (query, key, value))  # tokens first

@@ -1,7 +1,5 @@
 """The decoder against plain passes over each whole text."""
 
-from functools import partial
-
 import numpy as np
 import pytest
 import torch
@@ -35,19 +33,19 @@ def prompts(lengths=(1, 2, 2, 5, 20, 50)):
 
 
 def results_of(decoder, work):
-    results = {at: result for batch in decoder.run(work) for at, result in batch.items()}
+    results = dict(decoder.run(work))
     return [results[at] for at in range(len(work))]
 
 
 def assert_plain(decoder, texts=None, n_tokens=lambda at: 2 + at):
-    work = [partial(greedy, prompt, n_tokens(at)) for at, prompt in enumerate(texts or prompts())]
+    work = [greedy(prompt, n_tokens(at)) for at, prompt in enumerate(texts or prompts())]
     for at, (ids, logprobs) in enumerate(results_of(decoder, work)):
         np.testing.assert_allclose(logprobs, plain_logprobs(decoder.model, ids)[-n_tokens(at) :], atol=2e-4)
 
 
 def passes_of(decoder):
     """The shapes of the model's inputs from now on, after the decoder's own trial."""
-    results_of(decoder, [partial(greedy, [2], 1)])
+    results_of(decoder, [greedy([2], 1)])
     shapes = []
     decoder.model.get_input_embeddings().register_forward_pre_hook(
         lambda _, args: shapes.append(args[0].shape)
@@ -66,7 +64,7 @@ def test_each_step_equals_a_plain_pass(architecture):
 def test_a_rotary_scale_that_changes_with_the_length():
     factors = {"short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "original_max_position_embeddings": 14}
     model = make_model(rope_parameters={"rope_type": "longrope", "rope_theta": 1e4, "factor": 4.0, **factors})
-    work = [partial(greedy, prompt, 6) for prompt in prompts()]
+    work = [greedy(prompt, 6) for prompt in prompts()]
     for ids, logprobs in results_of(Decoder(model, None, print), work):
         expected = [plain_logprobs(model, ids[:stop])[-1] for stop in range(len(ids) - 5, len(ids) + 1)]
         np.testing.assert_allclose(logprobs, expected, atol=2e-4)
@@ -135,7 +133,7 @@ def test_a_writer_goes_on_from_an_earlier_token(architecture):
         return (yield Rewind(n_kept, [8, 9])).log_softmax(-1).numpy()
 
     model, cases = make_model(architecture), list(zip(prompts(), [12, 14, 3, 19], strict=False))
-    work = [partial(writer, *case) for case in cases]
+    work = [writer(*case) for case in cases]
     for (prompt, n_kept), logprobs in zip(cases, results_of(Decoder(model, None, print), work), strict=True):
         ids = [*[*prompt, 5, 6, 7][:n_kept], 8, 9]
         np.testing.assert_allclose(logprobs, plain_logprobs(model, ids)[-1], atol=2e-4)
@@ -164,7 +162,7 @@ def test_rows_are_added_and_cancelled_and_fail_alone(architecture):
 def test_cudnn_attention_is_off_while_decoding():
     model, enabled = make_model(), []
     model.model.register_forward_pre_hook(lambda *_: enabled.append(torch.backends.cuda.cudnn_sdp_enabled()))
-    results_of(Decoder(model, None, print), [partial(greedy, [2, 3], 2)])
+    results_of(Decoder(model, None, print), [greedy([2, 3], 2)])
     assert set(enabled) == {False}
     assert torch.backends.cuda.cudnn_sdp_enabled()
 
@@ -179,7 +177,7 @@ def test_passes_are_halved_until_they_fit(room):
         if args[0].shape[1] > room:
             raise torch.OutOfMemoryError("out of memory")
 
-    work = [partial(greedy, prompt, 3) for prompt in prompts((1, 2))]
+    work = [greedy(prompt, 3) for prompt in prompts((1, 2))]
     with decoder.model.model.layers[1].register_forward_pre_hook(limited):
         if not room:
             with pytest.raises(InputError, match="single prompt"):

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from ingest.models import defaults, devices
+from ingest.models import devices, resolver
 
 
 @pytest.fixture
@@ -52,4 +52,4 @@ def test_bfloat16_is_the_default_only_where_the_card_has_it(with_cards):
 )
 def test_an_empty_store_gets_the_model_that_fits(with_cards, cards, model):
     with_cards(*cards)
-    assert model in defaults._default_model(None)
+    assert model in resolver._default_model(None)

@@ -16,7 +16,7 @@ import analyses
 import featurestore
 import ingest
 from featurestore import ConflictError, InputError
-from ingest.models import defaults, identity
+from ingest.models import identity, resolver
 from ingest.options import RunOptions
 
 pytestmark = pytest.mark.filterwarnings("ignore::featurestore.FeatureStoreWarning")
@@ -109,7 +109,7 @@ def test_a_revision_leaves_the_stores_adapter_as_it_is(push):
     push(RETRAINED, seed=1)
     stored = featurestore.open().snapshot().datasets
     for options, revision in [({}, FIRST), ({"revision": "main"}, RETRAINED), ({"adapter": adapter}, FIRST)]:
-        source = defaults.choose_model(None, None, RunOptions(**options), stored).source
+        source = resolver.choose_model(None, None, RunOptions(**options), stored).source
         assert (source["revision"], source["adapter"]) == (revision, adapter)
 
 

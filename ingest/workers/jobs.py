@@ -1,0 +1,134 @@
+"""Running a job's tasks in this process or on Dask workers, and keeping what they finish in the store."""
+
+from __future__ import annotations
+
+import hashlib
+import threading
+import uuid
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from typing import Any, TypeVar
+
+from featurestore.errors import FeatureStoreError, InputError
+from featurestore.storage.entries import Claim, entry_key, file_fault
+from featurestore.storage.objects import Storage, connect
+from featurestore.utils.clusters import dask_client
+from featurestore.utils.hashing import digest
+from featurestore.utils.progress import progress, say
+from ingest.models.devices import worker_environments
+from ingest.prompts.request import Request
+
+T = TypeVar("T")
+Say = Callable[[str], None]
+Advance = Callable[[int], None]
+# Does some tasks. A worker keeps it, and so its model, between them.
+Job = Callable[[Iterable[Any], Advance, Say], T]
+
+_lock = threading.Lock()  # a worker may have several threads, but it has one model
+_current: dict[
+    str, tuple[Job[Any], list[str]]
+] = {}  # on a worker: the job by its id, and all that it has said
+
+
+@dataclass(frozen=True)
+class Checkpoints:
+    """Finished work that has no place in the store until its dataset is committed.
+
+    It lies in an entry that is claimed and never committed, which `gc` spares and `gc --unfinished` deletes.
+    """
+
+    location: str
+    key: str
+    entry: str
+
+    @classmethod
+    def claim(cls, storage: Storage, about: str, fingerprint: str) -> Checkpoints:
+        """With the files of any earlier run that had this fingerprint."""
+        claim = Claim.make(storage, about, digest("checkpoints", fingerprint))
+        return cls(storage.url, claim.key, claim.entry)
+
+    def put(self, name: str, data: bytes) -> None:
+        key = entry_key(self.entry, f"{name}.{hashlib.sha256(data).hexdigest()}")
+        connect(self.location).put(key, data)
+
+    def read(self) -> dict[str, bytes]:
+        """Every file that is whole, by name."""
+        storage, files = connect(self.location), {}
+        for file in storage.children(entry_key(self.entry)):
+            name, _, checksum = file.rpartition(".")
+            data = storage.get(entry_key(self.entry, file))
+            if data and not file_fault(data, checksum):
+                files[name] = data
+        return files
+
+    def release(self) -> None:
+        storage = connect(self.location)
+        storage.delete(entry_key(self.entry))  # no commit ever names it
+        storage.delete(self.key)
+
+
+def results(
+    request: Request, job: Job[T], tasks: Callable[[int], Iterator[Any]], title: str, total: int, unit: str
+) -> list[T]:
+    """What the job makes of its tasks, in any order. `tasks` is given the number of workers."""
+    options = request.options
+    try:
+        with progress(title, total, unit) as advance:
+            if not (options.workers or options.scheduler):
+                return [job(tasks(1), advance, say)]
+            if request.ref.loaded or (options.workers and options.scheduler):
+                raise InputError(
+                    "Give --workers or --scheduler, not both, and a model that workers can load by name."
+                )
+            with dask_client(
+                options.scheduler, worker_environments(options.workers or 0, options.device)
+            ) as client:
+                function = partial(_on_worker, uuid.uuid4().hex, request.before.storage.url, job)
+                return list(_on_cluster(client, function, tasks(max(2, len(client.nthreads()))), advance))
+    except KeyboardInterrupt:
+        say("Interrupted. Finished work is kept, and the same command goes on from it.")
+        raise
+
+
+def _on_worker(job_id: str, location: str, job: Job[T], task: Any) -> tuple[T, int, list[str]]:
+    if connect(location).get("store.json") is None:
+        raise FeatureStoreError(f"A worker cannot see {location}. Use a shared folder or s3://.")
+    with _lock:
+        if job_id not in _current:
+            _current.clear()
+            _current[job_id] = job, []
+        (job, messages), counts = _current[job_id], list[int]()
+        return job([task], counts.append, messages.append), sum(counts), messages
+
+
+def _on_cluster(
+    client: Any, function: Callable[[Any], Any], tasks: Iterator[Any], advance: Advance
+) -> Iterator[Any]:
+    from distributed import KilledWorker, as_completed
+
+    running, said = as_completed(loop=client.loop), set[str]()
+
+    def top_up() -> None:
+        """Tasks are made as they are needed, and workers may still be joining."""
+        room = 2 * max(2, len(client.nthreads())) - running.count()
+        running.update([client.submit(function, task, pure=False) for task in islice(tasks, max(room, 0))])
+
+    if not client.nthreads():
+        say("Waiting for a worker to join the scheduler.")
+    top_up()
+    for future in running:
+        try:
+            result, count, messages = future.result()
+        except KilledWorker as error:
+            raise FeatureStoreError(
+                "Workers kept dying on one task, most likely for lack of memory. Lower --batch-tokens or "
+                "--workers, and run the command again: finished blocks are kept."
+            ) from error
+        for message in set(messages) - said:
+            say(message)
+        said.update(messages)
+        advance(count)
+        top_up()
+        yield result
