@@ -1,26 +1,72 @@
-"""The application: the routes behind the guards."""
+"""The application: the routes and the pages, behind the guards."""
 
 from __future__ import annotations
 
+import gzip
+import subprocess
+import sys
+import threading
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import asdict
+from importlib.resources import files
+from pathlib import Path
 from typing import Any
 
 from fastapi import FastAPI, Request, Response, Security
 from fastapi.exceptions import RequestValidationError
+from fastapi.responses import FileResponse
 from fastapi.security import HTTPBearer
+from fastapi.staticfiles import StaticFiles
 from starlette.exceptions import HTTPException
 
 from featurestore.options import explain
-from featurestore.utils.version import __version__
+from featurestore.utils.hashing import digest
+from featurestore.utils.version import __version__, versions
 from server.limits import Limits
-from server.routes import catalog, page, queries, results, rows, scoring
+from server.routes import catalog, results, rows, scoring
 from server.routes.service import Service
-from server.web.guards import Guards
-from server.web.problems import respond
+from server.web.guards import Guards, respond
 from server.web.routing import route
 from server.web.schemas import Health, Problem
+
+_STATIC = Path(__file__).parent / "static"
+# In another process: the bundler holds the GIL for seconds, and keeps its memory.
+_BUNDLE = "import sys, vl_convert; sys.stdout.buffer.write(vl_convert.javascript_bundle().encode())"
+
+
+def _add_pages(app: FastAPI, service: Service) -> None:
+    """The explorer and the API's reference page. Neither loads anything from another host."""
+    key, lock = digest("vega", versions("vl-convert-python")), threading.Lock()
+
+    def bundle() -> bytes:
+        with lock:
+            if (packed := service.cache.get(key)) is None:
+                made = subprocess.run([sys.executable, "-P", "-c", _BUNDLE], capture_output=True, check=True)
+                service.cache.put(key, packed := gzip.compress(made.stdout))
+            return packed
+
+    @app.get("/", include_in_schema=False)
+    async def explorer() -> Response:
+        return FileResponse(_STATIC / "index.html")
+
+    @app.get("/docs", include_in_schema=False)
+    async def docs() -> Response:
+        return FileResponse(_STATIC / "docs.html")
+
+    @app.get("/static/vega.js", include_in_schema=False)
+    async def vega(request: Request) -> Response:
+        headers = {"ETag": f'"{key}"', "Vary": "Accept-Encoding"}
+        if request.headers.get("if-none-match") == headers["ETag"]:
+            return Response(status_code=304, headers=headers)
+        packed = await service.reads.run(bundle)
+        if "gzip" in request.headers.get("accept-encoding", ""):
+            return Response(packed, 200, {**headers, "Content-Encoding": "gzip"}, "text/javascript")
+        return Response(gzip.decompress(packed), 200, headers, "text/javascript")
+
+    app.mount("/static/swagger", StaticFiles(directory=str(files("fastapi_offline") / "static")))
+    app.mount("/static", StaticFiles(directory=_STATIC))
+
 
 _DESCRIPTION = """Probe queries, SQL and hidden states from one store. Options have the same names, and give the same
 numbers, as in Python and the shell. An unknown parameter is refused. [The explorer](./) uses only these routes."""
@@ -79,7 +125,7 @@ def create_app(
     )
     described = [Security(HTTPBearer(auto_error=False))] if token else []  # Guards checks it
     scored = [scoring.router(service)] if with_model else []
-    for routes in (queries.routes, catalog.routes, rows.routes, results.routes, *scored):
+    for routes in (results.routes, catalog.routes, rows.routes, *scored):
         app.include_router(routes, dependencies=described)
 
     @route(app.router, "/health", tags=["server"])
@@ -88,5 +134,5 @@ def create_app(
         return Health(version=__version__, with_model=with_model, limits=asdict(service.limits))
 
     app.state.service = service
-    page.add_to(app, service)
+    _add_pages(app, service)
     return app

@@ -9,10 +9,15 @@ from pathlib import Path
 from featurestore.errors import InputError
 
 
+def cache_root() -> Path:
+    """The folder outside any store for things that can be made again. It may not exist."""
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "featurestore"
+    return Path(os.environ.get("FEATURESTORE_CACHE") or usual)
+
+
 def cache_dir(purpose: str) -> Path:
-    """A folder outside any store for things that can be made again."""
-    base = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "featurestore"
-    folder = Path(os.environ.get("FEATURESTORE_CACHE") or base) / purpose
+    """A folder in the cache, which is made if need be."""
+    folder = cache_root() / purpose
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:

@@ -1,4 +1,4 @@
-"""Answers on disk, outside the store. A key names all that its answer depends on, so none goes stale."""
+"""Answers on disk, outside the store. A key names the query, the data and the code, so none goes stale."""
 
 from __future__ import annotations
 
@@ -8,7 +8,78 @@ import threading
 import uuid
 from collections import deque
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
+from typing import Any
+
+import analyses
+import featurestore
+from featurestore.catalog import slices
+from featurestore.catalog.snapshot import Snapshot
+from featurestore.errors import FeatureStoreError
+from featurestore.history.answer import listed
+from featurestore.query import AnyTarget, CompareQuery, ProjectQuery
+from featurestore.storage.datasets import Dataset
+from featurestore.storage.records import DerivedRecord, ProbeRecord
+from featurestore.utils.hashing import digest
+from featurestore.utils.version import versions
+
+_SQL_OPTIONS = ("train_where", "test_where", "control_where", "group_by", "by", "erase")
+
+
+@cache
+def code_version() -> str:
+    """Of the source itself, since a checkout changes without a new version number."""
+    source = hashlib.sha256()
+    for package in (featurestore, analyses):
+        for path in sorted(Path(package.__path__[0]).rglob("*.py")):
+            source.update(path.read_bytes())
+    libraries = versions("numpy", "scipy", "scikit-learn", "duckdb", "altair", "vl-convert-python")
+    return digest(source.hexdigest(), libraries)
+
+
+def _readable(snapshot: Snapshot, query: Any) -> list[Dataset]:
+    """The datasets that the slices name. In any doubt, all of them: SQL can look at the whole catalog."""
+    if isinstance(query, CompareQuery):
+        return [item for side in query.sides() for item in _readable(snapshot, side)]
+    options = dict(query)
+    if any(options.get(name) for name in (*_SQL_OPTIONS, "flip")) or options.get("target") != "label":
+        return list(snapshot.datasets)
+    try:
+        return [
+            term.dataset
+            for model in listed(query.model) or [None]
+            for role in ("train", "test", "control")
+            for name in listed(options.get(role))
+            for term in slices.resolve(slices.narrow(snapshot.datasets, query.dataset, model), name)
+        ]
+    except FeatureStoreError:
+        return list(snapshot.datasets)
+
+
+def _beyond_options(query: Any, snapshot: Snapshot, datasets: list[Dataset]) -> Any:
+    """The saved probe that a picture follows; or whether C was given, where the target may be a number."""
+    if isinstance(query, ProjectQuery):
+        probes = snapshot.commit.records(ProbeRecord)
+        return [entry for entry, record in probes.items() if record.name == query.probe]
+    if isinstance(query, CompareQuery):
+        return [_beyond_options(side, snapshot, datasets) for side in query.sides()]
+    if isinstance(query, AnyTarget):
+        is_plain = query.task == "auto" and query.target == "label"
+        return query.sets_C and (not is_plain or any(item.target for item in datasets))
+    return None
+
+
+def answer_key(operation: str, query: Any, snapshot: Snapshot) -> str:
+    datasets = _readable(snapshot, query)
+    read = [(item.name, item.model, item.states_id, item.metadata_id) for item in datasets]
+    sources = {entry for item in read for entry in item[2:]}
+    derived = sorted(
+        entry for entry, record in snapshot.commit.records(DerivedRecord).items() if record.of in sources
+    )
+    beyond = _beyond_options(query, snapshot, datasets)
+    return digest(operation, dict(query), beyond, read, derived, code_version())
+
 
 _UNWRITTEN = 64  # answers kept in memory because the disk could not take them
 

@@ -22,12 +22,11 @@ from analyses.utils.execution import Execution
 from featurestore.catalog.snapshot import Snapshot
 from featurestore.errors import NotFoundError
 from featurestore.store import Store
-from server.answers.cache import Cache
-from server.answers.keys import answer_key
+from server.answers.cache import Cache, answer_key
 from server.limits import Limits
 from server.web import schemas
+from server.web.guards import Problems, busy
 from server.web.pool import Pool
-from server.web.problems import Problems, busy
 
 _REMEMBERED = 5000
 _SHORT = ("auc", "compare")  # these have their own pool, so that a click never waits behind a matrix

@@ -15,9 +15,8 @@ from featurestore.probes.saved_probe import to_bytes
 from featurestore.remote.connection import ARROW, TRUNCATED
 from featurestore.storage.records import SteeringRecord
 from server.routes.service import Service
-from server.routes.streams import BYTES, JSON, attachment
 from server.sandbox.runner import Format
-from server.web.routing import route
+from server.web.routing import BYTES, JSON, attachment, route
 from server.web.schemas import DatasetInfo, SqlAnswer
 
 routes = APIRouter(tags=["catalog"])
@@ -67,9 +66,9 @@ async def datasets(service: Service) -> Response:
 
 
 @route(routes, "/show")
-def show(service: Service, asked: ShowOptions) -> dict[str, Any]:
+def show(service: Service, options: ShowOptions) -> dict[str, Any]:
     """A dataset's settings, the command that made it, its slices, first examples and skipped rows."""
-    return service.store.show(asked.name, model=asked.model)
+    return service.store.show(options.name, model=options.model)
 
 
 @route(
@@ -83,11 +82,11 @@ def show(service: Service, asked: ShowOptions) -> dict[str, Any]:
     },
     response_model=SqlAnswer,
 )
-def sql(service: Service, asked: SqlOptions) -> Response:
+def sql(service: Service, options: SqlOptions) -> Response:
     """Read the catalog, within the limits on time, memory, rows and bytes that /health states."""
-    body, cut = service.sandbox.run(service.store.snapshot(), asked.q, asked.format)
+    body, cut = service.sandbox.run(service.store.snapshot(), options.q, options.format)
     headers = {TRUNCATED: cut} if cut else {}
-    if asked.format == "arrow":
+    if options.format == "arrow":
         return Response(body, 200, headers | attachment("query.arrow"), ARROW)
     return Response(body, 200, headers, JSON)
 
@@ -103,9 +102,9 @@ def probes(service: Service) -> list[dict[str, Any]]:
 
 
 @route(routes, "/probe", {200: {"content": {BYTES: {}}}}, response_model=dict[str, Any])
-def probe(service: Service, asked: ProbeOptions) -> Response:
+def probe(service: Service, options: ProbeOptions) -> Response:
     """One whole probe, as `featurestore probe export` writes it."""
-    saved = service.store.probes[asked.name]
-    if asked.format == "json":
+    saved = service.store.probes[options.name]
+    if options.format == "json":
         return Response(saved.model_dump_json(), media_type=JSON)
     return Response(to_bytes(saved), media_type=BYTES)

@@ -1,28 +1,128 @@
-"""Results that exist already: `/history`, `/replay`, `/steering`, and the plots of those and of jobs."""
+"""Results and their plots: of new queries, of jobs, and of the history."""
 
 from __future__ import annotations
 
+import asyncio
 import re
 from typing import Any, Literal
 
 from fastapi import APIRouter, Request, Response
-from pydantic import Field, ValidationError
+from pydantic import ConfigDict, Field, ValidationError
+from starlette.concurrency import run_in_threadpool
 
 from analyses import charts, replaying
 from analyses.dose_response import dose_response
 from analyses.operations import OPERATIONS
 from analyses.results import Replay, Result, SteeringResult, captions
-from featurestore.errors import ConflictError, InputError
+from featurestore.errors import ConflictError, InputError, listing
 from featurestore.history.answer import Answer
 from featurestore.options import HistoryOptions, Options
 from featurestore.utils.hashing import digest
-from server.routes.queries import ACCEPTED, answer_to
+from server.answers.jobs import Job, Jobs
 from server.routes.service import Service
-from server.routes.streams import JSON, attachment
 from server.web import schemas
-from server.web.routing import route
+from server.web.guards import respond
+from server.web.pool import hung_up
+from server.web.routing import JSON, attachment, route
 
 routes = APIRouter(tags=["results"])
+_ACCEPTED = {202: {"model": schemas.Job, "description": "Not finished yet. Follow the job at Location."}}
+
+
+class JobRequest(Options):
+    model_config = ConfigDict(
+        defer_build=False,
+        json_schema_extra={"examples": [{"operation": "matrix", "query": {"train": "final", "stride": 4}}]},
+    )
+
+    operation: str = Field(json_schema_extra={"enum": list(OPERATIONS)})
+    query: dict[str, Any] = Field(description="The parameters of the operation's GET route.")
+
+
+class Waiting(Options):
+    wait: float = Field(0, ge=0, le=60, description="Seconds to wait for the job to end.", examples=[1])
+
+
+async def _status(jobs: Jobs, job: Job, answer: bytes | None = None, pending: int = 200) -> Response:
+    described = job.describe()
+    result = (answer or await run_in_threadpool(jobs.answer, job)) if described.state == "done" else b"null"
+    body = described.model_dump_json(exclude={"result"}).encode()[:-1] + b',"result":' + result + b"}"
+    status = pending if described.state in ("queued", "running") else 200
+    location = {"Location": f"jobs/{job.id}"} if status == 202 else {}
+    return Response(body, status, {**location, "X-Cache": job.source}, JSON)
+
+
+async def _wait_while_connected(jobs: Jobs, job: Job, request: Request, seconds: float) -> None:
+    """A caller that hangs up before it has learnt the job's id could never cancel it, so that is done here."""
+    watcher = asyncio.create_task(hung_up(request))
+    watcher.add_done_callback(lambda _: None if watcher.cancelled() else jobs.cancel(job))
+    try:
+        await job.wait(seconds)
+    finally:
+        watcher.cancel()
+
+
+async def _answer(service: Service, name: str, query: Options, request: Request) -> Response:
+    """The result, its problem, or with status 202 the job that is still computing it."""
+    job, cached = await service.jobs.start(name, query)
+    await _wait_while_connected(service.jobs, job, request, service.limits.request_seconds)
+    if job.state == "done":
+        answer = cached or await run_in_threadpool(service.jobs.answer, job)
+        return Response(answer, 200, {"X-Cache": job.source}, JSON)
+    if job.state == "cancelled":
+        raise ConflictError("The query was cancelled on the server. Ask again.")
+    problem = job.computation.problem
+    return respond(problem) if problem else await _status(service.jobs, job, pending=202)
+
+
+async def _run(service: Service, request: Request, options: Options) -> Response:
+    return await _answer(service, request.scope["route"].name, options, request)
+
+
+for _name, _operation in OPERATIONS.items():
+    route(
+        routes,
+        f"/{_name}",
+        _ACCEPTED,
+        name=_name,
+        options_model=_operation.query,
+        summary=_operation.query.__doc__,
+        response_model=_operation.result,
+    )(_run)
+
+
+@route(routes, "/jobs", _ACCEPTED, "POST", response_model=schemas.Job)
+async def start_job(service: Service, request: Request, body: JobRequest, options: Waiting) -> Response:
+    """Start a probe query. One that is cached, or ends within `wait`, comes back with its result."""
+    if body.operation not in OPERATIONS:
+        raise InputError(f"operation: {body.operation!r:.60} is not one of {listing(OPERATIONS)}.")
+    job, answer = await service.jobs.start(body.operation, OPERATIONS[body.operation].query.of(body.query))
+    service.jobs.remember(job)
+    await _wait_while_connected(service.jobs, job, request, options.wait)
+    return await _status(service.jobs, job, answer, pending=202)
+
+
+@route(routes, "/jobs")
+async def list_jobs(service: Service) -> list[schemas.Job]:
+    """The jobs that are queued or running."""
+    return [job.describe() for job in service.jobs.unfinished()]
+
+
+@route(routes, "/jobs/{id}", response_model=schemas.Job)
+async def follow_job(service: Service, id: str, options: Waiting) -> Response:
+    """A job's progress, and at the end its result or its problem."""
+    job = service.jobs.find(id)
+    await job.wait(options.wait)
+    return await _status(service.jobs, job)
+
+
+@route(routes, "/jobs/{id}", method="DELETE")
+async def cancel_job(service: Service, id: str) -> schemas.Job:
+    """Cancel a job. The work stops unless someone else has sent the same query."""
+    service.jobs.cancel(job := service.jobs.find(id))
+    return job.describe()
+
+
 _TYPES = {"json": JSON, "png": "image/png", "svg": "image/svg+xml", "pdf": "application/pdf"}
 _PLOT: dict[str, Any] = {
     "response_model": dict[str, Any],
@@ -69,9 +169,9 @@ def _plot_response(drawn: bytes, format: str) -> Response:
 
 
 @route(routes, "/history", response_model=list[schemas.PastQuery])
-def history(service: Service, asked: HistoryOptions) -> Any:
+def history(service: Service, options: HistoryOptions) -> Any:
     """Past results, newest first."""
-    return service.store.history_rows(asked)
+    return service.store.history_rows(options)
 
 
 @route(routes, "/history/{id}", response_model=schemas.PastAnswer)
@@ -81,25 +181,24 @@ def past_answer(service: Service, id: str) -> Any:
 
 
 @route(routes, "/history/{id}/chart", **_PLOT)
-def past_chart(service: Service, id: str, asked: PlotOptions) -> Response:
+def past_chart(service: Service, id: str, options: PlotOptions) -> Response:
     """The plot of a past result."""
     recorded = service.store.answer(id)["result"]
-    unrecorded = ConflictError("This plot needs values that the history does not keep. Run the query again.")
-    name = recorded["operation"]
-    if name not in (*OPERATIONS, "steering"):
-        raise unrecorded
+    kinds = {name: operation.result for name, operation in OPERATIONS.items()} | {"steering": SteeringResult}
     try:
-        result = (OPERATIONS[name].result if name in OPERATIONS else SteeringResult).model_validate(recorded)
-    except ValidationError:
-        raise unrecorded from None
-    return _plot_response(_drawn(result, asked.format), asked.format)
+        result = kinds[recorded["operation"]].model_validate(recorded)
+    except (KeyError, ValidationError):
+        raise ConflictError(
+            "This plot needs values that the history does not keep. Run the query again."
+        ) from None
+    return _plot_response(_drawn(result, options.format), options.format)
 
 
-@route(routes, "/replay", ACCEPTED, response_model=Replay)
-async def replay(service: Service, request: Request, asked: ReplayOptions) -> Any:
+@route(routes, "/replay", _ACCEPTED, response_model=Replay)
+async def replay(service: Service, request: Request, options: ReplayOptions) -> Any:
     """Run a past query on the present data, and compare. After a 202, repeat this when the job is done."""
     store = service.store
-    past, stored = await service.reads.run(lambda: (store.answer(asked.id)["result"], store.datasets()))
+    past, stored = await service.reads.run(lambda: (store.answer(options.id)["result"], store.datasets()))
     answer = Answer.model_validate(past)
     if (name := str(answer.operation)) not in OPERATIONS:
         raise InputError(f"A server does not run `{name}`. Replay it on the store's folder or s3://….")
@@ -107,7 +206,7 @@ async def replay(service: Service, request: Request, asked: ReplayOptions) -> An
     query = operation.query.of(replaying.options_of(answer, stored))
     if "scores" in operation.query.model_fields:  # whose summaries were recorded
         query = query.model_copy(update={"scores": True})
-    response = await answer_to(service, name, query, request)
+    response = await _answer(service, name, query, request)
     if response.status_code != 200:
         return response
     return await service.reads.run(
@@ -116,25 +215,25 @@ async def replay(service: Service, request: Request, asked: ReplayOptions) -> An
 
 
 @route(routes, "/steering")
-def steering(service: Service, asked: SteeringOptions) -> SteeringResult:
+def steering(service: Service, options: SteeringOptions) -> SteeringResult:
     """The dose-response curve that `ingest steer` measured for a probe."""
-    return dose_response(service.store.snapshot(), asked.probe)
+    return dose_response(service.store.snapshot(), options.probe)
 
 
 @route(routes, "/steering/chart", **_PLOT)
-def steering_chart(service: Service, asked: SteeringPlotOptions) -> Response:
+def steering_chart(service: Service, options: SteeringPlotOptions) -> Response:
     """The plot of that curve."""
-    return _plot_response(_drawn(steering(service, asked), asked.format), asked.format)
+    return _plot_response(_drawn(steering(service, options), options.format), options.format)
 
 
 @route(routes, "/jobs/{id}/chart", **_PLOT)
-def job_chart(service: Service, id: str, asked: PlotOptions) -> Response:
+def job_chart(service: Service, id: str, options: PlotOptions) -> Response:
     """The plot of a job's result: what `result.plot()` draws."""
     job = service.jobs.find(id)
     if job.state != "done":
         raise ConflictError(f"The job's state is {job.state}. Only one that is done has a chart.")
-    key = f"{job.computation.key}-chart-{asked.format}"
+    key = f"{job.computation.key}-chart-{options.format}"
     if (drawn := service.cache.get(key)) is None:
         result = OPERATIONS[job.operation].result.model_validate_json(service.jobs.answer(job))
-        service.cache.put(key, drawn := _drawn(result, asked.format))
-    return _plot_response(drawn, asked.format)
+        service.cache.put(key, drawn := _drawn(result, options.format))
+    return _plot_response(drawn, options.format)

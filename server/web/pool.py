@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from starlette.requests import Request
 
-from server.web.problems import Refusal, busy
+from server.web.guards import Refusal, busy
 
 T = TypeVar("T")
 # In a pool's thread: it is set once nobody waits for the work any more. Long work looks at it now and then.

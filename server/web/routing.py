@@ -18,12 +18,18 @@ from featurestore.options import Options, takes_list
 from server.web.schemas import Problem
 
 Handler = Callable[..., Any]
+JSON, BYTES = "application/json", "application/octet-stream"
 _PROBLEMS = {
     401: "The bearer token is missing or wrong.",
     404: "No such dataset, slice, layer, model or job.",
     422: "A parameter is unknown, invalid or past a limit.",
     429: "Overloaded. Wait for Retry-After seconds.",
 }
+
+
+def attachment(name: str) -> dict[str, str]:
+    """The header that makes a browser, and /docs, save the bytes as they are."""
+    return {"Content-Disposition": f'attachment; filename="{name}"'}
 
 
 @cache
@@ -74,7 +80,7 @@ def route(
     method: str = "GET",
     **settings: Any,
 ) -> Callable[[Handler], Handler]:
-    """Add a handler, which names what it needs: `service`, `request`, and `asked`, typed as its options model.
+    """Add a handler, which names what it needs: `service`, `request`, and `options`, typed as its options model.
 
     FastAPI fills its other parameters, from the path or the body. A handler that is not `async` runs in one of the
     service's pools, and is abandoned if its caller hangs up.
@@ -83,26 +89,26 @@ def route(
     def add(handler: Handler) -> Handler:
         signature = inspect.signature(handler, eval_str=True)
         wanted = signature.parameters
-        model = settings.pop("options", None) or (
-            wanted["asked"].annotation if "asked" in wanted else Options
+        model = settings.pop("options_model", None) or (
+            wanted["options"].annotation if "options" in wanted else Options
         )
 
         async def endpoint(request: Request, **given: Any) -> Any:
-            service, asked = (
+            service, options = (
                 request.app.state.service,
                 model.of(_grouped(request.query_params.multi_items(), _single(model))),
             )
             if "body" in given:  # of which FastAPI has kept the last of each key
                 json.loads(await request.body(), object_pairs_hook=_grouped)
-            offered = {"service": service, "request": request, "asked": asked, **given}
+            offered = {"service": service, "request": request, "options": options, **given}
             call = partial(handler, **{name: offered[name] for name in wanted})
             if inspect.iscoroutinefunction(handler):
                 return await call()
-            has_sql = hasattr(asked, "q") or getattr(asked, "where", None)
+            has_sql = hasattr(options, "q") or getattr(options, "where", None)
             return await (service.sql if has_sql else service.reads).run(call, request)
 
         request = inspect.Parameter("request", inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=Request)
-        others = [p for name, p in wanted.items() if name not in ("service", "request", "asked")]
+        others = [p for name, p in wanted.items() if name not in ("service", "request", "options")]
         endpoint.__signature__ = signature.replace(parameters=[request, *others])  # type: ignore[attr-defined]
         about = {"name": handler.__name__, "description": inspect.getdoc(handler), **settings}
         routes.add_api_route(path, endpoint, methods=[method], **about, **_documented(model, responses))

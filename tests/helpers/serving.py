@@ -110,7 +110,7 @@ class Gate:
         gate, real = self, OPERATIONS[name]
 
         class Held(Operation):
-            def run(self, snapshot, question, work):
+            def run(self, snapshot, query, work):
                 gate.entered += 1
                 try:
                     work.expect(2)
@@ -118,9 +118,9 @@ class Gate:
                     while not gate.opened.wait(0.01):
                         work.advance(0)
                     work.advance()
-                    return real.run(snapshot, question, work)
+                    return real.run(snapshot, query, work)
                 finally:
                     gate.left += 1
 
-        monkeypatch.setitem(OPERATIONS, name, Held(name, real.query, real.result))
+        monkeypatch.setitem(OPERATIONS, name, Held(**vars(real)))
         return self

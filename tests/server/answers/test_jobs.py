@@ -11,7 +11,6 @@ from support import add
 import featurestore
 from featurestore.storage.records import LensRecord
 from featurestore.writing.small_entries import write_derived
-from server.answers import keys
 from server.answers.cache import Cache
 
 LABELS = np.arange(80) % 2
@@ -19,7 +18,7 @@ AUC = "/auc?layer=0&train=one&test=two&bootstrap=20"
 
 
 def put(store, name, sign=1, labels=LABELS):
-    hidden = np.random.default_rng(len(name)).normal(size=(80, 4)) + 9 * sign * LABELS[:, None]
+    hidden = np.random.default_rng(list(name.encode())).normal(size=(80, 4)) + 9 * sign * LABELS[:, None]
     groups = [f"{name}{row}" for row in range(80)]
     position = ["final" if name != "two" else "answer"] * 80
     add(
@@ -61,7 +60,7 @@ def test_an_answer_outlasts_a_restart_but_not_the_code(store, monkeypatch):
         assert asked(client, AUC + "&seed=1") == ("miss", 1)
     with served(store) as client:
         assert asked(client) == ("hit", 1)
-        monkeypatch.setattr(keys, "code_version", lambda: "newer")
+        monkeypatch.setattr("server.answers.cache.code_version", lambda: "newer")
         assert asked(client) == ("miss", 1)
 
 
@@ -97,7 +96,7 @@ def test_an_answer_follows_the_data_that_it_read(store):
     [AUC + "&test_where={}", "/compare?layer=0&train=one&test=two&bootstrap=20&versus=test_where={}"],
 )
 @pytest.mark.slow
-def test_sql_in_a_question_can_depend_on_any_dataset(store, url):
+def test_sql_in_a_query_can_depend_on_any_dataset(store, url):
     url = url.format("row < 10 * (SELECT count(*) FROM datasets)")
     with served(store) as client:
         before = client.ok(url).json()

@@ -52,7 +52,7 @@ def test_a_server_records_each_question_once(client, store, tmp_path):
 
 def test_a_path_is_not_an_id(client, store):
     assert "nor an id" in client.refused(404, "/replay", id=f"{store.location}/store.json")
-    assert "no answer" in client.refused(404, "/history/000000000000")
+    assert "no result" in client.refused(404, "/history/000000000000")
     assert "limit" in client.refused(422, "/history", limit=0)
 
 

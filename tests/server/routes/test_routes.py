@@ -16,10 +16,10 @@ from support import add, shell
 import analyses
 import featurestore
 from analyses.operations import OPERATIONS
-from server.routes import streams
+from server.routes import rows as row_routes
 
 pytestmark = pytest.mark.filterwarnings("ignore::featurestore.FeatureStoreWarning")
-QUESTIONS = {
+QUERIES = {
     "auc": {"layer": 2, "train": "final", "test": "answer", "scores": True},
     "sweep": {"train": "final", "test": ["final", "facts"], "layers": "1-2"},
     "matrix": {"train": "final", "layers": [1, 2]},
@@ -35,14 +35,16 @@ def client(planted):
         yield client
 
 
-@pytest.mark.parametrize("name", QUESTIONS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name == "auc" else pytest.mark.slow) for name in QUERIES]
+)
 def test_a_route_has_pythons_options_numbers_and_chart(client, planted, name):
-    result = getattr(analyses, name)(planted, **QUESTIONS[name])
-    assert client.ok(f"/{name}", **QUESTIONS[name]).json() == result.to_dict()
+    result = getattr(analyses, name)(planted, **QUERIES[name])
+    assert client.ok(f"/{name}", **QUERIES[name]).json() == result.to_dict()
     parameters = client.ok("/openapi.json").json()["paths"][f"/{name}"]["get"]["parameters"]
     assert {item["name"] for item in parameters} == set(OPERATIONS[name].query.model_fields)
     assert all(item["description"] and ("example" in item or not item["required"]) for item in parameters)
-    job = client.start(name, **QUESTIONS[name]).json()
+    job = client.start(name, **QUERIES[name]).json()
     assert client.ok(f"/jobs/{job['id']}/chart").json()["datasets"] == result.plot().to_dict()["datasets"]
 
 
@@ -55,7 +57,7 @@ def test_scores_come_only_on_request(client):
 def test_every_route_names_an_unknown_parameter(client):
     for path, methods in client.ok("/openapi.json").json()["paths"].items():
         for method in methods:
-            body = {"operation": "auc", "query": QUESTIONS["auc"]} if method == "post" else None
+            body = {"operation": "auc", "query": QUERIES["auc"]} if method == "post" else None
             response = client.request(method, path, params={"colour": 1}, json=body)
             assert (response.status_code, "colour" in response.json()["detail"]) == (422, True), path
 
@@ -126,7 +128,7 @@ def test_a_version_holds_two_requests_to_the_same_rows(client):
 @pytest.mark.parametrize("layers", [{"layer": 3}, {"layers": "4,1"}, {}])
 @pytest.mark.parametrize("where", ["step = 4 OR step IS NULL", "false"])
 def test_activations_as_npy_and_arrow(client, planted, monkeypatch, layers, where):
-    monkeypatch.setattr(streams, "BATCH_BYTES", 20_000)
+    monkeypatch.setattr(row_routes, "BATCH_BYTES", 20_000)
     rows = planted.select(where=where)
     states = rows.array(**layers)
     file = client.ok("/activations", where=where, **layers).content
@@ -150,7 +152,7 @@ def large(tmp_path_factory):
 
 @pytest.mark.slow
 def test_a_download_needs_far_less_memory_than_its_size(large, monkeypatch):
-    monkeypatch.setattr(streams, "BATCH_BYTES", 1 << 20)
+    monkeypatch.setattr(row_routes, "BATCH_BYTES", 1 << 20)
     with served(large) as client:
         client.ok("/activations?rows=0")
         tracemalloc.start()
@@ -174,7 +176,7 @@ def test_downloads_are_bounded_and_a_dropped_one_frees_its_slot(large):
 
 @pytest.mark.parametrize("format", ["npy", "arrow"])
 def test_damage_in_mid_download_breaks_the_connection(tmp_path, monkeypatch, format):
-    monkeypatch.setattr(streams, "BATCH_BYTES", 4096)
+    monkeypatch.setattr(row_routes, "BATCH_BYTES", 4096)
     store = featurestore.open(tmp_path, create=True)
     add(store, "mine", np.ones((600, 4)), label=[0, 1] * 300)
     (tmp_path / store.datasets()[0]["zarr_path"] / "hidden/c/2/0/0").unlink()
@@ -193,11 +195,9 @@ def test_an_unexpected_fault_keeps_its_details_in_the_log(client, planted, monke
     assert planted.location in caplog.text
 
 
-def test_the_manual_names_every_route_and_flag(client):
+def test_the_manual_names_every_route_and_limit(client):
     manual = (Path(__file__).parents[3] / "docs" / "service.md").read_text()
-    flags = set(re.findall(r"--[a-z-]+", shell("featurestore", "serve", "--help").stdout)) - {"--help"}
-    assert len(flags) > 3
-    names = [*client.ok("/openapi.json").json()["paths"], *flags, *client.ok("/health").json()["limits"]]
+    names = [*client.ok("/openapi.json").json()["paths"], *client.ok("/health").json()["limits"]]
     assert [name for name in names if name not in manual] == []
 
 

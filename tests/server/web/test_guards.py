@@ -166,7 +166,7 @@ def test_errors_do_not_show_where_the_store_is(tmp_path):
 def test_a_store_that_cannot_be_written_is_served(tmp_path, monkeypatch):
     """Permissions do not bind root, so the one way to a new file in the store fails as such a mount does."""
     store = featurestore.open(tmp_path, create=True)
-    add(store, "mine", np.arange(40.0)[:, None] % 2, label=[0, 1] * 20, group_id=list(map(str, range(40))))
+    add(store, "mine", np.arange(40.0)[:, None], label=[0, 1] * 20, group_id=list(map(str, range(40))))
     (tmp_path / "catalog.duckdb").unlink()
 
     def read_only(_):
