@@ -15,7 +15,7 @@ class FeatureStoreError(Exception):
 
 
 class InputError(FeatureStoreError, ValueError):
-    """An option, a file or a question that cannot be used as given."""
+    """An option, a file or a query that cannot be used as given."""
 
 
 class NotFiniteError(InputError):
@@ -39,7 +39,7 @@ class LimitError(FeatureStoreError, ValueError):
 
 
 class FeatureStoreWarning(UserWarning):
-    """Something that may make a number mean less than it seems to."""
+    """A result that is right, but thin or surprising."""
 
 
 class WarningCode(StrEnum):
@@ -66,7 +66,7 @@ class WarningCode(StrEnum):
     FEW_NEGATIVES = auto()
     SHUFFLES_LEFT_OUT = auto()
     TOO_FEW_TO_REFIT = auto()
-    # Figures that mislead
+    # Metrics that are right, but surprising
     REVERSED = auto()
     BASELINE_REVERSED = auto()
     FOLDS_DISAGREE = auto()

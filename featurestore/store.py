@@ -5,15 +5,14 @@ from __future__ import annotations
 import datetime
 import os
 from contextlib import suppress
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import featurestore
 from featurestore.catalog import slices
 from featurestore.catalog.snapshot import Snapshot, SqlRunner
 from featurestore.errors import DamageError, InputError, NotFoundError, emit
-from featurestore.history import records
 from featurestore.history.answer import Source, answers_of
+from featurestore.history.records import History, as_table
 from featurestore.options import HistoryOptions, RelabelOptions, SelectOptions, takes
 from featurestore.storage import commits
 from featurestore.storage.objects import Folder, connect
@@ -42,6 +41,7 @@ class Store:
         commits.prepare(self.storage, create)
         self._sql_runner = sql_runner
         self._last: Snapshot | None = None
+        self._history = History(self.storage)
 
     def snapshot(self) -> Snapshot:
         """The store as of its newest commit."""
@@ -102,17 +102,13 @@ class Store:
             "notes": dataset.metadata.notes,
         }
 
-    @cached_property
-    def _history(self) -> records.History:
-        return records.History(self.storage)
-
-    def history_rows(self, asked: HistoryOptions) -> list[dict[str, Any]]:
-        return self._history.rows(self.snapshot(), asked)
+    def history_rows(self, options: HistoryOptions) -> list[dict[str, Any]]:
+        return self._history.rows(self.snapshot(), options)
 
     @takes(HistoryOptions)
     def history(self, **options: Any) -> pa.Table:
         """List past results, newest first, and whether their data has changed since."""
-        return records.as_table(self.history_rows(HistoryOptions.of(options)))
+        return as_table(self.history_rows(HistoryOptions.of(options)))
 
     def answer(self, id: str) -> dict[str, Any]:
         """Return one row of `history`, with its `result` as it was.
@@ -132,7 +128,7 @@ class Store:
 
     @takes(SelectOptions)
     def select(self, slice: Names = None, **options: Any) -> featurestore.Selection:
-        """Select rows. No states are read until they are asked for.
+        """Select rows. No states are read until they are options for.
 
         Args:
             slice: A slice such as `final` or `cot_chains:step2`, or a list of them. Default: every dataset.
@@ -246,12 +242,14 @@ class Store:
         Returns:
             The `owner`, `file` and `problem` of each damaged file.
         """
-        from featurestore.writing.maintenance import damaged_answers, verify
+        from featurestore.writing.maintenance import Damage, verify
 
         damage = verify(self.storage, repair)
         if not damage:
             self.refresh()
-        return damage + damaged_answers(self.storage)
+        return damage + [
+            Damage("the history", key, "truncated or corrupt") for key in History(self.storage).damaged()
+        ]
 
     def gc(
         self,
@@ -270,9 +268,9 @@ class Store:
         Returns:
             The `path`, `bytes` and `reason` of each.
         """
-        from featurestore.writing.maintenance import collect, find_garbage, unwanted_answers
+        from featurestore.writing.maintenance import collect, find_garbage, unwanted_history
 
-        garbage = find_garbage(self.storage, unfinished) + unwanted_answers(self.storage, history_before)
+        garbage = find_garbage(self.storage, unfinished) + unwanted_history(self.storage, history_before)
         if garbage and not dry_run:
             garbage = collect(self.storage, garbage)
             self.refresh()
@@ -299,20 +297,22 @@ class Store:
         Returns:
             The names of what was copied or mended.
         """
-        from featurestore.writing.copying import Cargo, behind, copy, copy_answers
+        from featurestore.writing.copying import Contents, copy, copy_history
 
         snapshot, answers = self.snapshot(), None
         if result is None:
-            cargo = Cargo.of(snapshot, slices.narrow(snapshot.datasets, dataset, model), dataset is None)
+            contents = Contents.of(
+                snapshot, slices.narrow(snapshot.datasets, dataset, model), dataset is None
+            )
         elif dataset or model:
             raise InputError("A result names its own datasets and model. Give it without those.")
         else:
-            cargo = behind(snapshot, answers := answers_of(result, self.answer))
+            contents = Contents.behind(snapshot, answers := answers_of(result, self.answer))
         target = Store(local_location(destination), create=True)
-        copied = copy(snapshot, cargo, target.storage, replace)
+        copied = copy(snapshot, contents, target.storage, replace)
         target.refresh()
-        chosen = list(cargo.layers) if dataset or model else None
-        copy_answers(snapshot.storage, target.storage, chosen, answers)
+        chosen = list(contents.layers) if dataset or model else None
+        copy_history(snapshot.storage, target.storage, chosen, answers)
         return copied
 
     @property

@@ -12,14 +12,14 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import duckdb
 
 from featurestore.errors import InputError
 from featurestore.storage import commits
 from featurestore.storage.commits import Commit
-from featurestore.storage.datasets import Dataset, datasets_of
+from featurestore.storage.datasets import datasets_of
 from featurestore.storage.objects import Folder, Storage, flush
 from featurestore.utils.hashing import digest
 from featurestore.utils.machine import cache_dir
@@ -33,114 +33,8 @@ _DATASET_COLUMNS = """dataset VARCHAR, model VARCHAR, weights_id VARCHAR, dtype 
     read VARCHAR, template VARCHAR, chat BOOLEAN, fingerprint VARCHAR, n_examples BIGINT, n_positive BIGINT,
     n_negative BIGINT, n_chains BIGINT, layers INTEGER[], last_layer INTEGER, width INTEGER,
     label_means VARCHAR, created VARCHAR, zarr_path VARCHAR"""
-_MANY = (
-    16  # datasets, from which on new rows go at the end of the earlier file, and not in the order of names
-)
 # The old storage version lets DuckDB 1.x open the file too. New rows make it rewrite the last row group.
 _SETTINGS = "STORAGE_VERSION 'v1.0.0', ROW_GROUP_SIZE 16384"
-
-Connection = duckdb.DuckDBPyConnection
-
-
-class _Rows(NamedTuple):
-    """Where a dataset lies in each table of a catalog."""
-
-    examples: range
-    chains: range
-
-
-def literal(text: object) -> str:
-    return "'" + str(text).replace("'", "''") + "'"
-
-
-def build(storage: Storage, commit: Commit, path: Path, earlier: Path | None = None) -> None:
-    """Rows that the catalog `earlier` holds are taken from it, which spares reading every dataset's files."""
-    datasets = datasets_of(commit)
-    if earlier:
-        with suppress(duckdb.Error, ValueError, FileNotFoundError):  # it is damaged or edited
-            return _write(storage, datasets, commit.checksum, path, earlier)
-        for left in (path, Path(f"{path}.wal")):
-            left.unlink(missing_ok=True)
-    _write(storage, datasets, commit.checksum, path, None)
-
-
-def _write(
-    storage: Storage, datasets: list[Dataset], checksum: str, path: Path, earlier: Path | None
-) -> None:
-    import pyarrow as pa
-
-    from featurestore.storage.tables import CHAINS, EXAMPLES
-
-    with duckdb.connect(":memory:", config=OFFLINE) as connection:
-        held: dict[str, _Rows] = {}
-        if earlier:
-            connection.execute(f"ATTACH {literal(earlier)} AS earlier (READ_ONLY, TYPE duckdb)")
-            held = _held(connection, "earlier", f"rows_hash = {_rows_hash('earlier')}")
-        live = {item.metadata_id: item for item in datasets}
-        kept = []
-        if earlier and len(held) >= _MANY and held.keys() <= live.keys():
-            shutil.copyfile(earlier, path)
-            kept = [live.pop(entry) for entry in held]
-        connection.execute(f"ATTACH {literal(path)} AS catalog ({_SETTINGS}); USE catalog; BEGIN")
-        if kept and _held(connection, "catalog", "true") != held:
-            raise ValueError("Another writer has replaced the earlier catalog.")
-        for name, schema, columns in (
-            ("examples", EXAMPLES, "* REPLACE (extra::JSON AS extra)"),
-            ("chains", CHAINS, "*"),
-        ):
-            connection.register("source", schema.empty_table())
-            connection.execute(f"CREATE TABLE IF NOT EXISTS {name} AS SELECT {columns} FROM source")
-            for run in _runs(list(live.values()), held):
-                if run[0].metadata_id in held:
-                    first, last = (getattr(held[item.metadata_id], name) for item in (run[0], run[-1]))
-                    rows = f"FROM earlier.{name} WHERE rowid >= {first.start} AND rowid < {last.stop}"
-                else:
-                    connection.register("source", pa.concat_tables(item.table(storage, name) for item in run))
-                    rows = f"SELECT {columns} FROM source"
-                connection.execute(f"INSERT INTO {name} {rows}")
-        connection.execute(f"CREATE OR REPLACE TABLE datasets ({_DATASET_COLUMNS})")
-        if datasets:
-            connection.register("source", pa.Table.from_pylist([item.row() for item in datasets]))
-            connection.execute("INSERT INTO datasets BY NAME SELECT * FROM source")
-        connection.execute("CREATE SCHEMA IF NOT EXISTS internal; COMMIT; BEGIN")  # rows get their ids
-        parts = [
-            (item.metadata_id, item.states.n_rows, item.metadata.n_chains) for item in (*kept, *live.values())
-        ]
-        connection.execute(
-            f"CREATE OR REPLACE TABLE internal.commit AS SELECT {literal(checksum)} AS checksum, "
-            f"{literal(json.dumps(parts))} AS parts, {_rows_hash('catalog')} AS rows_hash"
-        )
-        connection.execute("COMMIT; USE memory; DETACH catalog")
-    flush(path)
-
-
-def _rows_hash(database: str) -> str:
-    sums = (f"(SELECT sum(hash(rowid, *COLUMNS(*))) FROM {database}.{name})" for name in _Rows._fields)
-    return f"concat({', '.join(sums)})"
-
-
-def _held(connection: Connection, database: str, condition: str) -> dict[str, _Rows]:
-    """The rows of each metadata entry, in the catalog's order. Nothing, unless the condition holds."""
-    records = connection.execute(f"SELECT parts FROM {database}.internal.commit WHERE {condition}").fetchall()
-    held, last = {}, _Rows(range(0), range(0))
-    for entry, *counts in json.loads(records[0][0]) if records else ():
-        last = held[entry] = _Rows(
-            *(range(span.stop, span.stop + n) for span, n in zip(last, counts, strict=True))
-        )
-    return held
-
-
-def _runs(datasets: list[Dataset], held: dict[str, _Rows]) -> list[list[Dataset]]:
-    """Neighbours that are all new, or that were also neighbours in the earlier catalog."""
-    runs: list[list[Dataset]] = []
-    end: int | None = -1
-    for item in datasets:
-        rows = held.get(item.metadata_id)
-        if (rows.examples.start if rows else None) != end:
-            runs.append([])
-        runs[-1].append(item)
-        end = rows.examples.stop if rows else None
-    return runs
 
 
 TABLES = ("examples", "chains", "datasets")
@@ -157,6 +51,80 @@ T = TypeVar("T")
 
 def quoted(name: str) -> str:
     return '"' + name.replace('"', '""') + '"'
+
+
+def literal(text: object) -> str:
+    return "'" + str(text).replace("'", "''") + "'"
+
+
+def _build(storage: Storage, commit: Commit, scratch: Path, path: Path, earlier: Path | None) -> Path:
+    """Write a commit's catalog to `path`. If `earlier` is missing, damaged or replaced, it goes without."""
+    try:
+        _write(storage, commit, scratch, earlier)
+        os.replace(scratch, path)
+        return path
+    except (duckdb.Error, ValueError, FileNotFoundError):
+        if earlier is None:
+            raise
+    finally:
+        scratch.unlink(missing_ok=True)
+        Path(f"{scratch}.wal").unlink(missing_ok=True)
+    return _build(storage, commit, scratch, path, None)
+
+
+def _write(storage: Storage, commit: Commit, path: Path, earlier: Path | None) -> None:
+    """Rows that the catalog `earlier` holds are taken from it, which spares reading every dataset's files."""
+    import pyarrow as pa
+
+    from featurestore.storage.tables import CHAINS, EXAMPLES
+
+    live = {item.metadata_id: item for item in datasets_of(commit)}
+    with duckdb.connect(":memory:", config=OFFLINE) as connection:
+        held: set[str] = set()
+        if earlier:
+            connection.execute(f"ATTACH {literal(earlier)} AS earlier (READ_ONLY, TYPE duckdb)")
+            held = _entries(connection, "earlier", f"rows_hash = {_rows_hash('earlier')}")  # none, if edited
+        only_adds = bool(held) and held <= live.keys()
+        if earlier and only_adds:
+            shutil.copyfile(earlier, path)
+        connection.execute(f"ATTACH {literal(path)} AS catalog ({_SETTINGS}); USE catalog; BEGIN")
+        if only_adds and _entries(connection, "catalog", "true") != held:
+            raise ValueError("Another writer has replaced the earlier catalog.")
+        connection.execute(f"CREATE OR REPLACE TABLE datasets ({_DATASET_COLUMNS})")
+        if live:
+            rows = [{**item.row(), "is_held": entry in held} for entry, item in live.items()]
+            connection.register("live", pa.Table.from_pylist(rows))
+            connection.execute("INSERT INTO datasets BY NAME SELECT * EXCLUDE (is_held) FROM live")
+        for name, schema, columns in (
+            ("examples", EXAMPLES, "* REPLACE (extra::JSON AS extra)"),
+            ("chains", CHAINS, "*"),
+        ):
+            new = [item.table(storage, name) for entry, item in live.items() if entry not in held]
+            connection.register("added", pa.concat_tables(new or [schema.empty_table()]))
+            connection.execute(f"CREATE TABLE IF NOT EXISTS {name} AS SELECT {columns} FROM added LIMIT 0")
+            if held & live.keys() and not only_adds:
+                connection.execute(
+                    f"INSERT INTO {name} FROM earlier.{name} "
+                    "SEMI JOIN (FROM live WHERE is_held) USING (dataset, model)"
+                )
+            connection.execute(f"INSERT INTO {name} SELECT {columns} FROM added")
+        connection.execute(
+            "CREATE SCHEMA IF NOT EXISTS internal; CREATE OR REPLACE TABLE internal.commit AS SELECT "
+            f"{literal(commit.checksum)} AS checksum, {literal(json.dumps(list(live)))} AS entries, "
+            f"{_rows_hash('catalog')} AS rows_hash; COMMIT; USE memory; DETACH catalog"
+        )
+    flush(path)
+
+
+def _rows_hash(database: str) -> str:
+    sums = (f"(SELECT sum(hash(*COLUMNS(*))) FROM {database}.{name})" for name in ("examples", "chains"))
+    return f"concat({', '.join(sums)})"
+
+
+def _entries(connection: Connection, database: str, condition: str) -> set[str]:
+    """The metadata entries whose rows a catalog holds. None, unless the condition holds."""
+    row = connection.execute(f"SELECT entries FROM {database}.internal.commit WHERE {condition}").fetchone()
+    return set(json.loads(row[0])) if row else set()
 
 
 @contextmanager
@@ -214,22 +182,17 @@ def _watched(cursor: Connection, work: Callable[[], T]) -> T:
 
 
 def _require_one_select(sql: str, kinds: list[duckdb.StatementType]) -> None:
-    kind, remedy = duckdb.StatementType, f"Give one SELECT on {', '.join(TABLES)}."
+    kind = duckdb.StatementType
     if kinds == [kind.SELECT]:
         return
-    if not kinds:
-        raise InputError(f"The query is empty. {remedy}")
-    if kinds == [kind.EXPLAIN]:
-        raise InputError(f"EXPLAIN is not available. {remedy}")
-    if set(kinds) == {kind.SELECT}:
-        raise InputError(f"That is {len(kinds)} statements. {remedy}")
-    if kinds[0] in (kind.MULTI, kind.CREATE) and re.match(r"(?is)(?!.*\bcreate\b).*\bpivot", sql):
+    if {kind.MULTI, kind.CREATE} & set(kinds[:1]) and re.match(r"(?is)(?!.*\bcreate\b).*\bpivot", sql):
         # DuckDB finds the columns by creating a type.
         raise InputError(
             "A PIVOT needs its columns listed here, as in: PIVOT examples ON label IN (0, 1) "
             "USING count(*) GROUP BY dataset"
         )
-    raise InputError(f"The catalog is read-only. {remedy}")
+    given = " and ".join(item.name for item in kinds) or "an empty query"
+    raise InputError(f"The catalog is read-only. Give one SELECT on {', '.join(TABLES)}, not {given}.")
 
 
 def run(connection: Connection, sql: str, fetch: Callable[[Relation], T], watch: bool = False) -> T:
@@ -286,7 +249,7 @@ class Catalog:
                     return path
                 if self._is_latest():
                     with suppress(OSError, duckdb.Error):  # read-only or full: use the cache
-                        self._build(storage.scratch(), path, None if rebuild else path)
+                        _build(storage, self._commit, storage.scratch(), path, None if rebuild else path)
                         if self._is_latest():
                             return path
                         # This may have overwritten the catalog of a commit made meanwhile.
@@ -299,8 +262,12 @@ class Catalog:
             for old in cached[:-2]:
                 old.unlink(missing_ok=True)
             try:
-                return self._build(
-                    folder / f"{uuid.uuid4().hex}.tmp", path, cached[-1] if cached and not rebuild else None
+                return _build(
+                    storage,
+                    self._commit,
+                    folder / f"{uuid.uuid4().hex}.tmp",
+                    path,
+                    cached[-1] if cached and not rebuild else None,
                 )
             except duckdb.Error as error:  # a full disk is an IO, a transaction or a fatal error
                 raise OSError("The catalog cannot be written to the store or the cache folder") from error
@@ -313,12 +280,3 @@ class Catalog:
         if connection is not None:
             connection.close()
         return connection is not None
-
-    def _build(self, scratch: Path, path: Path, earlier: Path | None) -> Path:
-        try:
-            build(self._storage, self._commit, scratch, earlier)
-            os.replace(scratch, path)
-        finally:
-            scratch.unlink(missing_ok=True)
-            Path(f"{scratch}.wal").unlink(missing_ok=True)
-        return path

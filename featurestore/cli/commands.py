@@ -115,18 +115,18 @@ def history(
     **options: Any,
 ) -> None:
     """List past results, newest first."""
-    asked, opened = HistoryOptions.of(options), featurestore.open(store)
+    filters, opened = HistoryOptions.of(options), featurestore.open(store)
     if id is not None:
         if options:
             raise InputError("An id names one result, so there is nothing to filter. Give the id alone.")
         answer = opened.answer(id)
         return print_json(answer) if json else _show(answer)
     if json:
-        return print_json(opened.history_rows(asked))
-    rows = opened.history_rows(asked.model_copy(update={"limit": asked.limit or _SHOWN + 1}))
+        return print_json(opened.history_rows(filters))
+    rows = opened.history_rows(filters.model_copy(update={"limit": filters.limit or _SHOWN + 1}))
     if not rows:
         return say("No past result fits." if options else "No result has been recorded in this store yet.")
-    shown = rows[: asked.limit or _SHOWN]
+    shown = rows[: filters.limit or _SHOWN]
     print(text_table([_brief(row) for row in shown]))
     if len(shown) < len(rows):
         print(f"These are the newest {_SHOWN}. --limit and --offset give others.")
@@ -180,7 +180,7 @@ def verify(
         raise DamageError(
             f"Damaged files: {len(damage)}. For a dataset, run `featurestore copy BACKUP STORE`, or its ingest command "
             "with --repair, which recomputes only what is lost. For a commit, run `featurestore verify --repair`. "
-            "`featurestore gc` deletes damaged answers of the history."
+            "`featurestore gc` deletes damaged results of the history."
         )
 
 
@@ -198,7 +198,7 @@ def gc(
         bool, typer.Option("--unfinished", help="Also delete the blocks of running and resumable ingests.")
     ] = False,
     history_before: Annotated[
-        str | None, typer.Option(metavar="DAY", help="Also delete the answers from before this day, in UTC.")
+        str | None, typer.Option(metavar="DAY", help="Also delete the history from before this day, in UTC.")
     ] = None,
     store: StoreOption = None,
     json: JsonOption = False,
@@ -210,7 +210,7 @@ def gc(
     if not garbage:
         return print("Nothing to delete.")
     sizes = defaultdict(list)
-    for item in garbage:  # a year's answers are one line
+    for item in garbage:  # a year's results are one line
         sizes[FOLDER if item.path.startswith(f"{FOLDER}/") else item.path, item.reason].append(item.bytes)
     rows = [
         {

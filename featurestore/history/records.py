@@ -65,7 +65,7 @@ def is_recording() -> bool:
 
 @contextmanager
 def paused() -> Iterator[None]:
-    """Record nothing that this thread asks."""
+    """Record nothing that this thread runs."""
     before = _is_paused.set(True)
     try:
         yield
@@ -82,7 +82,7 @@ def never_failing(storage: Storage) -> Iterator[None]:
         is_read_only = isinstance(storage, Folder) and not os.access(storage.root, os.W_OK)
         if not is_read_only and storage.url not in _told:
             _told.add(storage.url)
-            say(f"This answer is not in the store's history ({error}). {SWITCH}=off stops the attempts.")
+            say(f"This result is not in the store's history ({error}). {SWITCH}=off stops the attempts.")
 
 
 def _id(data: bytes) -> str:
@@ -132,7 +132,7 @@ def find(storage: Storage, id: str) -> str:
     wanted = checked_id(id)
     fitting = [name for name in names(storage) if id_of(name).startswith(wanted)]
     if not fitting:
-        raise NotFoundError(f"The history has no answer {wanted}. `featurestore history` lists the ids.")
+        raise NotFoundError(f"The history has no result {wanted}. `featurestore history` lists the ids.")
     if len(fitting) > 1:
         raise InputError(f"{len(fitting)} ids start with {wanted}. Give more of the id.")
     return fitting[0]
@@ -141,7 +141,7 @@ def find(storage: Storage, id: str) -> str:
 def read(storage: Storage, name: str) -> bytes:
     data = storage.get(key_of(name))
     if data is None:
-        raise NotFoundError(f"Answer {id_of(name)} was deleted from the history meanwhile.")
+        raise NotFoundError(f"Result {id_of(name)} was deleted from the history meanwhile.")
     if _id(data) != id_of(name):
         raise DamageError(
             f"{key_of(name)} does not match its checksum. Copy it from a backup, or delete it with `featurestore gc`."
@@ -149,7 +149,7 @@ def read(storage: Storage, name: str) -> bytes:
     return data
 
 
-def summary_of(data: bytes) -> Summary:
+def _summary(data: bytes) -> Summary:
     return Summary.model_validate_json(data[: data.index(b",\n")] + b"}")
 
 
@@ -176,18 +176,18 @@ def _overlap(one: str, other: str) -> bool:
     return one == other or one == other.partition(":")[0] or other == one.partition(":")[0]
 
 
-def _is_wanted(name: str, summary: Summary, asked: HistoryOptions) -> bool:
+def _is_wanted(name: str, summary: Summary, options: HistoryOptions) -> bool:
     reads = [
         item
         for item in summary.datasets
-        if asked.dataset in (None, item.dataset)
-        and (asked.model in (None, item.model) or item.model.endswith(f"/{asked.model}"))
+        if options.dataset in (None, item.dataset)
+        and (options.model in (None, item.model) or item.model.endswith(f"/{options.model}"))
     ]
-    is_tested = asked.test is None or any(
-        _overlap(asked.test, test) or asked.test == test.partition(":")[2] for test in summary.test
+    is_tested = options.test is None or any(
+        _overlap(options.test, test) or options.test == test.partition(":")[2] for test in summary.test
     )
-    is_recent = asked.since is None or day_of(name) >= asked.since.isoformat()
-    return bool(reads) and is_tested and is_recent and asked.operation in (None, summary.operation)
+    is_recent = options.since is None or day_of(name) >= options.since.isoformat()
+    return bool(reads) and is_tested and is_recent and options.operation in (None, summary.operation)
 
 
 class History:
@@ -203,7 +203,7 @@ class History:
 
         def load(name: str) -> None:
             try:
-                self._read[name] = summary_of(read(self._storage, name))
+                self._read[name] = _summary(read(self._storage, name))
             except DamageError:
                 damaged.append(name)
             except (NotFoundError, ValueError):  # deleted meanwhile, or not in a form that this release knows
@@ -215,11 +215,15 @@ class History:
             list(map(load, new) if isinstance(self._storage, Folder) else pool.map(load, new))
         return {name: self._read[name] for name in present if name in self._read}, damaged
 
-    def rows(self, snapshot: Snapshot, asked: HistoryOptions, only: str | None = None) -> list[Row]:
+    def damaged(self) -> list[str]:
+        """The keys of the files that do not match their ids."""
+        return sorted(map(key_of, self.summaries()[1]))
+
+    def rows(self, snapshot: Snapshot, options: HistoryOptions, only: str | None = None) -> list[Row]:
         summaries, damaged = self.summaries()
         if damaged and not only:
             emit(
-                [f"Left out {len(damaged)} damaged answers of the history. `featurestore gc` deletes them."],
+                [f"Left out {len(damaged)} damaged results of the history. `featurestore gc` deletes them."],
                 5,
             )
         queries = defaultdict(set)
@@ -236,10 +240,10 @@ class History:
         wanted = (
             (name, summary, summary.changes_in(holdings))
             for name, summary in summaries.items()
-            if only in (None, name) and _is_wanted(name, summary, asked)
+            if only in (None, name) and _is_wanted(name, summary, options)
         )
-        chosen = (item for item in wanted if item[2] or not asked.changed)
-        first = min(asked.offset, len(summaries))
+        chosen = (item for item in wanted if item[2] or not options.changed)
+        first = min(options.offset, len(summaries))
         return [
             {
                 "id": id_of(name),
@@ -251,7 +255,7 @@ class History:
                 "changes": changes,
             }
             for name, summary, changes in islice(
-                chosen, first, first + min(asked.limit or len(summaries), len(summaries))
+                chosen, first, first + min(options.limit or len(summaries), len(summaries))
             )
         ]
 
@@ -261,7 +265,7 @@ class History:
         result = json.loads(read(self._storage, name))["result"]
         for row in self.rows(snapshot, HistoryOptions(), only=name):
             return {**row, "result": result}
-        raise NotFoundError(f"Answer {id} is not in a form that this release reads. Upgrade featurestore.")
+        raise NotFoundError(f"Result {id} is not in a form that this release reads. Upgrade featurestore.")
 
 
 def as_table(rows: list[Row]) -> pa.Table:

@@ -6,7 +6,7 @@ import os
 import random
 import re
 import time
-from typing import Any, NoReturn
+from typing import Any
 
 import httpx
 import numpy as np
@@ -110,11 +110,6 @@ class Connection:
         if TRUNCATED in response.headers:
             raise LimitError(response.headers[TRUNCATED])
         return pa.ipc.open_stream(response.content).read_all()
-
-    def needs_files(self) -> NoReturn:
-        raise InputError(
-            f"{self.location} is a server, and this needs the store's files. Open its folder or s3://…."
-        )
 
     def not_a_server(self, answer: str) -> FeatureStoreError:
         return NotFoundError(

@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 import featurestore
-from featurestore.errors import FeatureStoreError, LimitError
+from featurestore.errors import FeatureStoreError, InputError, LimitError
 from featurestore.history import records
 from featurestore.history.records import as_table
 from featurestore.options import HistoryOptions, SelectOptions, takes
@@ -27,8 +27,13 @@ from featurestore.utils.column_names import Names
 from featurestore.utils.layer_lists import format_layers
 from featurestore.utils.progress import progress
 
+_MOST_ROWS = 8 * BLOCK_ROWS  # scattered, they still fit in a URL
 _POLL_SECONDS = 1
 _QUIET_SECONDS = 5  # a shorter job shows no progress
+
+
+def _needs_files(*_: Any, **__: Any) -> NoReturn:
+    raise InputError("The store is a server, and this needs the store's files. Open its folder or s3://….")
 
 
 class RemoteStore:
@@ -53,8 +58,8 @@ class RemoteStore:
     def show(self, name: str, *, model: str | None = None) -> dict[str, Any]:
         return self.connection.request("GET", "show", name=name, model=model).json()
 
-    def history_rows(self, asked: HistoryOptions) -> list[dict[str, Any]]:
-        return self.connection.request("GET", "history", **asked.model_dump(mode="json")).json()
+    def history_rows(self, options: HistoryOptions) -> list[dict[str, Any]]:
+        return self.connection.request("GET", "history", **options.model_dump(mode="json")).json()
 
     @takes(HistoryOptions)
     def history(self, **options: Any) -> pa.Table:
@@ -68,16 +73,13 @@ class RemoteStore:
 
     @takes(SelectOptions)
     def select(self, slice: Names = None, **options: Any) -> featurestore.Selection:
-        asked = dict(SelectOptions.of({"slice": slice, **options}))
-        asked["layers"] = asked["layers"] and format_layers(asked["layers"])
-        return RemoteSelection(self.connection, self.connection.table("examples", **asked))
+        parameters = dict(SelectOptions.of({"slice": slice, **options}))
+        parameters["layers"] = parameters["layers"] and format_layers(parameters["layers"])
+        return RemoteSelection(self.connection, self.connection.table("examples", **parameters))
 
     @property
     def probes(self) -> featurestore.Probes:
         return RemoteProbes(self.connection)
-
-    def _needs_files(self, *_: Any, **__: Any) -> NoReturn:
-        self.connection.needs_files()
 
     add = relabel = remove = gc = verify = copy_to = _needs_files
 
@@ -108,9 +110,6 @@ class RemoteStore:
                     advance(percent - shown)
                     shown = percent
         return job
-
-
-_MOST_ROWS = 8 * BLOCK_ROWS  # scattered, they still fit in a URL
 
 
 class RemoteSelection(Selection):
@@ -172,8 +171,8 @@ class RemoteSelection(Selection):
         return {"dataset": dataset, "model": model, "version": version, "rows": format_places(rows)}
 
     def _fetch(self, part: int, rows: Rows, layers: list[int]) -> Floats:
-        asked = self._naming(part, rows) | {"layers": format_layers(layers)}
-        return np.load(io.BytesIO(self._connection.request("GET", "activations", **asked).content))
+        parameters = self._naming(part, rows) | {"layers": format_layers(layers)}
+        return np.load(io.BytesIO(self._connection.request("GET", "activations", **parameters).content))
 
 
 class RemoteProbes(Probes):
@@ -185,8 +184,5 @@ class RemoteProbes(Probes):
 
     def __getitem__(self, name: str) -> SavedProbe:
         return from_bytes(self._connection.request("GET", "probe", name=name, format="safetensors").content)
-
-    def _needs_files(self, *_: Any, **__: Any) -> NoReturn:
-        self._connection.needs_files()
 
     add = remove = _needs_files

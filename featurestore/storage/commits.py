@@ -170,7 +170,7 @@ def encode(commit: Commit, action: str, base: Commit | None = None) -> bytes:
 
 
 def abridged(number: int, body: dict[str, Any]) -> bytes:
-    """What stays of an old commit. With nulls, not empty lists, no release can take it for an empty store."""
+    """What stays of an old commit. With nulls, not empty lists, it cannot pass for an empty store."""
     kept = {key: body.get(key) for key in ("id", "time", "action")}
     return _with_checksum({"number": number, **kept, "datasets": None, "entries": None})[0]
 
@@ -256,7 +256,7 @@ def append(storage: Storage, action: str, change: Callable[[Commit], None], *, f
                 continue
             raise
         with suppress(OSError, FeatureStoreError):  # the commit has landed, however full the disk now is
-            _abridge(storage, draft.number - KEPT)
+            abridge(storage, draft.number - KEPT)
             update_head(storage)
         return latest(storage)
 
@@ -276,29 +276,22 @@ def _make_room(storage: Storage) -> Iterator[bool]:
                 yield True
 
 
-def refill_emptied(storage: Storage) -> None:
-    """Give a line again to each old commit that was emptied to make room."""
-    newest, sizes = newest_number(storage), storage.sizes(LOG)
-    for number in range(1, newest):
-        if sizes.get(commit_key(number)) == 0:
-            storage.put(commit_key(number), abridged(number, {"action": "emptied on a full disk"}))
+def unabridged(storage: Storage) -> dict[int, int]:
+    """The sizes, by number, of old commits that are still whole or that were emptied to make room."""
+    newest, stored = newest_number(storage), storage.sizes(LOG)
+    sizes = {
+        number: stored[commit_key(number)] for number in range(1, newest) if commit_key(number) in stored
+    }
+    return {
+        number: size
+        for number, size in sizes.items()
+        if size == 0 or (size > _ABRIDGED_BYTES and number <= newest - KEPT)
+    }
 
 
-def unabridged(storage: Storage, last: int) -> dict[int, int]:
-    """The sizes of the commits up to `last` that are still in full, by number."""
-    sizes = storage.sizes(LOG) if last > 0 else {}
-    large = (n for n in range(1, last + 1) if sizes.get(commit_key(n), 0) > _ABRIDGED_BYTES)
-    return {number: sizes[commit_key(number)] for number in large}
-
-
-def abridge_up_to(storage: Storage, last: int) -> None:
-    for number in unabridged(storage, last):
-        _abridge(storage, number)
-
-
-def _abridge(storage: Storage, number: int) -> None:
+def abridge(storage: Storage, number: int) -> None:
     data = storage.get(commit_key(number)) if number > 0 else None
-    if data and len(data) > _ABRIDGED_BYTES:
+    if data is not None and not 0 < len(data) <= _ABRIDGED_BYTES:
         about = {}
         with suppress(ValueError):  # the keys that stay come first
             about = json.loads(data[: data.index(b',"datasets":')] + b"}")

@@ -16,7 +16,7 @@ import time
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from featurestore.errors import DamageError, NotFoundError
 from featurestore.storage import commits
@@ -45,6 +45,8 @@ class Claim:
     storage: Storage
     key: str
     entry: str
+    about: str
+    expires: float | None  # None if a later run can resume it
 
     @classmethod
     def make(cls, storage: Storage, about: str, fingerprint: str | None = None, entry: str = "") -> Claim:
@@ -55,13 +57,25 @@ class Claim:
         key = f"{STAGING}/{fingerprint or uuid.uuid4().hex}.json"
         data = json.dumps({"entry": entry, "about": about, "expires": expires}).encode()
         while not storage.create(key, data):
-            if held := read_claim(storage, key):
+            if held := cls.read(storage, key):
                 if not commits.latest(storage).has_collected(held.entry):
-                    return cls(storage, key, held.entry)
+                    return held
                 storage.delete(key)
-            elif storage.get(key) is not None and not read_claim(storage, key):  # damaged, not just released
+            elif storage.get(key) is not None and not cls.read(storage, key):  # damaged, not just released
                 storage.delete(key)
-        return cls(storage, key, entry)
+        return cls(storage, key, entry, about, expires)
+
+    @classmethod
+    def read(cls, storage: Storage, key: str) -> Claim | None:
+        """None if the file is missing or damaged."""
+        try:
+            fields = json.loads(storage.get(key) or b"")
+            entry_key(fields["entry"])
+            return cls(
+                storage, key, fields["entry"], fields["about"], float(fields.get("expires") or 0) or None
+            )
+        except (ValueError, KeyError, TypeError, DamageError):
+            return None
 
     def write(self, record: R, files: dict[str, bytes]) -> R:
         """Write the entry's files. Returns its record for the commit, with their checksums."""
@@ -97,25 +111,6 @@ def mend_files(storage: Storage, entry: str, record: R, content: Callable[[str],
             storage.put(entry_key(entry, name), data := content(name))
             mended[name] = hashlib.sha256(data).hexdigest()
     return record.model_copy(update={"files": record.files | mended}) if mended else record, len(mended)
-
-
-class StoredClaim(NamedTuple):
-    entry: str
-    about: str
-    expires: float
-
-    @property
-    def is_resumable(self) -> bool:
-        return self.expires == float("inf")
-
-
-def read_claim(storage: Storage, key: str) -> StoredClaim | None:
-    try:
-        claim = json.loads(storage.get(key) or b"")
-        entry_key(claim["entry"])
-        return StoredClaim(claim["entry"], claim["about"], float(claim.get("expires") or "inf"))
-    except (ValueError, KeyError, TypeError, DamageError):
-        return None
 
 
 def damage(storage: Storage, entry: str, owner: str, key: str, fault: str) -> Exception:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -44,6 +45,7 @@ CHAINS = pa.schema(
 
 # What SQL on a dataset's rows means by these names, whatever fields `extra` has.
 RESERVED = frozenset({*EXAMPLES.names, "text", "prompt"})
+_PLAIN_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,14})(?P<fraction>\.[0-9]+)?")
 
 
 def free_field_name(name: str, taken: Collection[str]) -> str:
@@ -129,13 +131,9 @@ def extra_types(documents: list[str]) -> dict[str, str]:
 def _sql_type(value: Any) -> str:
     """CSV cells are kept as written, so `12` counts as a number here, and `007` and `1e3` do not."""
     if isinstance(value, str):
-        digits = value.removeprefix("-")
-        whole, point, fraction = digits.partition(".")
-        if not (digits.isascii() and whole.isdigit() and (fraction.isdigit() or not point)):
-            return "VARCHAR"
-        if len(whole) > 15 or (len(whole) > 1 and whole[0] == "0"):
-            return "VARCHAR"
-        return "DOUBLE" if point else "BIGINT"
+        if number := _PLAIN_NUMBER.fullmatch(value):
+            return "DOUBLE" if number["fraction"] else "BIGINT"
+        return "VARCHAR"
     if isinstance(value, bool):
         return "BOOLEAN"
     if isinstance(value, int):

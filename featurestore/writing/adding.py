@@ -224,10 +224,7 @@ def _default_groups(
             for tie, question in zip(ties, asked, strict=True)
         ]
     if not (related or any(texts)):
-        message = (
-            "meta has no group, group_id, chain_id or text, so rows are taken to be unrelated unless their "
-        )
-        emit([message + "states are identical. If some belong together, give a `group`."], stacklevel=6)
+        say("meta has no group, chain_id or text, so only rows with identical states are kept together.")
     return ties
 
 

@@ -29,7 +29,7 @@ from featurestore.writing.small_entries import admit, free_probe_name
 
 
 @dataclass
-class Cargo:
+class Contents:
     """What to copy."""
 
     layers: dict[Dataset, set[int]]
@@ -37,9 +37,33 @@ class Cargo:
     probes: list[str]  # their entries
 
     @classmethod
-    def of(cls, source: Snapshot, datasets: list[Dataset], with_probes: bool) -> Cargo:
+    def of(cls, source: Snapshot, datasets: list[Dataset], with_probes: bool) -> Contents:
         probes = list(source.commit.records(ProbeRecord)) if with_probes else []
         return cls({item: set(item.layers) for item in datasets}, set(datasets), probes)
+
+    @classmethod
+    def behind(cls, snapshot: Snapshot, answers: list[Answer]) -> Contents:
+        """The datasets, layers, lenses and probes that these answers read."""
+        holdings, contents = Holdings(snapshot), cls({}, set(), [])
+        if changes := [change for answer in answers for change in answer.changes_in(holdings)]:
+            raise ConflictError(
+                f"This store no longer holds what the result read. {' '.join(dict.fromkeys(changes))} Run the "
+                "query again, and give its new result."
+            )
+        for answer in answers:
+            for read in answer.datasets:
+                named = [item for _, item in holdings.named(read.dataset)]
+                equal = [item for item in named if item.whole == (read.excerpt_of or read.fingerprint)]
+                dataset = min(equal, key=lambda item: item.model != read.model)
+                layers = set(dataset.layers).intersection(answer.layers or ()) or dataset.layers
+                contents.layers.setdefault(dataset, set()).update(layers)
+                if any((item.kind, item.name) == ("lens", read.dataset) for item in answer.inputs):
+                    contents.with_lens.add(dataset)
+        probes = {answer.probe for answer in answers}
+        contents.probes += [
+            entry for entry, record in snapshot.commit.records(ProbeRecord).items() if record.name in probes
+        ]
+        return contents
 
 
 @dataclass(frozen=True)
@@ -50,7 +74,7 @@ class Part:
     made: Mapping[str, bytes] = field(default_factory=dict)  # files that are not the source's
 
 
-def whole_parts(source: Snapshot, entries: list[str], with_derived: bool = True) -> list[Part]:
+def _whole_parts(source: Snapshot, entries: list[str], with_derived: bool = True) -> list[Part]:
     """These entries, then the measurements on the first."""
     derived = source.derived(DerivedRecord, entries[0]) if with_derived else {}
     return [
@@ -58,9 +82,11 @@ def whole_parts(source: Snapshot, entries: list[str], with_derived: bool = True)
     ]
 
 
-def dataset_parts(source: Snapshot, dataset: Dataset, layers: Collection[int], with_lens: bool) -> list[Part]:
+def _dataset_parts(
+    source: Snapshot, dataset: Dataset, layers: Collection[int], with_lens: bool
+) -> list[Part]:
     """Its states, its metadata and any lens. With fewer layers it is another dataset, with its own fingerprint."""
-    parts = whole_parts(source, [dataset.states_id, dataset.metadata_id], with_lens)
+    parts = _whole_parts(source, [dataset.states_id, dataset.metadata_id], with_lens)
     kept = [layer for layer in dataset.layers if layer in layers]
     if len(kept) == len(dataset.layers):
         return parts
@@ -103,11 +129,11 @@ class _Job(NamedTuple):
     place: Callable[[Commit, list[str]], None]
 
 
-def copy(source: Snapshot, cargo: Cargo, target: Storage, replace: bool) -> list[str]:
+def copy(source: Snapshot, contents: Contents, target: Storage, replace: bool) -> list[str]:
     """Returns the names of what was copied or mended. What the target already has whole is passed over."""
     before = commits.latest(target)
-    jobs = [_dataset_job(source, item, cargo, before, target.url, replace) for item in cargo.layers]
-    jobs += [_probe_job(source, entry, replace) for entry in cargo.probes]
+    jobs = [_dataset_job(source, item, contents, before, target.url, replace) for item in contents.layers]
+    jobs += [_probe_job(source, entry, replace) for entry in contents.probes]
     copier = _Copier(source, target)
     # Mending comes first, so that a dataset with newer labels than the backup's gets its states back.
     mended = [copier.mend(job, before) for job in jobs]
@@ -126,9 +152,9 @@ def copy(source: Snapshot, cargo: Cargo, target: Storage, replace: bool) -> list
 
 
 def _dataset_job(
-    source: Snapshot, dataset: Dataset, cargo: Cargo, before: Commit, url: str, replace: bool
+    source: Snapshot, dataset: Dataset, contents: Contents, before: Commit, url: str, replace: bool
 ) -> _Job:
-    layers, held = cargo.layers[dataset], find_dataset(before, dataset.name, dataset.model)
+    layers, held = contents.layers[dataset], find_dataset(before, dataset.name, dataset.model)
     if held and held.whole == dataset.whole:  # an excerpt only ever grows
         layers = layers | set(held.layers)
         if set(dataset.layers) < set(held.layers):
@@ -150,7 +176,9 @@ def _dataset_job(
         commit.put_dataset(dataset.name, dataset.model, *ids[:2])
 
     return _Job(
-        dataset.name, dataset_parts(source, dataset, layers, dataset in cargo.with_lens or bool(held)), place
+        dataset.name,
+        _dataset_parts(source, dataset, layers, dataset in contents.with_lens or bool(held)),
+        place,
     )
 
 
@@ -161,7 +189,7 @@ def _probe_job(source: Snapshot, entry: str, replace: bool) -> _Job:
         if ids[0] not in commit.entries:
             free_probe_name(commit, name, replace)
 
-    return _Job(f"probe {name}", whole_parts(source, [entry]), place)
+    return _Job(f"probe {name}", _whole_parts(source, [entry]), place)
 
 
 def _ids_in(commit: Commit, parts: list[Part]) -> list[str]:
@@ -232,7 +260,7 @@ class _Copier:
         return bool(claims)
 
     def _fill(self, part: Part, entry: str, record: Record) -> int:
-        """Write the files that the target's entry `own` lacks or has damaged. Returns their number."""
+        """Write the files that the target's entry lacks or has damaged. Returns their number."""
         if entry in self._whole:
             return 0
         source = self._source
@@ -243,44 +271,20 @@ class _Copier:
         record, count = mend_files(self._target, entry, record, content)
         if isinstance(record, StatesRecord):
             owner = owner_of(source.commit, part.entry)
-            theirs = states_array(
+            original = states_array(
                 source.storage, part.entry, source.commit.record(part.entry, StatesRecord), owner
             )
-            ours = states_array(self._target, entry, record, owner)
+            array = states_array(self._target, entry, record, owner)
 
             def fill_chunk(place: tuple[int, int]) -> bool:
-                if fault := ours.chunk_fault(self._target.get(ours.chunk_key(*place)), *place):
-                    ours.copy_chunk(theirs, *place)
+                if fault := array.chunk_fault(self._target.get(array.chunk_key(*place)), *place):
+                    array.copy_chunk(original, *place)
                 return bool(fault)
 
             with ThreadPoolExecutor(8) as pool:
-                count += sum(pool.map(fill_chunk, ours.places()))
+                count += sum(pool.map(fill_chunk, array.places()))
         self._whole[entry] = record
         return count
-
-
-def behind(snapshot: Snapshot, answers: list[Answer]) -> Cargo:
-    """The datasets, layers, lenses and probes that these answers read."""
-    holdings, cargo = Holdings(snapshot), Cargo({}, set(), [])
-    if changes := [change for answer in answers for change in answer.changes_in(holdings)]:
-        raise ConflictError(
-            f"This store no longer holds what the result read. {' '.join(dict.fromkeys(changes))} Ask the "
-            "query again, and give its new result."
-        )
-    for answer in answers:
-        for read in answer.datasets:
-            named = [item for _, item in holdings.named(read.dataset)]
-            equal = [item for item in named if item.whole == (read.excerpt_of or read.fingerprint)]
-            dataset = min(equal, key=lambda item: item.model != read.model)
-            layers = set(dataset.layers).intersection(answer.layers or ()) or dataset.layers
-            cargo.layers.setdefault(dataset, set()).update(layers)
-            if any((item.kind, item.name) == ("lens", read.dataset) for item in answer.inputs):
-                cargo.with_lens.add(dataset)
-    probes = {answer.probe for answer in answers}
-    cargo.probes += [
-        entry for entry, record in snapshot.commit.records(ProbeRecord).items() if record.name in probes
-    ]
-    return cargo
 
 
 def _query(answer: Answer) -> object:
@@ -288,22 +292,22 @@ def _query(answer: Answer) -> object:
     return {**answer.query, "scores": None}, answer.datasets
 
 
-def copy_answers(
+def copy_history(
     source: Storage, target: Storage, datasets: list[Dataset] | None, answers: list[Answer] | None
 ) -> None:
     """All answers; or those that read only these datasets; or the records of these answers."""
     names = records.names(source)
     if datasets is not None or answers is not None:
         held = {(item.name, item.model) for item in datasets or ()}
-        asked = [_query(answer) for answer in answers or ()]
+        queries = [_query(answer) for answer in answers or ()]
         names = [
             name
             for name, summary in History(source).summaries()[0].items()
-            if _query(summary) in asked or {(item.dataset, item.model) for item in summary.datasets} <= held
+            if _query(summary) in queries or {(item.dataset, item.model) for item in summary.datasets} <= held
         ]
     whole = History(target).summaries()[0] if names else {}
 
-    def copy_answer(name: str) -> bool:
+    def copy_record(name: str) -> bool:
         try:
             target.put(records.key_of(name), records.read(source, name))
         except (DamageError, NotFoundError):  # `verify` tells of it, and it must not stop a backup
@@ -311,6 +315,6 @@ def copy_answers(
         return True
 
     with ThreadPoolExecutor(8) as pool:
-        count = sum(pool.map(copy_answer, (name for name in names if name not in whole)))
+        count = sum(pool.map(copy_record, (name for name in names if name not in whole)))
     if count:
-        say(f"Copied {count} answer{'s' * (count > 1)} of the history.")
+        say(f"Copied {count} result{'s' * (count > 1)} of the history.")

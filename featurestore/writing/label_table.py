@@ -87,13 +87,11 @@ class LabelTable:
         by_spelling = label_map(values, f"The column {column!r}", positive)
         return [by_spelling[spelling(value)] for value in values]
 
-    def label_means(self, column: str, options: RelabelOptions, stored: str) -> tuple[str, list[str]]:
-        """What 1 means in the new labels, and any warning. `stored` is what it has meant so far."""
-        if means := stated_meaning(column, options.positive, options.label_means):
-            changed = f"Label 1 meant {stored}, and means {means} from here on."
-            return means, [] if stored in (means, "unknown") else [changed]
-        if stored == "unknown":
-            return stored, []
+    def label_means(self, column: str, options: RelabelOptions, stored: str) -> str | None:
+        """What the table or the options say that 1 means. None where it goes on meaning `stored`."""
+        means = stated_meaning(column, options.positive, options.label_means)
+        if means or stored == "unknown":
+            return means or stored
         if column != "label" or options.positive:
             raise InputError(
                 f"Label 1 means {stored} in the dataset, and nothing tells what {options.positive or 'a 1 or yes'} "
@@ -104,7 +102,7 @@ class LabelTable:
                 "Label 1 means error in the dataset, and true or yes in 'label' may mean an error or a right answer. "
                 "Say which with --label-means error or --label-means true."
             )
-        return stored, []
+        return None
 
 
 _WITHIN_CHAIN = ("row", "step", "position", "token_index")

@@ -15,11 +15,10 @@ from featurestore.storage import commits
 from featurestore.storage.commits import Commit
 from featurestore.storage.entries import (
     ABANDONED_SECONDS,
-    StoredClaim,
+    Claim,
     delete_entries,
     entry_key,
     file_fault,
-    read_claim,
 )
 from featurestore.storage.objects import STAGING, Folder, Storage
 from featurestore.storage.records import DerivedRecord, StatesRecord
@@ -123,7 +122,7 @@ def find_garbage(storage: Storage, unfinished: bool) -> list[Garbage]:
     # In this order, an entry that is listed is claimed, or committed, or truly abandoned.
     present = storage.children("entries")
     staged = storage.sizes(STAGING)
-    claims = {key: read_claim(storage, key) for key in staged if key.endswith(".json")}
+    claims = {key: Claim.read(storage, key) for key in staged if key.endswith(".json")}
     commit = commits.latest(storage)
 
     about = {claim.entry: claim.about for claim in claims.values() if claim}
@@ -134,11 +133,9 @@ def find_garbage(storage: Storage, unfinished: bool) -> list[Garbage]:
             "--unfinished to delete the entries."
         )
 
-    def holds(claim: StoredClaim) -> bool:
-        is_done = claim.is_resumable and claim.entry in commit.entries
-        return not (
-            unfinished or is_done or claim.expires <= time.time() or commit.has_collected(claim.entry)
-        )
+    def holds(claim: Claim) -> bool:
+        is_over = claim.expires <= time.time() if claim.expires else claim.entry in commit.entries
+        return not (unfinished or is_over or commit.has_collected(claim.entry))
 
     garbage = [
         Garbage(key, size, "left by a writer")
@@ -151,7 +148,7 @@ def find_garbage(storage: Storage, unfinished: bool) -> list[Garbage]:
             path = f"entries/{entry}"
             reason = f"unfinished {about[entry]}" if entry in about else "removed or replaced"
             garbage.append(Garbage(path, sum(storage.sizes(path).values()), reason))
-    if old := commits.unabridged(storage, commit.number - commits.KEPT):
+    if old := commits.unabridged(storage):
         garbage.append(Garbage(commits.LOG, sum(old.values()), f"the content of {len(old)} old commits"))
     return garbage
 
@@ -170,27 +167,21 @@ def collect(storage: Storage, garbage: list[Garbage]) -> list[Garbage]:
         if item.path != commits.LOG and not item.path.startswith("entries/"):
             storage.delete(item.path)
     kept = {f"entries/{entry}" for entry in entries - delete_entries(storage, entries)}
-    if any(item.path == commits.LOG for item in garbage):
-        commits.abridge_up_to(storage, commits.latest(storage).number - commits.KEPT)
     with suppress(OSError):  # the disk is still full
-        commits.refill_emptied(storage)
+        for number in commits.unabridged(storage):
+            commits.abridge(storage, number)
     return [item for item in garbage if item.path not in kept]
 
 
-def damaged_answers(storage: Storage) -> list[Damage]:
-    names = History(storage).summaries()[1]
-    return [Damage("the history", records.key_of(name), "truncated or corrupt") for name in sorted(names)]
-
-
-def unwanted_answers(storage: Storage, before: str | datetime.date | None) -> list[Garbage]:
-    """Answers about data that is gone stay: they count as queries asked, and a backup may bring the data back."""
-    reasons = {item.file: "damaged answer" for item in damaged_answers(storage)}
+def unwanted_history(storage: Storage, before: str | datetime.date | None) -> list[Garbage]:
+    """Results about data that is gone stay: they count as queries that were run, and it may be restored."""
+    reasons = dict.fromkeys(History(storage).damaged(), "damaged result")
     if before is not None:
         try:
             day = datetime.datetime.fromisoformat(str(before)).date().isoformat()
         except ValueError:
             raise InputError(f"history_before takes a day such as 2026-03-01, not {before!r:.60}.") from None
         old = (name for name in records.names(storage) if records.day_of(name) < day)
-        reasons |= {records.key_of(name): f"answered before {day}" for name in old}
+        reasons |= {records.key_of(name): f"recorded before {day}" for name in old}
     sizes = storage.sizes(records.FOLDER) if reasons else {}
     return [Garbage(key, sizes[key], reason) for key, reason in reasons.items() if key in sizes]

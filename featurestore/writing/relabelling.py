@@ -18,7 +18,7 @@ from featurestore.writing.dataset_writer import NewDataset
 from featurestore.writing.label_table import LabelTable, match
 from featurestore.writing.small_entries import publish
 
-_FEWEST_FLIPS = 5  # that can suggest labels the wrong way round
+_FEWEST_FLIPS = 5  # chains, that can suggest labels the wrong way round
 
 
 @dataclass(frozen=True)
@@ -62,8 +62,9 @@ def relabel(snapshot: Snapshot, dataset: Dataset, given: Any, options: RelabelOp
     table, examples, meant = LabelTable.of(given), snapshot.examples(dataset), dataset.metadata.label_means
     column = table.label_column(options.label)
     labels = table.labels(column, options.positive)
-    means, cautions = table.label_means(column, options, meant)
-    judged, skipped = match(table, labels, dataset, examples, snapshot.chains(dataset), options)
+    stated = table.label_means(column, options, meant)
+    means = stated or meant
+    judged, cautions = match(table, labels, dataset, examples, snapshot.chains(dataset), options)
     if all(label is None for label in judged.values()):
         raise InputError(
             f"The column {column!r} has no label for any chain of {dataset.name!r}. Fill it in, or name "
@@ -78,16 +79,28 @@ def relabel(snapshot: Snapshot, dataset: Dataset, given: Any, options: RelabelOp
             f"{meant}. Label those too, pass --clear-others to remove their labels, or use --positive to make "
             "the meanings agree."
         )
+    replaced = [row for row, label in judged.items() if None not in (label, old[row])]
+    flipped = [chain_ids[row] for row in replaced if judged[row] != old[row]]
+    if stated is None and len(set(flipped)) >= _FEWEST_FLIPS and len(flipped) > len(replaced) / 2:
+        raise InputError(
+            f"The table reverses {len(flipped)} of the {len(replaced)} labels that it replaces, so its 1 may not "
+            f"mean {meant}, as the dataset's does. Say what it means with --label-means."
+        )
     n_chains = len({chain_ids[row] for row in judged})
     n_left_out = dataset.metadata.n_chains - n_chains
-    cautions += skipped
+    if meant not in (means, "unknown"):
+        cautions.append(f"Label 1 meant {meant}, and means {means} from here on.")
     if n_rows := len(old) - len(judged):
         fate = f"{n_kept} of those rows keep an earlier label; --clear-others removes it."
         cautions.append(
             f"The table leaves out {n_left_out} of the {dataset.metadata.n_chains} chains, and {n_rows} rows "
             f"in all. {fate if n_kept else 'Those rows are unlabelled.'}"
         )
-    cautions += _doubts(judged, old, chain_ids, may_be_reversed=means == meant and not options.label_means)
+    if emptied := [row for row, label in judged.items() if label is None]:
+        cautions.append(
+            f"The label is empty for {len(emptied)} rows of {len({chain_ids[row] for row in emptied})} chains, "
+            f"so they are unlabelled; {sum(old[row] is not None for row in emptied)} of them had a label."
+        )
 
     n_changed = sum(before != after for before, after in zip(old, new, strict=True))
     is_changed = bool(n_changed) or means != meant
@@ -110,25 +123,6 @@ def relabel(snapshot: Snapshot, dataset: Dataset, given: Any, options: RelabelOp
         n_unlabelled=new.count(None),
         warnings=cautions,
     )
-
-
-def _doubts(
-    judged: dict[int, int | None], old: list[int | None], chain_ids: list[str], may_be_reversed: bool
-) -> list[str]:
-    """Warnings of changes that may not have been meant."""
-    doubts = []
-    if emptied := [row for row, label in judged.items() if label is None]:
-        doubts.append(
-            f"The label is empty for {len(emptied)} rows of {len({chain_ids[row] for row in emptied})} chains, "
-            f"so they are unlabelled; {sum(old[row] is not None for row in emptied)} of them had a label."
-        )
-    flips = [label != old[row] for row, label in judged.items() if None not in (label, old[row])]
-    if may_be_reversed and sum(flips) >= _FEWEST_FLIPS and sum(flips) > len(flips) / 2:
-        doubts.append(
-            f"The table reverses {sum(flips)} of the {len(flips)} labels that it replaces. If its 1 means the "
-            "opposite of the dataset's, run this again with --label-means."
-        )
-    return doubts
 
 
 def _commit(snapshot: Snapshot, old: Dataset, examples: pa.Table, means: str, note: str) -> None:

@@ -120,16 +120,21 @@ def test_both_kinds_give_equal_tables(folder, remote):
             "auc",
             {"layer": 3, "train": "final", "test": "facts", "metrics": True, "balanced": False, "C": 0.1},
         ),
-        (
+        pytest.param(
             "auc",
             {"layer": "cv", "layers": [1, 2], "train": "final", "train_where": "even", "group_by": "row"},
+            marks=pytest.mark.slow,
         ),
         ("sweep", {"train": "final", "test": ["final", "answer"], "layers": "3,1"}),
-        ("matrix", {"train": "final", "stride": 2}),
-        ("matrix", {"over": "slices", "layer": 2, "train": ["final", "facts"]}),
-        ("ensemble", {"train": "final", "method": "top", "top": 2}),
-        ("compare", {"train": "final", "layer": [2, 1]}),
-        ("controls", {"train": "final", "layer": 2, "shuffles": 3, "directions": 5}),
+        pytest.param("matrix", {"train": "final", "stride": 2}, marks=pytest.mark.slow),
+        pytest.param(
+            "matrix", {"over": "slices", "layer": 2, "train": ["final", "facts"]}, marks=pytest.mark.slow
+        ),
+        pytest.param("ensemble", {"train": "final", "method": "top", "top": 2}, marks=pytest.mark.slow),
+        pytest.param("compare", {"train": "final", "layer": [2, 1]}, marks=pytest.mark.slow),
+        pytest.param(
+            "controls", {"train": "final", "layer": 2, "shuffles": 3, "directions": 5}, marks=pytest.mark.slow
+        ),
     ],
 )
 def test_both_kinds_give_equal_results(folder, remote, operation, options):

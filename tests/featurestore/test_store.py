@@ -9,7 +9,7 @@ import pytest
 from store_tools import files, put
 
 import featurestore
-from featurestore import ConflictError, FeatureStoreWarning, InputError, NotFoundError
+from featurestore import ConflictError, InputError, NotFoundError
 from featurestore.storage.states import StatesArray
 
 
@@ -97,9 +97,9 @@ def test_add_takes_tensors_and_numbered_layers(store):
     ]
 
 
-def test_without_groups_add_warns_and_keeps_equal_vectors_together(store):
-    with pytest.warns(FeatureStoreWarning, match="group_id"):
-        store.add("d", [[1, 2], [3, 4], [1, 2]], {"label": [0, 1, 1]}, model="m")
+def test_without_groups_add_says_so_and_keeps_equal_vectors_together(store, capsys):
+    store.add("d", [[1, 2], [3, 4], [1, 2]], {"label": [0, 1, 1]}, model="m")
+    assert "no group" in capsys.readouterr().err
     first, second, third = store.select().meta["group_id"].to_pylist()
     assert first == third != second
 
@@ -227,11 +227,11 @@ def test_models_and_spaces_are_never_mixed(store):
     [
         ("DROP TABLE examples", "read-only"),
         ("CREATE TABLE pivoted AS SELECT 1", "read-only"),
-        ("SELECT 1; SELECT 2", "2 statements"),
+        ("SELECT 1; SELECT 2", "one SELECT"),
         ("SELEC 1", "syntax error"),
         (" -- nothing", "empty"),
         ("FROM nothing", "does not exist"),
-        ("EXPLAIN SELECT 1", "EXPLAIN is not available"),
+        ("EXPLAIN SELECT 1", "not EXPLAIN"),
         ("PIVOT examples ON label", "needs its columns listed"),
     ],
 )

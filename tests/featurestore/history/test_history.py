@@ -96,14 +96,14 @@ def test_different_questions_of_a_test_slice_are_counted(store):
     assert "2 different queries have been tested on chains:final" in listed
 
 
-def test_the_command_prints_a_question_that_can_be_asked_again(store):
+def test_the_command_prints_a_query_that_can_be_run_again(store):
     where = "chain_id <> 'a b' -- \x1b[31m"
     first = analyses.auc(store, layer=2, train="final", train_where=where, balanced=False, **QUICK)
     [row] = json.loads(command("featurestore", "history", "--json", "--store", store.location).stdout)
     assert row["query"] == first.query
     shown = command("featurestore", "history", row["id"], "--store", store.location).stdout
     assert "--no-balanced" in shown and "--layer 2" in shown and "\x1b" not in shown
-    for words, cause in [(["zzzz"], "nor an id"), (["0" * 12], "no answer"), (["--since", "May"], "since")]:
+    for words, cause in [(["zzzz"], "nor an id"), (["0" * 12], "no result"), (["--since", "May"], "since")]:
         assert cause in command("featurestore", "history", *words, "--store", store.location, ok=False).stderr
 
 

@@ -54,7 +54,7 @@ def test_the_fixture_with_a_lens_a_probe_and_its_steering(tmp_path):
     assert applied.scores["score"].to_pylist() == pytest.approx(expected["scores"], abs=1e-3)
     assert applied.n_seen == 20
     assert analyses.steering(store, "p").doses[1].effect == pytest.approx(expected["effect"])
-    on_tokens = analyses.auc(store, layer=2, train="capitals", features="tokens")
+    on_tokens = analyses.auc(store, layer=2, train="capitals", features="tokens", auc_method="pooled")
     assert on_tokens.auc == pytest.approx(expected["tokens_auc"], abs=0.002)
     assert store.verify() == store.gc() == []
 

@@ -156,7 +156,7 @@ def test_a_slow_writer_leaves_no_stale_catalog_or_head(store, root, monkeypatch)
 
         monkeypatch.setattr(owner, method, slow)
 
-    overtaken(catalog, "build", lambda *_: True, "b")
+    overtaken(catalog, "_write", lambda *_: True, "b")
     put(store, "a", n=4)
     assert in_plain_catalog(root) == ["a", "b"]
     overtaken(Folder, "put", lambda _, key, data: key == commits.HEAD, "d")

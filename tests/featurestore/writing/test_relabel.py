@@ -92,6 +92,7 @@ def test_chains_that_are_left_out_keep_their_labels_or_lose_them(store):
         ({"id": ["12"], "correct": [1], "is_error": [0]}, {}, "--label COLUMN"),
         ({"id": ["12"], "label": [0], "text": [TEXTS[0]]}, {}, "text of another chain"),
         ({"id": ["12", "NA"], "label": [0, 0], "group": ["g", "g"]}, {}, "different groups"),
+        ({"chain_id": IDS, "label": [1 - label for label in OLD]}, {}, "reverses 12 of the 12"),
         ({"label": [0]}, {}, "need a `chain_id`"),
         ("labels.csv", {}, "--from FILE"),
     ],
@@ -115,6 +116,14 @@ def test_a_doubtful_table_changes_nothing(store, table, options, cause):
 def test_what_1_means_follows_the_table(store, column, values, options, means, first):
     store.relabel("d", {"chain_id": IDS, column: values * 3}, **options)
     assert (store.datasets()[0]["label_means"], labels(store)) == (means, twice([first, 1 - first] * 3))
+
+
+def test_most_labels_are_reversed_once_their_meaning_is_given(store):
+    reversed_labels = [1 - label for label in OLD]
+    store.relabel("d", {"chain_id": IDS, "label": reversed_labels}, label_means="error")
+    assert labels(store) == twice(reversed_labels)
+    store.relabel("d", {"chain_id": IDS, "is_error": OLD})
+    assert labels(store) == twice(OLD)
 
 
 def test_steps_keep_their_own_labels(store):
@@ -178,7 +187,7 @@ def test_every_format_has_each_rows_text_also_from_a_server(store):
 
 def test_repeating_add_mends_states_and_only_replace_undoes_a_relabel(store, tmp_path):
     for label in (0, 1):
-        store.relabel("d", {"chain_id": IDS, "label": [label] * 6})
+        store.relabel("d", {"chain_id": IDS, "label": [label] * 6}, label_means="error")
     next(tmp_path.glob("store/entries/*/hidden.zarr/hidden/c/0/1/0")).unlink()
     hidden = put_chains(store)
     assert labels(store) == [1] * 12 and np.array_equal(store.select("d").array(), hidden)
