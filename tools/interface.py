@@ -17,14 +17,12 @@ _INTERNAL = {"of", "snapshot", "refresh", "history_rows", "read_layers", "texts"
 
 
 def public_names():
-    """{"analyses.auc": the function, …}: what the packages export, and the classes of `analyses.results`."""
-    names = {
-        f"{p.__name__}.{name}": getattr(p, name) for p in map(import_module, PACKAGES) for name in p.__all__
-    }
-    results = import_module("analyses.results")
-    classes = {f"analyses.results.{name}": getattr(results, name) for name in results.__all__}
-    return names | {
-        path: cls for path, cls in classes.items() if inspect.isclass(cls) and cls not in names.values()
+    """{"analyses.auc": the function, …}: what the packages export."""
+    packages = map(import_module, PACKAGES)
+    return {
+        f"{package.__name__}.{name}": getattr(package, name)
+        for package in packages
+        for name in package.__all__
     }
 
 
@@ -61,11 +59,7 @@ def members(cls):
         for base in reversed(cls.__mro__)
         if is_ours(base)
         for name, value in vars(base).items()
-        if (
-            not name.startswith(("_", "model_"))
-            or name in _PROTOCOLS
-            or (name, cls.__name__) == ("__init__", "Monitor")
-        )
+        if (not name.startswith(("_", "model_")) or name in _PROTOCOLS)
         and name not in _INTERNAL
         and (inspect.isroutine(value) or inspect.isdatadescriptor(value))
     }

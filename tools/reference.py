@@ -3,7 +3,7 @@
 import inspect
 import re
 import textwrap
-from collections import defaultdict
+from collections import Counter, defaultdict
 from pathlib import Path
 
 from featurestore.cli.common import command_groups, parameter_groups
@@ -12,7 +12,8 @@ from tools import interface
 ROOT = Path(__file__).resolve().parents[1]
 _API = """# Python API
 
-Generated from the docstrings by `make docs`. Edit those, not this page.
+Generated from the docstrings by `make docs`. Edit those, not this page. `help()` also says when a call raises each
+[error](#errors-and-warnings).
 
 ## What is promised
 
@@ -25,16 +26,21 @@ that gave a wrong result. Any break has its upgrade step in the [changelog](../C
 Everything else may change in any release: other modules and names, the constructors of results, the wording of
 messages, and the layout of printed tables.
 
-An option has the same name and meaning as its flag, with `_` for `-`. Each function's *options* link leads to them.
+A function's *options* are a command's flags, with `_` for `-`, and without `--store`, `--json` and `--plot`.
 Where an option takes names with commas between, it takes a list too."""
 _COMMANDS = """# Commands
 
 Generated from the code by `make docs`. Edit the options' descriptions, not this page.
 
 `--help` shows the same in the shell. A flag that takes one value is refused if it is given two. In Python and over
-HTTP, an option has its flag's name with `_` for `-`. Flags that several commands share are described once, under
-[shared flags](#shared-flags)."""
+HTTP, an option has its flag's name with `_` for `-`.
+
+Every command takes `--store` and `--json`, unless it says otherwise. These and other flags that several commands take
+are described once, under [shared flags](#shared-flags)."""
 _SECTION = re.compile(r"^(Args|Attributes|Options|Returns|Yields|Raises):\n((?:(?: .*)?(?:\n|\Z))*)", re.M)
+_SHELL_ONLY = ("store", "json", "plot")
+_EVERYWHERE = ("--store", "--json")
+_USUAL = 3  # functions, from which on an argument is described only once
 _SHARED = 2  # commands, from which on a flag is described only once
 
 
@@ -65,25 +71,44 @@ def _items(section):
     }
 
 
-def _options(options, name):
+def _names(names):
+    return ", ".join(f"`{name}`" for name in names)
+
+
+def _options(options, name, arguments):
     """A link to the command that has these options, and in full those that it lacks."""
     commands = {
-        path: {option.name for option in interface.options(command)}
+        path: [option.name for option in interface.options(command)]
         for path, command in interface.commands().items()
     }
     words = set(re.split(r"[._]", name.lower()))
     path = max(
         commands, key=lambda path: (len(options.keys() & commands[path]), len(words & set(path.split())))
     )
-    if not options.keys() & commands[path]:
-        return [f"`{option}`: {text}" for option, text in options.items()]
     lacking = [f"`{option}`: {text}" for option, text in options.items() if option not in commands[path]]
-    names = ", ".join(f"`{option}`" for option in options if option in commands[path])
-    return [f"*Options*, as in [`{path}`](commands.md#{_anchor(path)}): {names}.", *lacking]
+    shared = [option for option in options if option in commands[path]]
+    if not shared:
+        return lacking
+    link = f"[`{path}`](commands.md#{_anchor(path)})"
+    others = [option for option in commands[path] if option not in {*options, *arguments, *_SHELL_ONLY}]
+    if len(others) >= len(shared):
+        return [f"*Options:* {_names(shared)}, as in {link}.", *lacking]
+    return [f"*Options:* those of {link}{f', except {_names(others)}' if others else ''}.", *lacking]
 
 
-def _entry(name, value):
-    """A list item for a function, method or property."""
+def _details(name, function):
+    """A line for each argument, the options and the result."""
+    sections = _docstring(function)[1]
+    details = [f"`{argument}`: {text}" for argument, text in _items(sections.get("Args", "")).items()]
+    if options := _items(sections.get("Options", "")):
+        details += _options(
+            options, name, [p.name for p in interface.parameters(function) if p.name not in options]
+        )
+    return details + [f"*{title}:* {sections[title]}" for title in ("Returns", "Yields") if title in sections]
+
+
+def _entry(name, value, usual=()):
+    """A list item for a function, method or property, without the details that are `usual` in its package."""
     prose, sections = _docstring(value)
     if not callable(value):
         return _wrapped(f"- **`{name}`** {prose}", "  ")
@@ -96,12 +121,23 @@ def _entry(name, value):
     head = f"- **`{name}{inspect.Signature(shown)}`**"
     if returned not in ("Any", "None"):
         head += f" → `{returned.replace('featurestore.', '')}`"
-    details = [f"`{argument}`: {text}" for argument, text in _items(sections.get("Args", "")).items()]
-    details += _options(options, name) if options else []
-    details += [f"*{title}:* {sections[title]}" for title in ("Returns", "Yields") if title in sections]
-    details += [f"*Raises* `{error}`: {text}" for error, text in _items(sections.get("Raises", "")).items()]
     lines = [head, *([f"  {_wrapped(prose, '  ')}"] if prose else [])]
+    details = [detail for detail in _details(name, value) if detail not in usual]
     return "\n".join(lines + [f"  {_wrapped(f'- {detail}', '    ')}" for detail in details])
+
+
+def _functions(functions):
+    """A package's functions. What many of them say alike is said once."""
+    counts = Counter(detail for name, function in functions.items() for detail in _details(name, function))
+    usual = [detail for detail, count in counts.items() if count >= _USUAL]
+    entries = "\n".join(_entry(name, function, usual) for name, function in functions.items())
+    if not usual:
+        return [entries]
+    return [
+        entries,
+        "Unless a function says otherwise:",
+        "\n".join(_wrapped(f"- {line}", "  ") for line in usual),
+    ]
 
 
 def _class(path, cls, documented):
@@ -109,16 +145,16 @@ def _class(path, cls, documented):
     bases = [base for base in cls.__mro__[1:] if base in documented]
     inherited = {name for base in bases for name in [*interface.fields(base), *interface.members(base)]}
     prose, sections = _docstring(cls)
-    about = [prose, *(f"It has all that `{base.__name__}` has." for base in bases[:1])]
+    about = [prose, *(f"Extends `{base.__name__}`." for base in bases[:1])]
     fields = interface.fields(cls) | _items(sections.get("Attributes", ""))
     fields = {name: text for name, text in fields.items() if name not in inherited}
-    if plain := [f"`{name}`" for name, text in fields.items() if not text]:
-        about.append(f"Fields: {', '.join(plain)}{', and those below' if len(plain) < len(fields) else ''}.")
     items = [_wrapped(f"- `{name}`: {text}", "  ") for name, text in fields.items() if text]
-    items += [
-        _wrapped(f"- Argument `{name}`: {text}", "  ")
-        for name, text in _items(sections.get("Args", "")).items()
-    ]
+    if plain := [name for name, text in fields.items() if not text]:
+        items.insert(0, _wrapped(f"- {_names(plain)}", "  "))
+    if arguments := _items(sections.get("Args", "")):
+        signature = inspect.Signature([p.replace(annotation=p.empty) for p in interface.parameters(cls)])
+        items.append(f"- **`{cls.__name__}{signature}`**")
+        items += [f"  {_wrapped(f'- `{name}`: {text}', '    ')}" for name, text in arguments.items()]
     items += [_entry(name, value) for name, value in interface.members(cls).items() if name not in inherited]
     return [f"### `{path}`", _wrapped(" ".join(about)), "\n".join(items)]
 
@@ -132,7 +168,7 @@ def api_page():
         errors = [value for value in names.values() if value in classes and issubclass(value, Exception)]
         parts += [
             f"## `{package}`",
-            "\n".join(_entry(*item) for item in names.items() if item[1] not in classes),
+            *_functions({path: value for path, value in names.items() if value not in classes}),
         ]
         for path, value in names.items():
             if value in classes and value not in errors:
@@ -165,6 +201,29 @@ def _flag_list(flags):
     return "\n".join(_wrapped(f"- `{written}`: {text}", "  ") for written, text in flags if text)
 
 
+def _shared_line(path, flags, own, in_full):
+    """Names a command's shared flags, or their difference from those that a command of `in_full` lists.
+
+    A flag in `own` is described with the command, in place of any shared one of its name. A command that lists
+    all its flags joins `in_full`.
+    """
+    names = [name for name in flags if name not in _EVERYWHERE]
+    wordings = []
+    for base, others in in_full.items():
+        less = [name for name in others if name not in {*flags, *own, *_EVERYWHERE}]
+        more = [name for name in names if name not in others]
+        wording = f"those of [`{base.split(maxsplit=1)[1]}`](#{_anchor(base)})"
+        wording += f", except {_names(less)}" if less else ""
+        wordings.append(wording + (f"; and {_names(more)}" if more else ""))
+    shortest = min(wordings, key=lambda wording: len(wording.split()), default=_names(names))
+    if len(shortest.split()) > len(names) / 2:
+        shortest, in_full[path] = _names(names), flags
+    absent = [name for name in _EVERYWHERE if name not in flags]
+    return _wrapped(
+        (f"Shared flags: {shortest}." if names else "") + (f" No {_names(absent)}." if absent else "")
+    )
+
+
 def commands_page():
     every = interface.commands()
     commands = {path: command for path, command in every.items() if not interface.is_group(command)}
@@ -173,24 +232,22 @@ def commands_page():
         for option in interface.options(command):
             takers[_flag(option)].append(path)
     shared = {flag: paths for flag, paths in takers.items() if len(paths) >= _SHARED}
-    parts = [_COMMANDS]
+    parts, in_full = [_COMMANDS], {}
     for program in ("ingest", "featurestore"):
         for title, names in command_groups(every[program].list_commands(None)).items():
             parts.append(f"## {program}: {title.lower()}")
             for path in (path for name in names for path in commands if path.split()[:2] == [program, name]):
-                parameters = [
-                    item for group in parameter_groups(commands[path].params).values() for item in group
-                ]
-                flags = list(map(_flag, parameters))
-                usage = [item.name.upper() for item in parameters if item.param_type_name == "argument"]
-                about = commands[path].help + (f" Arguments: `{' '.join(usage)}`." if usage else "")
-                others = ", ".join(f"`{flag[0].split()[0]}`" for flag in flags if flag in shared)
+                groups = parameter_groups(commands[path].params)
+                flags = [_flag(item) for group in groups.values() for item in group]
+                usage = " ".join(item.name.upper() for item in groups.get("Arguments", ()))
+                own = [flag for flag in flags if flag not in shared]
+                taken = [written.split()[0] for written, text in flags if (written, text) in shared]
                 parts += [
                     f"### {path}",
-                    _wrapped(about),
-                    _flag_list(flag for flag in flags if flag not in shared),
+                    _wrapped(commands[path].help + (f" Arguments: `{usage}`." if usage else "")),
+                    _flag_list(own),
+                    _shared_line(path, taken, [written.split()[0] for written, _ in own], in_full),
                 ]
-                parts.append(others and _wrapped(f"[Shared flags](#shared-flags): {others}."))
     parts.append("## Shared flags")
     described = []
     for (written, text), paths in sorted(
