@@ -12,7 +12,7 @@ import numpy as np
 
 from benchmarks import data
 from benchmarks.harness import FOLDER, Line, agree, race, running, start, state_error, tuned, versus
-from ingest.datasets.capitals import capitals
+from ingest.datasets.builtin import capitals
 
 N_QUESTIONS = int(os.environ.get("QUESTIONS", "600"))
 TEMPLATE = (

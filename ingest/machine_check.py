@@ -24,7 +24,7 @@ from featurestore.utils.machine import cpu_count
 from featurestore.utils.progress import say
 from featurestore.utils.version import versions
 from featurestore.writing.dataset_writer import BlockWriter
-from ingest.datasets.arithmetic import cot_chains
+from ingest.datasets.builtin import cot_chains
 from ingest.forward import packing, self_check
 from ingest.forward.decoding import Decoder, Writer
 from ingest.forward.extractor import Extractor

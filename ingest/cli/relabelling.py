@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-from contextlib import suppress
 from dataclasses import asdict
 from typing import Annotated, Any
 
@@ -14,8 +12,13 @@ from featurestore.cli.flags import with_flags
 from featurestore.errors import emit
 from featurestore.opening import open_local
 from featurestore.options import RelabelOptions
+from featurestore.utils.column_names import normal
 from featurestore.utils.labels import MISSING, spelling
+from ingest.layouts.assembly import bad_rows
+from ingest.layouts.chains import refuse
 from ingest.options import FileOptions
+from ingest.readers.files import read_table
+from ingest.readers.table import Column
 
 _IDS = ("chain_id", "id")
 
@@ -46,42 +49,17 @@ def relabel(
 
 def _columns(file: str, saved: FileOptions, options: RelabelOptions) -> dict[str, list[Any]]:
     """The file's columns by their normal names, and the column of `--label` by the name that was given."""
-    from ingest.layouts.assembly import bad_rows
-    from ingest.layouts.chains import refuse
-    from ingest.readers.files import read_table
-    from ingest.readers.names import normal
-    from ingest.readers.table import Column
-
-    exported = _export_without_states(file)
-    table = read_table(
-        file if exported is None else exported, saved, {*_IDS, normal(options.label or "label")}
-    )
+    label, absent = options.label or "label", MISSING - {options.positive}
+    table = read_table(file, saved, {*_IDS, normal(label)})
     if table.bad and not options.skip_bad:
         raise refuse(bad_rows(table))
     emit(f"Skipped {row.origin}: {row.reason}" for row in bad_rows(table))
-    for name in (*_IDS, options.label or "label"):
-        table.usual([[name]])  # refuses a name that the header has twice
+    table.present(*_IDS, label)  # refuses a name that the header has twice
     columns = {key: Column(key) for key in table.columns}
     if options.label:
-        columns[options.label] = table.named(options.label, "--label")
-    absent = MISSING - {options.positive}
+        columns[label] = table.named(label, "label")
 
     def cell(name: str, value: Any) -> Any:
         return None if name not in _IDS and isinstance(value, str) and spelling(value) in absent else value
 
     return {name: [cell(name, column.of(row)) for row in table.rows] for name, column in columns.items()}
-
-
-def _export_without_states(file: str) -> Any:
-    """The other columns of a Parquet export, whose states may be gigabytes. None for any other file."""
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
-    from featurestore.writing.label_table import holds_states
-
-    if file.lower().endswith(".parquet"):
-        with suppress(pa.ArrowException, OSError), open(os.path.expanduser(file), "rb") as data:
-            parquet = pq.ParquetFile(data)  # `read_table` explains any fault
-            if any(map(holds_states, names := parquet.schema_arrow.names)):
-                return parquet.read([name for name in names if not holds_states(name)])
-    return None

@@ -11,13 +11,10 @@ import numpy as np
 
 from featurestore.errors import InputError
 from featurestore.utils.progress import progress
-from ingest.datasets import GENERATED
-from ingest.datasets.arithmetic import HEADER, OPERATIONS
-from ingest.datasets.shapes import Step, step_chain
+from ingest.datasets.builtin import GENERATED, HEADER, OPERATIONS, Step, step_chain
 from ingest.layouts.chains import Source
 
 _MOST_RESULT_TOKENS = 8
-_USUAL_CHAINS = 400
 
 # Yields the tokens that the model is to take next, is sent the logits after them, and returns the steps, or None.
 Writer = Generator[Sequence[int], Any, list[Step] | None]
@@ -88,7 +85,8 @@ def _normalised(logits: Any) -> Any:
 
 
 def cot_generated(decode: Decode, tokenizer: Any, n: int | None, seed: int, temperature: float) -> Source:
-    n = n or _USUAL_CHAINS
+    """Return up to `n` chains, by default 400. One is left out if any of its results is not a plain number."""
+    n = n or 400
     written: list[list[Step] | None] = [None] * n
     writers = [_write(tokenizer, f"{GENERATED} {seed} {number}", temperature) for number in range(n)]
     with progress("Generating", n, "chains") as advance:

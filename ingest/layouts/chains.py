@@ -77,6 +77,12 @@ class Source:
     notes: list[str] = field(default_factory=list)  # what was found or chosen, for the user to check
     warnings: list[str] = field(default_factory=list)
 
+    def or_refused(self) -> Source:
+        """Return it, unless every row is bad."""
+        if not self.chains:
+            raise refuse(self.bad)
+        return self
+
 
 def refuse(bad: Sequence[BadRow], most: int = 200) -> InputError:
     lines = [f"  {row.origin}: {row.reason}" for row in bad[:most]]

@@ -6,7 +6,6 @@ import json
 import re
 from typing import Any
 
-from ingest.readers import names
 from ingest.readers.cells import RowError, as_list, brief, is_empty, keyword, nested_or_text, parse_nested
 
 Message = dict[str, Any]
@@ -24,10 +23,10 @@ _ROLES = {
     **dict.fromkeys(["observation", "function", "function_response", "ipython", "environment"], "tool"),
     **dict.fromkeys(["tool_response", "tool_result", "tool_output"], "tool"),
 }
+MEDIA_KEYS = ("image", "images", "image_url", "audio", "audios", "video", "videos")  # of messages and columns
 MEDIA = "has_media"  # marks a message that had an image, a sound or a file, which no model here is given
 _CALL_KEYS = ("tool_call", "function_call", "functionCall")  # of a part
 _RESULT_TYPES = ("tool_result", "tool_response", "tool_output")
-_REASONING_TYPES = ("thinking", "reasoning", "reasoning_text")
 THINK_TAG = re.compile(r"<(/?)think(?:ing)?>")
 
 
@@ -44,9 +43,7 @@ def holds_messages(value: Any) -> bool:
 
 def as_messages(value: Any, what: str) -> list[Message]:
     """Messages with a role as the file names it, text content, and any tool calls in OpenAI's form."""
-    parsed = parse_nested(value)
-    items = [parsed] if isinstance(parsed, dict) and holds_messages(parsed) else as_list(parsed, what)
-    messages = [_message(item, f"message {index}") for index, item in enumerate(items)]
+    messages = [_message(item, f"message {index}") for index, item in enumerate(_one_or_more(value, what))]
     if all(is_empty(m.get(key)) for m in messages for key in ("content", "tool_calls", REASONING_PARTS)):
         raise RowError(f"{what} has no message with any text")
     return messages
@@ -56,12 +53,9 @@ def transcript(messages: list[Message]) -> str:
     return "\n".join(f"{message['role']}: {message['content']}" for message in messages)
 
 
-def as_calls(value: Any, what: str) -> list[dict[str, Any]]:
-    return [_function(item, f"a tool call of {what}") for item in _one_or_more(value, what)]
-
-
-def as_tools(value: Any, what: str) -> list[dict[str, Any]]:
-    return [_function(item, f"a tool of {what}") for item in _one_or_more(value, what)]
+def as_functions(value: Any, what: str) -> list[dict[str, Any]]:
+    """Return one or several tools, or calls of them, in OpenAI's form."""
+    return [_function(parse_nested(item), what) for item in _one_or_more(value, what)]
 
 
 def reasoning_ranges(text: str) -> list[tuple[int, int]]:
@@ -81,12 +75,6 @@ def reasoning_ranges(text: str) -> list[tuple[int, int]]:
     return [(start, len(text))] if start is not None and not text[:start].strip() else ranges
 
 
-def without_tags(text: str, start: int, end: int) -> tuple[int, int]:
-    """The bounds of one of `reasoning_ranges`, inside its tags."""
-    tags = list(THINK_TAG.finditer(text, start, end))
-    return start if tags[0][1] else tags[0].end(), tags[-1].start() if tags[-1][1] else end
-
-
 def _one_or_more(value: Any, what: str) -> list[Any]:
     parsed = parse_nested(value)
     return [parsed] if isinstance(parsed, dict) else as_list(parsed, what)
@@ -94,11 +82,8 @@ def _one_or_more(value: Any, what: str) -> list[Any]:
 
 def _function(item: Any, what: str) -> dict[str, Any]:
     """A tool or a call of one, with its name and the rest under `function`."""
-    item = parse_nested(item)
-    if isinstance(item, dict) and isinstance(item.get("function"), str):  # Inspect's form
-        item = {("name" if key == "function" else key): value for key, value in item.items()}
-    if isinstance(item, dict) and "function" not in item:
-        inner = {key: value for key, value in item.items() if key not in ("id", "type")}
+    if isinstance(item, dict) and isinstance(item.get("function", ""), str):  # in Inspect's form, the name
+        inner = {"name" if k == "function" else k: v for k, v in item.items() if k not in ("id", "type")}
         item = {"type": "function", **({"id": item["id"]} if "id" in item else {}), "function": inner}
     function = item.get("function") if isinstance(item, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
@@ -117,18 +102,20 @@ def _message(item: Any, what: str) -> Message:
         rest = _from_response_item(rest)
     if "content" not in rest and isinstance(rest.get("refusal"), str):
         rest["content"] = rest.pop("refusal")
-    sharegpt = "role" not in rest
-    role = rest.pop("from" if sharegpt else "role", None)
+    is_sharegpt = "role" not in rest
+    role = rest.pop("from" if is_sharegpt else "role", None)
     if not isinstance(role, str) or not role.strip():
         raise RowError(f"{what} has no role")
-    role = _SHAREGPT_ROLES.get(keyword(role), keyword(role)) if sharegpt else keyword(role)
+    role = _SHAREGPT_ROLES.get(keyword(role), keyword(role)) if is_sharegpt else keyword(role)
     key = next((key for key in ("content", "value", "parts") if key in rest), None)
     if key is None and not rest.keys() & {"tool_calls", "function_call", *REASONING_KEYS}:
         raise RowError(f"{what} has no content")
     content = rest.pop(key) if key else ""
-    calls = as_calls(rest.pop("tool_calls", None) or rest.pop("function_call", None) or [], what)
+    calls = as_functions(
+        rest.pop("tool_calls", None) or rest.pop("function_call", None) or [], f"a call of {what}"
+    )
     message = {"role": role, "content": content, **rest, **({"tool_calls": calls} if calls else {})}
-    if any(rest.get(key) for key in names.MEDIA):
+    if any(rest.get(key) for key in MEDIA_KEYS):
         message[MEDIA] = True
     try:
         if isinstance(content, list):
@@ -157,8 +144,8 @@ def _join_parts(message: Message, what: str) -> None:
     kinds = [part.get("type") if isinstance(part, dict) else None for part in parts]
     for part, kind in zip(parts, kinds, strict=True):
         if kind in ("tool_use", *CALL_ROLES) or (isinstance(part, dict) and any(map(part.get, _CALL_KEYS))):
-            message.setdefault("tool_calls", []).extend(_calls_in(part, what))
-        elif str(kind).removeprefix("input_") in (*names.MEDIA, "file", "document"):
+            message.setdefault("tool_calls", []).extend(as_functions(_call_in(part), f"a call of {what}"))
+        elif str(kind).removeprefix("input_") in (*MEDIA_KEYS, "file", "document"):
             message[MEDIA] = True
         elif kind in _RESULT_TYPES:
             content = next((part[key] for key in ("content", "value", "output", "text") if part.get(key)), "")
@@ -166,7 +153,9 @@ def _join_parts(message: Message, what: str) -> None:
             texts.append(result["content"] if part is parts[-1] else result["content"] + "\n")
             if MEDIA in result:
                 message[MEDIA] = True
-        elif kind in _REASONING_TYPES or (isinstance(part, dict) and part.get("thought") is True):
+        elif kind in ("thinking", "reasoning", "reasoning_text") or (
+            isinstance(part, dict) and part.get("thought") is True
+        ):
             reasoning.append(_text_of(part, ("thinking", "reasoning", "text", "value"), what))
         elif kind != "redacted_thinking":  # which holds nothing that a model can read
             has_text = kind in (None, "text", "input_text", "output_text")
@@ -179,16 +168,14 @@ def _join_parts(message: Message, what: str) -> None:
         message["role"] = "tool"
 
 
-def _calls_in(part: dict[str, Any], what: str) -> list[dict[str, Any]]:
+def _call_in(part: dict[str, Any]) -> Any:
     """A part has a call's name and arguments itself, or under a key, as an object or as JSON."""
     if part.get("function"):
-        return as_calls(part, what)
+        return part
     if part.get("name"):
         arguments = part.get("input") or part.get("arguments") or part.get("args") or {}
-        return as_calls({"id": part.get("id") or "", "name": part["name"], "arguments": arguments}, what)
-    return as_calls(
-        next((part[key] for key in (*_CALL_KEYS, "value", "text", "content") if part.get(key)), part), what
-    )
+        return {"id": part.get("id") or "", "name": part["name"], "arguments": arguments}
+    return next((part[key] for key in (*_CALL_KEYS, "value", "text", "content") if part.get(key)), part)
 
 
 def _text_of(part: Any, keys: tuple[str, ...], what: str) -> str:

@@ -4,227 +4,199 @@ from __future__ import annotations
 
 import random
 import re
-from dataclasses import dataclass
 from functools import partial
 from string import ascii_uppercase
 from typing import Any
 
 from featurestore.errors import InputError
-from ingest.layouts import references, registry
-from ingest.layouts.alternatives import WAYS, choices_of, find_choices, marks_among, way_of_naming
-from ingest.layouts.assembly import Assembly
-from ingest.layouts.chains import Chain, Source, refuse
-from ingest.layouts.columns import columns_named, is_none, template_columns
+from featurestore.utils.column_names import MESSAGES, Tiers, normal
+from ingest.layouts.assembly import assemble
+from ingest.layouts.chains import Chain, Source
+from ingest.layouts.choices import (
+    RIGHT_CHOICE,
+    WAYS,
+    choices_of,
+    find_choices,
+    marks_among,
+    right_places,
+    way_of_naming,
+)
+from ingest.layouts.content import PASSAGE, Layout, template_columns, template_is_text, template_values
 from ingest.layouts.messages import as_messages, holds_messages, transcript, usual_role
+from ingest.layouts.registry import expected_names
 from ingest.layouts.responses import Question, Response
-from ingest.layouts.sampling import sample
 from ingest.options import GenerateOptions
-from ingest.readers import names
-from ingest.readers.ambiguity import Ambiguity
 from ingest.readers.cells import RowError, as_text, brief, is_empty, parse_nested
-from ingest.readers.table import Column, Row, Table
-from ingest.readers.templates import field_names, fill
+from ingest.readers.files import read_table
+from ingest.readers.table import Ambiguity, Column, Row, Table, is_none
+from ingest.readers.templates import fill
 
-_QUESTION: names.Tiers = [
+_QUESTION: Tiers = [
     *(["question"], ["problem"], ["prompt"], ["query"], ["instruction"], ["input"]),
-    *(*names.MESSAGES, ["text"], ["question_stem"], ["question_text"], ["goal"], ["sentence"], ["ctx"]),
+    *(*MESSAGES, ["text"], ["question_stem"], ["question_text"], ["goal"], ["sentence"], ["ctx"]),
 ]
-_ANSWER: names.Tiers = [
+_ANSWER: Tiers = [
     ["answer", "answers", "reference", "references"],
     ["correct_answer", "ground_truth", "gold", "target", "answer_key", "answerkey"],
     ["correct_answers", "golden_answer", "golden_answers", "gold_answer", "final_answer", "reference_answer"],
     *(["expected_answer"], ["best_answer"], ["final_decision"], ["answers_spans"], ["solution"]),
 ]
-_PASSAGE = [*names.flat(names.PASSAGE), "body"]
-_MAY_GIVE_IT_AWAY = {
-    "knowledge",
-    "evidence",
-}  # a passage in some benchmarks, and in others why the answer is right
-_DISTRACTOR = re.compile(r"(?:incorrect_answer|wrong_answer|distractor)_?\d")
-_FINISH: names.Tiers = [["finish_reason"], ["stop_reason"]]
-_CUT_OFF = ("length", "max_tokens", "model_length")
+# What pandas and spreadsheets write where they have no value.
+_MISSING = {"NaN", "nan", "n/a", "N/A", "#N/A", "#DIV/0!", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!"}
+# Where each separator parts two answers. A slash does not in 3/4, km/h, AC/DC or an address.
+_BETWEEN_ANSWERS = {";": r"[^\\];", "|": r"\w ?\| ?\w", "/": r"[^\W\d_]{3}\W?/ ?[^\W\d_]{3}"}
+_BULLET = re.compile(r"^\s*(?:[-*•]|\(?\d{1,2}[.)])\s+")
 
 
 def read_questions(data: Any, options: GenerateOptions, needs_references: bool) -> Source:
     """Return one chain for each response that is given, or else for each sample that is wanted."""
-    given = (options.question, options.answer, options.response)
-    header = {
-        *names.expected(options.as_run()),
-        *names.flat(_QUESTION),
-        *map(names.normal, filter(None, given)),
+    given = map(normal, filter(None, (options.question, options.answer, options.response)))
+    table = read_table(
+        data, options, expected_names(options.as_run()).union(*_QUESTION, given), bool(options.n)
+    )
+    find_layout = partial(_layout, needs_references=needs_references)
+    return assemble(
+        table, options, find_layout, (options.n or 0) * options.samples, options.seed
+    ).or_refused()
+
+
+def _layout(table: Table, options: GenerateOptions, needs_references: bool) -> Layout:
+    columns = _Columns(table, options, needs_references)
+    taken: dict[str, list[Any]] = {
+        "questions": [columns.question],
+        "passages": columns.passage,
+        "choices": columns.choices,
+        "references": [columns.answer],
+        "responses": [columns.response],
     }
-    per_row = 1 if options.response else options.samples
-    sampler = partial(sample, n=options.n * per_row, seed=options.seed) if options.n else None
-    table = registry.read_table(data, options, header, sampler)
-
-    def source_of(options: GenerateOptions) -> Source:
-        columns = _Columns.of(table, options, needs_references)
-        used = [columns.question, columns.answer, columns.response, *columns.choices, *columns.passage]
-        assembly = Assembly(table, options.as_run(), used)
-        return assembly.source(
-            "responses", assembly.chains(partial(columns.chains, assembly)), "error", "question"
-        )
-
-    source = registry.settled(source_of, table, options)
-    if not source.chains:
-        raise refuse(source.bad)
-    if sampler:
-        source.chains = sampler(source.chains)
-    return source
+    told = [f"{what} from {' and '.join(map(str, each))}" for what, each in taken.items() if any(each)]
+    table.notes.append(f"Took {', '.join(told) or 'questions from the template'}.")
+    if columns.way:
+        table.notes.append(f"{columns.answer} is the {columns.way} of the right choice.")
+    used = [column for each in taken.values() for column in each if column]
+    return Layout("responses", used, columns.chains, label_means="error")
 
 
-@dataclass(frozen=True)
 class _Columns:
-    options: GenerateOptions
-    question: Column | None  # None where the template is the whole question
-    passage: list[Column]
-    choices: list[Column]
-    lists_choices: bool  # unless the template shows them
-    answer: Column | None
-    way: str | None  # in which the answer names a choice; None if it is the first of `choices`
-    separator: str | None
-    response: Column | None
-    finish: Column | None
-
-    @classmethod
-    def of(cls, table: Table, options: GenerateOptions, needs_references: bool) -> _Columns:
-        in_template = list(template_columns(table, options.as_run()).values())
-        question = _question_column(table, options, in_template)
-        response = table.named(options.response, "--response") if options.response else None
+    def __init__(self, table: Table, options: GenerateOptions, needs_references: bool) -> None:
+        self.options, self.fields = options, template_columns(table, options)
+        in_template = list(self.fields.values())
+        self.question = _question_column(table, options, in_template)  # None if the template is all of it
+        self.response = table.named(options.response, "response") if options.response else None
+        self.finish = table.usual([["finish_reason"], ["stop_reason"]]) if self.response else None
         choices = find_choices(table, options.choices)
-        answer = _answer_column(table, options, choices, response, needs_references)
+        self.answer = answer = _answer_column(table, options, choices, self.response, needs_references)
         if answer in in_template:
             raise InputError(
                 f"--template would show the model {answer}, by which it is graded. Take that field out."
             )
-        way = way_of_naming(table, choices, answer, options.choice_by) if choices and answer else None
-        if (
-            answer
-            and not (choices or options.choices)
-            and (wrong := [*filter(_DISTRACTOR.fullmatch, table.columns)])
-        ):
-            choices = [answer, *map(Column, wrong)]
-        passage = [
-            c for c in _passage_columns(table, options, [question, answer, response]) if c not in in_template
+        # How the answer names a choice. Beside columns of distractors it is itself the first choice.
+        self.way = way_of_naming(table, choices, answer, options.choice_by) if choices and answer else None
+        wrong = [
+            key for key in table.columns if re.fullmatch(r"((incorrect|wrong)_answer|distractor)_?\d", key)
         ]
-        lists_choices = not any(column.key == shown.key for column in choices for shown in in_template)
-        if question is None and (passage or (choices and lists_choices)):
-            what, option = ("passage", "--context") if passage else ("choices", "--choices")
+        self.choices = (
+            [answer, *map(Column, wrong)]
+            if answer and wrong and not (choices or options.choices)
+            else choices
+        )
+        passage = _passage_columns(table, options, [self.question, answer, self.response])
+        self.passage = [column for column in passage if column not in in_template]
+        self.lists_choices = not any(
+            column.key == shown.key for column in self.choices for shown in in_template
+        )
+        if self.question is None and (self.passage or (self.choices and self.lists_choices)):
+            what, option = ("passage", "--context") if self.passage else ("choices", "--choices")
             raise InputError(
                 f"--template does not show the {what}. Put {{text}} in it, or pass {option} none."
             )
-        taken = {"questions": [question], "passages": passage, "choices": choices, "references": [answer]}
-        taken["responses"] = [response]
-        told = [
-            f"{what} from {' and '.join(map(str, columns))}"
-            for what, columns in taken.items()
-            if any(columns)
-        ]
-        table.notes.append(f"Took {', '.join(told) or 'questions from the template'}.")
-        if way:
-            table.notes.append(f"{answer} is the {way} of the right choice.")
-        separator = (
-            references.separator_of(table, answer, options.answer_separator)
-            if answer and not choices
-            else None
-        )
-        finish = table.usual(_FINISH) if response else None
-        return cls(
-            options, question, passage, choices, lists_choices, answer, way, separator, response, finish
+        self.separator = (
+            _separator(table, answer, options.answer_separator) if answer and not self.choices else None
         )
 
-    def chains(self, assembly: Assembly, row: Row) -> list[Chain]:
+    def chains(self, row: Row) -> list[Chain]:
         value = (
             self.question.of(row)
             if self.question
-            else fill(self.options.template or "", "", assembly.fields_of(row))[0]
+            else fill(self.options.template or "", "", template_values(self.fields, row))[0]
         )
         messages = as_messages(value, str(self.question)) if holds_messages(value) else None
-        if messages is not None and (not messages or usual_role(messages[-1]["role"]) == "assistant"):
+        if messages and usual_role(messages[-1]["role"]) == "assistant":
             raise RowError("its last turn is the assistant's, so there is nothing to respond to")
         stem = messages[-1]["content"] if messages else as_text(value, "the question")
-        text, choices, right = self._with_choices(stem, row)
+        answer = self.answer.of(row) if self.answer else None
+        text, choices, right = self._with_choices(stem, answer, row)
         for column in reversed(self.passage):
             if (passage := _passage_text(column.of(row))) not in text:
                 text = f"{text}\n\n{passage}" if column.key == "input" else f"{passage}\n\n{text}"
         if messages:
             messages[-1]["content"] = text
             text = transcript(messages)
-        if choices:
-            named = ascii_uppercase if self.options.grade in ("auto", "choice") else choices
-            wanted = [named[index] for index in right]
-        else:
-            wanted = references.in_cell(self.answer.of(row), self.separator) if self.answer else []
-        responses = self._responses(row) or [None] * self.options.samples
+        named = ascii_uppercase if self.options.grade in ("auto", "choice") else choices
+        wanted = [named[at] for at in right] if choices else _references(answer, self.separator)
+        responses = self._responses(self.response, row) if self.response else [None] * self.options.samples
         asked: dict[str, Any] = {"messages": messages, "stem": stem, "references": wanted, "choices": choices}
         return [
             Question(str(number) if len(responses) > 1 else "", "", text, response=response, **asked)
             for number, response in enumerate(responses)
         ]
 
-    def _with_choices(self, stem: str, row: Row) -> tuple[str, list[str], list[int]]:
+    def _with_choices(self, stem: str, answer: Any, row: Row) -> tuple[str, list[str], list[int]]:
         """The question with each choice in it once, the choices as shown, and the places of the right ones."""
-        value, written = self.answer.of(row) if self.answer else None, lettered_choices(stem)
+        written = _lettered_choices(stem)
         if not self.choices:
             keyed = dict(zip(ascii_uppercase, written, strict=False))
-            right = (WAYS["letter"](value, keyed) or WAYS["text"](value, keyed)) if written else []
+            right = WAYS["letter"](answer, keyed) or WAYS["text"](answer, keyed)
             return stem, written if right else [], right
         keyed = choices_of(row, self.choices)
         choices = [str(text) for text in keyed.values()]
         if len(choices) > len(ascii_uppercase):
             raise RowError(f"it has {len(choices)} choices, more than there are letters")
-        right = WAYS[self.way](value, keyed) if self.way and not is_empty(value) else []
-        if not right and self.way and not is_empty(value):
-            raise RowError(f"the answer is {brief(value)}, which is not the {self.way} of one of its choices")
-        if self.answer and (not self.way or self.way == "mark"):  # such files have the right choice first
+        right = right_places(answer, keyed, self.way) if self.way else [0] if self.answer else []
+        if self.answer and self.way in (None, "mark"):  # such files have the right choice first
             order = random.Random(stem).sample(range(len(choices)), len(choices))
-            choices, right = (
-                [choices[at] for at in order],
-                [order.index(at) for at in (right if self.way else [0])],
-            )
-        if {_bare(text) for text in choices} == {*map(_bare, written)}:
+            choices, right = [choices[at] for at in order], [order.index(at) for at in right]
+        if {*map(_bare, choices)} == {*map(_bare, written)}:
             return stem, written, [[*map(_bare, written)].index(_bare(choices[at])) for at in right]
         if not self.lists_choices:
             return stem, choices, right
         lines = [line for line in stem.split("\n") if _bare(_BULLET.sub("", line)) not in map(_bare, choices)]
-        if len(lines) + len(choices) == len(stem.split("\n")):  # it lists them, but not by letter
-            stem = "\n".join(lines)
-        listed = "".join(
-            f"\n{letter}. {text}" for letter, text in zip(ascii_uppercase, choices, strict=False)
-        )
-        return stem + listed, choices, right
+        has_bullets = len(lines) + len(choices) == len(stem.split("\n"))  # it lists them, but not by letter
+        lettered = map("{}. {}".format, ascii_uppercase, choices)
+        return "\n".join([*((lines or [""]) if has_bullets else [stem]), *lettered]), choices, right
 
-    def _responses(self, row: Row) -> list[Response | None]:
-        """A text, token ids, or a list of either."""
-        if self.response is None:
-            return []
-        value = self.response.of(row)
-        if self.response.key.endswith("ids"):  # elsewhere "[1, 2]" is a text
-            value = parse_nested(value)
+    def _responses(self, column: Column, row: Row) -> list[Response | None]:
+        """A text, token ids, or a list of either. In most columns, "[1, 2]" is a text."""
+        value = parse_nested(column.of(row)) if column.key.endswith("ids") else column.of(row)
         values = value if isinstance(value, list) and value and type(value[0]) is not int else [value]
         reasons = self.finish.of(row) if self.finish else None
         if not (isinstance(reasons, list) and len(reasons) == len(values)):
             reasons = [reasons] * len(values)
-        return [
-            _response(item, str(why).lower() in _CUT_OFF) for item, why in zip(values, reasons, strict=True)
-        ]
+        return list(map(_response, values, reasons))
 
 
-_BULLET = re.compile(r"^\s*(?:[-*•]|\(?\d{1,2}[.)])\s+")
+def _response(value: Any, finish_reason: Any) -> Response:
+    cut_off = str(finish_reason).lower() in ("length", "max_tokens", "model_length")
+    if isinstance(value, list) and all(type(item) is int and 0 <= item < 2**31 for item in value):
+        return Response("", value, cut_off)
+    if isinstance(value, list | dict):
+        raise RowError(
+            f"the response is {brief(value)}, not a text or token ids. Give --response a dotted path"
+        )
+    return Response("" if value is None else str(value), None, cut_off)
 
 
 def _bare(text: str) -> str:
     return " ".join(text.casefold().split()).strip(" .,;?")
 
 
-def lettered_choices(question: str) -> list[str]:
+def _lettered_choices(question: str) -> list[str]:
     """The choices that a question lists itself, as in "(A) Mars (B) Venus". Of several lists, the last."""
     for letters in (ascii_uppercase, ascii_uppercase.lower()):
         marks: list[re.Match[str]] = []
         for mark in re.finditer(rf"(?<![^\s,;])\(?([{letters}])(?: ?\)|[.:](?=\s))", question):
-            if mark[1] == letters[0] and not (
-                mark[0] == "A:" and len(marks) > 1
-            ):  # that is the cue to answer
+            # After a list, "A:" is the cue to answer.
+            if mark[1] == letters[0] and not (mark[0] == "A:" and len(marks) > 1):
                 marks = [mark]
             elif mark[1] == letters[len(marks) % len(letters)]:
                 marks.append(mark)
@@ -236,13 +208,11 @@ def lettered_choices(question: str) -> list[str]:
 
 
 def _question_column(table: Table, options: GenerateOptions, in_template: list[Column]) -> Column | None:
-    if not options.template or "text" in field_names(options.template):
-        if (question := table.find(options.question, _QUESTION, "--question")) is None:
+    if not template_is_text(options):
+        if (question := table.find(options.question, _QUESTION, "question")) is None:
             raise table.lacks("question", "Name it with --question COLUMN.")
         return question
-    if not in_template or (
-        options.question and table.named(options.question, "--question") not in in_template
-    ):
+    if not in_template or (options.question and table.named(options.question, "question") not in in_template):
         raise InputError("--template has no {text} field, so the question would be lost. Add {text} to it.")
     return None
 
@@ -251,10 +221,10 @@ def _answer_column(
     table: Table, options: GenerateOptions, choices: list[Column], response: Column | None, is_needed: bool
 ) -> Column | None:
     if options.answer:
-        return table.named(options.answer, "--answer")
-    usual = [*_ANSWER, *names.RIGHT_CHOICE] if choices else _ANSWER
+        return table.named(options.answer, "answer")
+    usual = [*_ANSWER, *RIGHT_CHOICE] if choices else _ANSWER
     tiers = [[name for name in tier if Column(name) != response] for tier in usual]
-    answer = (choices and marks_among(table, choices)) or table.usual(tiers, "--answer" if is_needed else "")
+    answer = (choices and marks_among(table, choices)) or table.usual(tiers, "answer" if is_needed else "")
     if not answer and is_needed:
         raise table.lacks("answer", "Name it with --answer COLUMN, or pass --grade none.")
     return answer or None
@@ -262,15 +232,15 @@ def _answer_column(
 
 def _passage_columns(table: Table, options: GenerateOptions, used: list[Column | None]) -> list[Column]:
     if options.context:
-        return [] if is_none(str(options.context)) else columns_named(table, options.context, "--context")
-    keys = [key for key in table.columns if key.rpartition("_")[2] in _PASSAGE]
-    if used[0] == Column("instruction"):
-        keys.append("input")
-    columns = [column for key in keys if (column := table.usual([[key]])) and column not in used]
-    columns = [column for column in columns if isinstance(table.first(column), str | list | dict)]
-    if len(columns) > 1 or any(
-        column.key not in {*_PASSAGE, "input"} - _MAY_GIVE_IT_AWAY for column in columns
-    ):
+        return [] if is_none(options.context) else table.all_named(options.context, "context")
+    keys = [key for key in table.columns if key.rpartition("_")[2] in (*PASSAGE, "body")]
+    usual = table.present(*keys, *(["input"] if used[0] == Column("instruction") else []))
+    columns = [
+        each for each in usual if each not in used and isinstance(table.first(each), str | list | dict)
+    ]
+    # Knowledge and evidence are a passage in some benchmarks, and in others why the answer is right.
+    plain = {*PASSAGE, "body", "input"} - {"knowledge", "evidence"}
+    if len(columns) > 1 or any(column.key not in plain for column in columns):
         raise Ambiguity(
             f"The questions may depend on {' or '.join(map(str, columns))}, or it may give the answers away.",
             *({"context": column.key} for column in columns),
@@ -283,23 +253,59 @@ def _passage_text(cell: Any) -> str:
     """Several passages, as a list or as HotpotQA's titles and sentences, are put one below the other."""
     value = parse_nested(cell)
     if isinstance(value, dict):
-        value = next(
-            (value[key] for key in ("contexts", "sentences", "text", "content") if key in value), None
-        )
-        if value is None:
-            raise RowError(
-                f"the passage is {brief(cell)}. Name the field that holds it, as --context COLUMN.FIELD"
-            )
+        value = _fields(value, ("contexts", "sentences", "text", "content"), "context")[0]
     if isinstance(value, list):
         return "\n".join(filter(None, map(_passage_text, value)))
     return "" if is_empty(value) else str(value).strip()
 
 
-def _response(value: Any, cut_off: bool) -> Response:
-    if isinstance(value, list) and all(type(item) is int and 0 <= item < 2**31 for item in value):
-        return Response("", value, cut_off)
-    if isinstance(value, list | dict):
+def _fields(cell: dict[str, Any], keys: tuple[str, ...], option: str) -> list[Any]:
+    """The values of an object under any of its usual keys."""
+    if cell.keys().isdisjoint(keys):
         raise RowError(
-            f"the response is {brief(value)}, not a text or token ids. Give --response a dotted path"
+            f"the {option} is {brief(cell)}. Name the field that holds it, as --{option} COLUMN.FIELD"
         )
-    return Response("" if value is None else str(value), None, cut_off)
+    return [cell[key] for key in keys if key in cell]
+
+
+def _separator(table: Table, column: Column, given: str | None) -> str | None:
+    """What parts the references of a cell: one that many cells have, or any if the column's name is plural."""
+    cells = [cell for cell in map(column.of, table.some_rows()) if isinstance(cell, str)]
+    plain = [cell for cell in cells if not re.search(r"[\n\\=]|://", cell)]  # no solution, formula or address
+    counts = {
+        mark: sum(bool(re.search(rule, cell)) for cell in plain) for mark, rule in _BETWEEN_ANSWERS.items()
+    }
+    likeliest = max(counts, key=counts.__getitem__)
+    is_plural = column.name.endswith(("answers", "references", "aliases")) and likeliest != "/"
+    separator = given or (
+        likeliest if counts[likeliest] >= (1 if is_plural else max(3, len(cells) / 4)) else None
+    )
+    if not separator or is_none(separator):
+        return None
+    table.notes.append(
+        f"In {column}, {separator!r} parts references of which any is right; see --answer-separator."
+    )
+    return separator
+
+
+def _references(cell: Any, separator: str | None = None) -> list[str]:
+    """A cell's references, each once: a text, a list, or an object as in TriviaQA, SQuAD and DROP."""
+    value = parse_nested(cell)
+    if isinstance(value, dict):
+        value = _fields(value, ("value", "text", "aliases", "spans"), "answer")
+    elif (
+        isinstance(value, list)
+        and len(value) > 1
+        and not any(isinstance(x, str | list | dict) for x in value)
+    ):
+        value = cell  # as text, [2, 5] is an interval or a set
+    if isinstance(value, list):
+        return list(dict.fromkeys(text for item in value for text in _references(item)))
+    if isinstance(value, float) and value.is_integer():  # as a column of whole numbers with gaps is saved
+        value = int(value)
+    if is_empty(value) or str(value).strip() in _MISSING:
+        return []
+    if not separator:
+        return [str(value)]
+    between = r"(?<!\d)/|/(?!\d)" if separator == "/" else re.escape(separator)
+    return list(dict.fromkeys(filter(None, map(str.strip, re.split(between, str(value))))))

@@ -1,37 +1,41 @@
 """Users' own files and tables, read as chains. docs/inputs.md describes what is accepted.
 
-`read_table` turns any input into rows, one of `LAYOUTS` says how those become chains, and `Assembly` makes them.
+`read_table` turns any input into rows, one of `LAYOUTS` says how those become chains, and `assemble` makes them.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, TypeVar
+from functools import partial
+from itertools import chain
+from typing import Any
 
 from featurestore.errors import InputError
-from ingest.layouts import unread
-from ingest.layouts.assembly import Assembly, Reading
-from ingest.layouts.chains import Source, refuse
-from ingest.layouts.columns import template_columns, template_is_text
-from ingest.layouts.kinds import contrasts, spans, statements, steps
-from ingest.options import FileOptions, ReadOptions
-from ingest.readers import names
-from ingest.readers.ambiguity import Ambiguity, as_flags
+from featurestore.utils.column_names import MESSAGES, TEXT, normal, several
+from ingest.layouts import spans, steps, texts, unread
+from ingest.layouts.assembly import assemble
+from ingest.layouts.chains import Source
+from ingest.layouts.content import PAIR, Layout, template_columns, template_is_text
+from ingest.options import ReadOptions
 from ingest.readers.cells import RowError
 from ingest.readers.files import read_table
-from ingest.readers.table import Sampler, Table
+from ingest.readers.table import Table
+from ingest.readers.templates import field_names
 
-__all__ = ["read", "read_rows", "read_table", "settled"]
-
-Options = TypeVar("Options", bound=FileOptions)
-
-# The first that recognises a table reads it.
-LAYOUTS = (steps.STEPS, spans.SPANS, contrasts.CHOICES, contrasts.PAIRS, statements.STATEMENTS)
+# Each returns None for a table that is not its own, and the first that does not reads it. Beside each are the
+# options that it understands and some others do not.
+LAYOUTS: dict[Callable[[Table, ReadOptions], Layout | None], tuple[str, ...]] = {
+    steps.steps: ("steps", "steps_from", "independent_steps"),
+    spans.spans: ("spans", "completion"),
+    texts.choices: ("choices", "choice_by"),
+    texts.pairs: ("pair",),
+    texts.statements: ("completion",),
+}
 
 
 def read(
-    data: Any, options: ReadOptions, *, labels_required: bool = True, sampler: Sampler | None = None
+    data: Any, options: ReadOptions, *, labels_required: bool = True, n: int | None = None, seed: int = 0
 ) -> Source:
     """Read a path, or a table held in memory.
 
@@ -39,7 +43,8 @@ def read(
         data: What `read_table` takes.
         options: How to understand it.
         labels_required: False for text that is only scored, whose labels are passed over unless all are usable.
-        sampler: With it, the input may be larger, and chains outside its sample may be left out.
+        n: About how many chains to sample, in whole groups. With it, the input may be larger.
+        seed: Chooses the sample.
 
     Returns:
         The chains. Rows that cannot be used are listed in its `bad`.
@@ -47,82 +52,55 @@ def read(
     Raises:
         InputError: For a problem with the whole input, with every other that was found.
     """
-    return read_rows(read_table(data, options, names.expected(options), sampler), options, labels_required)
+    table = read_table(data, options, expected_names(options), is_sampled=bool(n))
+    return assemble(table, options, partial(find_layout, labels_required=labels_required), n, seed)
 
 
-def read_rows(table: Table, options: ReadOptions, labels_required: bool) -> Source:
-    """The same, of rows that are already read."""
-
-    def source_of(options: ReadOptions) -> Source:
-        is_optional = not (labels_required or options.label or options.positive)
-        reading = _labelled_if_usable(table, options) if is_optional else _reading(table, options)
-        if template_is_text(options) and (
-            reading.columns or options.text or not template_columns(table, options)
-        ):
-            raise InputError("--template has no {text} field, so the text would be lost. Add {text} to it.")
-        unread.check(table, options, reading, takes_template=labels_required)
-        assembly = Assembly(table, options, [*reading.columns, reading.label], chain_file=reading.has_spans)
-        source = assembly.source(reading.kind, assembly.chains(reading.make), reading.label_means)
-        source.target = reading.target
-        return source
-
-    return settled(source_of, table, options)
+def expected_names(options: ReadOptions) -> set[str]:
+    """Return the names that mark a line of a file as its header."""
+    given = [options.text, options.label, options.steps, options.completion, options.spans]
+    given += chain(*map(several, (options.label, options.group, options.pair, options.choices)))
+    usual = {"label", "problem", "steps", "completions", "input_ids", "spans", "completion", *PAIR}
+    return usual.union(
+        *TEXT, *MESSAGES, map(normal, filter(None, given + field_names(options.template or "")))
+    )
 
 
-def settled(source_of: Callable[[Options], Source], table: Table, options: Options) -> Source:
-    """Return `source_of(options)`, or refuse the table with every cause at once.
-
-    After an `Ambiguity`, which must come before the rows are used up, it goes on under the likeliest reading. So the
-    options that the refusal suggests are known to read the file.
-    """
-    causes: list[str] = []
-    added: dict[str, Any] = {}
-    notes = list(table.notes)
-    while True:
-        try:
-            source = source_of(options.model_copy(update=added))
-            break
-        except InputError as error:
-            likeliest = error.readings[0] if isinstance(error, Ambiguity) and error.readings else {}
-            causes.append(str(error))
-            if {**added, **likeliest} == added or causes.count(causes[-1]) > 1:
-                raise InputError("\n".join(dict.fromkeys(causes))) from None
-        added |= likeliest
-        table.notes[:], table.warnings[:] = notes, []
-        table.ignore(added.get("ignore", options.ignore))
-    if len(causes) > 1:
-        causes.append(f"To take the first reading of each, pass {as_flags(added)}.")
-    if causes and source.bad and not getattr(options, "skip_bad", False):
-        causes.append(str(refuse(source.bad)))
-    if causes:
-        raise InputError("\n".join(causes))
-    return source
+def find_layout(table: Table, options: ReadOptions, labels_required: bool) -> Layout:
+    """Return how a table's rows become chains, unless that leaves out what a label may depend on."""
+    is_optional = not (labels_required or options.label or options.positive)
+    layout = _labelled_if_usable(table, options) if is_optional else _first_fitting(table, options)
+    if template_is_text(options) and (layout.columns or options.text or not template_columns(table, options)):
+        raise InputError("--template has no {text} field, so the text would be lost. Add {text} to it.")
+    unread.check(table, options, layout, takes_template=labels_required)
+    return layout
 
 
-def _reading(table: Table, options: ReadOptions) -> Reading:
+def _first_fitting(table: Table, options: ReadOptions) -> Layout:
     """No option is ever ignored: a layout is only asked if it understands all that are given."""
-    given = {name for layout in LAYOUTS for name in layout.options if options.has(name)}
-    fitting = [layout for layout in LAYOUTS if given <= set(layout.options)]
+    given = set(filter(options.has, chain(*LAYOUTS.values())))
+    fitting = [find for find, understood in LAYOUTS.items() if given <= set(understood)]
     flags = " and ".join(f"--{name.replace('_', '-')}" for name in sorted(given))
     if not fitting:
         raise InputError(f"{flags} describe different layouts of a file. Keep those of one.")
-    for layout in fitting:
-        if reading := layout.read(table, options):
-            if options.has("task") and not reading.target:
-                raise InputError(
-                    f"{table.title} is read as {layout.name}, whose labels are binary. Leave out --task: the other "
-                    "columns are kept, and an analysis takes any of them as its target."
-                )
-            return reading
-    raise table.lacks(fitting[0].name, f"Name it with --{fitting[0].name} COLUMN, or leave out {flags}.")
+    layout = next(filter(None, (find(table, options) for find in fitting)), None)
+    if layout is None:
+        name = LAYOUTS[fitting[0]][0]
+        raise table.lacks(name, f"Name it with --{name} COLUMN, or leave out {flags}.")
+    if options.has("task") and not layout.target:
+        raise InputError(
+            f"{table.title} has steps, spans, pairs or choices, whose labels are binary. Leave out --task: the "
+            "other columns are kept, and an analysis takes any of them as its target."
+        )
+    return layout
 
 
-def _labelled_if_usable(table: Table, options: ReadOptions) -> Reading:
+def _labelled_if_usable(table: Table, options: ReadOptions) -> Layout:
     notes = list(table.notes)
     with suppress(InputError, RowError):
-        reading = _reading(table, options)
+        layout = _first_fitting(table, options)
         for row in table.rows:
-            reading.make(row)
-        return reading
+            layout.make(row)
+        return layout
     table.notes[:] = notes
-    return _reading(table, options.model_copy(update={"label": "none"}))
+    return _first_fitting(table, options.model_copy(update={"label": "none"}))

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import transformers
 
-from ingest.datasets.arithmetic import cot_chains
+from ingest.datasets.builtin import cot_chains
 from ingest.models.defaults import LARGE_MODEL_GB
 from ingest.models.devices import SPREAD, choose_device, gpu_gigabytes
 

@@ -15,8 +15,7 @@ from ingest.layouts.responses import Response
 from ingest.monitoring.inputs import as_steps, line_bounds, question_and_reply, with_preamble
 from ingest.monitoring.reader import STEP_KINDS, ProbeReader
 from ingest.prompts.chats.conversation import conversation
-from ingest.prompts.chats.recovery import Separators
-from ingest.prompts.chats.template import ChatTemplate
+from ingest.prompts.chats.template import ChatTemplate, Separators
 from ingest.prompts.margins import evened
 from ingest.prompts.plan import check_tokens
 from ingest.prompts.read_points import Located, ReadPoint, find_read_points

@@ -6,11 +6,13 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from featurestore.errors import InputError, NotFoundError
 from ingest.layouts import registry
+from ingest.layouts.assembly import assemble
 from ingest.layouts.chains import Chain, Source, Span
 from ingest.layouts.messages import usual_role
 from ingest.layouts.questions import read_questions
@@ -19,9 +21,8 @@ from ingest.monitoring.reader import STEP_KINDS, ProbeReader
 from ingest.options import GenerateOptions, MonitorOptions, ReadOptions, ScoreOptions
 from ingest.prompts.margins import evened, parted
 from ingest.prompts.settings import Unreadable
-from ingest.readers import names
 from ingest.readers.cells import RowError, clean, parse_nested
-from ingest.readers.files import read_plain_text
+from ingest.readers.files import read_plain_text, read_table
 
 _FILE_NAME = re.compile(r"\S+\.(csv|tsv|jsonl?|parquet|txt)(\.gz)?", re.IGNORECASE)
 _JSON_CHAT = re.compile(r"""[\s\[]*\{.{0,2000}?["'](role|from)["']\s*:""", re.DOTALL)
@@ -174,10 +175,10 @@ def _from_table(data: Any, columns: dict[str, Any], reader: ProbeReader) -> Sour
     # Labels are not needed, and a file's may be the classes or numbers that the probe predicts.
     trained["label"] = None if reader.probe.task == "binary" else "none"
     options = ReadOptions.of(columns).model_copy(update=trained)
-    table = registry.read_table(data, options, names.expected(options), None)
+    table = read_table(data, options, registry.expected_names(options))
     if not (options.text or table.bad) and all(_is_message(row.cells) for row in table.rows):
         return _from_rows(_conversations([dict(row.cells) for row in table.rows]), **columns)
-    return registry.read_rows(table, options, labels_required=False)
+    return assemble(table, options, partial(registry.find_layout, labels_required=False))
 
 
 def as_trained(chain: Chain, layout: str, reader: ProbeReader) -> Chain:

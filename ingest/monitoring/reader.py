@@ -13,7 +13,7 @@ from ingest.layouts.responses import POSITIONS
 from ingest.models.loading import end_tokens
 from ingest.models.shapes import shape_of
 from ingest.options import MonitorOptions
-from ingest.prompts.chats.recovery import Separators
+from ingest.prompts.chats.template import Separators
 from ingest.prompts.plan import template_for
 from ingest.prompts.settings import PromptSettings, Unreadable
 from ingest.readers import templates

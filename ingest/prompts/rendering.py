@@ -6,8 +6,7 @@ from dataclasses import replace
 
 from featurestore.errors import InputError
 from ingest.layouts.chains import Chain, Span
-from ingest.prompts.chats.conversation import conversation
-from ingest.prompts.chats.rendered import RenderedChat
+from ingest.prompts.chats.conversation import RenderedChat, conversation
 from ingest.prompts.chats.template import ChatTemplate
 from ingest.prompts.margins import evened
 from ingest.prompts.settings import Part, Prompt, PromptSettings, Unreadable, segments, trimmed
@@ -76,9 +75,7 @@ def _as_chat(
         regions = (
             [(start, min(end, regions[0][1])) for start, end in chat.turns[1].regions] if regions else []
         )
-    return Prompt(
-        chat.text, [*map(chat.moved, spans)], regions, True, sorted(chat.parts()), remarks=chat.remarks
-    )
+    return Prompt(chat.text, [*map(chat.moved, spans)], regions, True, chat.parts(), remarks=chat.remarks)
 
 
 def _moved(span: Span, by: int) -> Span:

@@ -12,7 +12,7 @@ import numpy as np
 from ingest.grading.answers import opens_reasoning, reasoning_end
 from ingest.layouts.chains import Chain
 from ingest.layouts.responses import Question, Response
-from ingest.prompts.chats.rendered import RenderedChat
+from ingest.prompts.chats.conversation import RenderedChat
 from ingest.prompts.chats.template import ChatTemplate
 from ingest.prompts.margins import parted
 from ingest.prompts.rendering import refuse_chat_columns

@@ -1,7 +1,8 @@
-"""One cell's value as the type that a reader needs, or the reason why its row is bad."""
+"""One cell's value as the type that a layout needs, or the reason why its row is bad."""
 
 from __future__ import annotations
 
+import ast
 import json
 import re
 import unicodedata
@@ -9,11 +10,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from featurestore.storage.tables import plain
-from featurestore.utils.labels import spelling
-from ingest.readers import limits, printed_lists
+from featurestore.utils.labels import identifier, spelling
+from ingest.readers.limits import MAX_DEPTH
 
-_SURROGATE = re.compile("[\ud800-\udfff]")
-_INTEGER = re.compile(r"-?[0-9]{1,18}")
+TOO_DEEP = f"lists and objects are nested more than {MAX_DEPTH} deep"
 # An object with one of these sets of keys is a message, a tool call or a tool.
 _CHAT_KEYS = [
     {"role", "content"},
@@ -22,6 +22,17 @@ _CHAT_KEYS = [
     {"name", "arguments"},
     {"name", "parameters"},
 ]
+_STRING = re.compile(r"""'(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+\"""")
+# NumPy's spellings and their literals, in a text whose strings are each replaced by $.
+_AS_LITERAL = {
+    r",\s*(dtype=\w+|shape=\([\d, ]*\))": "",
+    r",\s*dtype=\$": "#$\n",  # a comment, so that the strings keep their order
+    r"\b(array|list|np\.(u?int|float)\d*|np\.str_)\(": "(",
+    r"\b(np\.)?nan\b": "None",
+    r"\bnp\.(True|False)_": r"\1",
+    r"(?<=[\w$.\])}])\s+(?=[\w$.\[({-])": ";",  # between items that have no comma
+}
+_INNERMOST = re.compile(r"[\[({][^\[\](){}]*[\])}]")
 _MESSAGE_AS_JSON = re.compile(r'\{"(role|from|content)":.*\}', re.DOTALL)
 
 
@@ -29,20 +40,16 @@ class RowError(Exception):
     """Why one row cannot be used. The readers record it and go on."""
 
 
-def too_deep() -> RowError:
-    return RowError(f"lists and objects are nested more than {limits.MAX_DEPTH} deep")
-
-
 def clean(value: Any, depth: int = 0) -> Any:
-    """A value that JSON and UTF-8 can hold."""
+    """Return a value as JSON and UTF-8 can hold it."""
     if type(value) is str:
-        if not value.isascii() and (broken := _SURROGATE.search(value)):
+        if not value.isascii() and (broken := re.search("[\ud800-\udfff]", value)):
             raise RowError(f"it has a broken character ({broken[0]!a}), such as half of an emoji")
         return value
     if value is None or type(value) is int:
         return value
-    if depth > limits.MAX_DEPTH:
-        raise too_deep()
+    if depth > MAX_DEPTH:
+        raise RowError(TOO_DEEP)
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, list | tuple):
@@ -54,8 +61,7 @@ def clean(value: Any, depth: int = 0) -> Any:
             return value.decode()
         except UnicodeDecodeError:
             return None
-    value = plain(value)
-    return clean(str.__str__(value)) if isinstance(value, str) else value
+    return clean(str.__str__(value)) if isinstance(value, str) else plain(value)
 
 
 def brief(value: Any) -> str:
@@ -68,7 +74,7 @@ def is_empty(value: Any) -> bool:
 
 
 def keyword(word: str) -> str:
-    """A word from a fixed set, such as a role, however it was typed."""
+    """Return a word from a fixed set, such as a role, however it was typed."""
     return unicodedata.normalize("NFKC", word).strip().removesuffix(".").lower()
 
 
@@ -78,55 +84,50 @@ def looks_nested(value: Any) -> bool:
 
 
 def as_text(value: Any, what: str) -> str:
-    """Text exactly as written. A whole number has one spelling, so it counts; 1e3 in JSON does not."""
+    """Return text exactly as written. A whole number has one spelling, so it counts; 1e3 in JSON does not."""
     if is_empty(value):
         raise RowError(f"{what} is empty")
-    if type(value) is int:
-        return str(value)
-    if not isinstance(value, str):
+    if type(value) not in (str, int):
         raise RowError(f"{what} is {brief(value)}, which is not text")
-    return value
+    return str(value)
 
 
 def as_integer(value: Any, what: str) -> int:
     if type(value) is int:
         return value
-    if not isinstance(value, str | float) or not _INTEGER.fullmatch(text := spelling(value) or ""):
-        raise RowError(
-            f"{what} is missing" if is_empty(value) else f"{what} is {brief(value)}, not a whole number"
-        )
+    text = spelling(value) or ""
+    if not re.fullmatch("-?[0-9]{1,18}", text):
+        raise RowError(f"{what} is {brief(value)}, not a whole number" if text else f"{what} is missing")
     if re.search(r"[.,]000\s*$", str(value)):
         raise RowError(f"{what} is {brief(value)}, which may be {text} or {text}000; write it without a mark")
     return int(text)
 
 
-def as_name(value: Any, what: str) -> Any:
-    """A value that can name something: not a list or an object."""
+def as_name(value: Any, what: str) -> str | None:
+    """Return a single value as the name of something, such as a group. None if it is empty."""
     if isinstance(value, list | dict):
         raise RowError(f"{what} is {brief(value)}, not a single value")
-    return value
+    return identifier(value)
 
 
 def as_list(value: Any, what: str) -> list[Any]:
-    """A list, which a CSV cell holds as JSON, or as Python or NumPy prints it. An empty cell has no items."""
-    if is_empty(value):
-        return []
-    parsed = parse_nested(value)
+    """Return the items of a list, which may be written as text. An empty cell has none."""
+    parsed = [] if is_empty(value) else parse_nested(value)
     if not isinstance(parsed, list):
         raise RowError(f"{what} is {brief(value)}, not a list")
     return parsed
 
 
 def parse_nested(value: Any) -> Any:
-    """The list or object that a text cell spells out. Any other value comes back as it is."""
+    """Return the list or object that a text spells out, as JSON or as Python or NumPy prints it, else the value."""
     if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
         return value
     try:
         return clean(json.loads(value))
     except RecursionError:
-        raise too_deep() from None
+        raise RowError(TOO_DEEP) from None
     except ValueError:
-        return _printed(value)
+        return _parse_printed(value)
 
 
 def nested_or_text(value: Any) -> Any:
@@ -137,25 +138,40 @@ def nested_or_text(value: Any) -> Any:
         return value
 
 
-def _printed(text: str) -> Any:
-    """What pandas and `datasets` write to CSV for a list."""
+def _parse_printed(text: str) -> Any:
+    """What pandas and `datasets` write to CSV for a list. Nothing is run, and other text comes back as it is."""
+    outline = printed = _STRING.sub("$", text.strip())
+    for pattern, literal in _AS_LITERAL.items():
+        outline = re.sub(pattern, literal, outline)
+    if re.search("[$;#]", _STRING.sub("", text)) or _lacks_some_commas(outline):
+        return text
+    strings = iter(_STRING.findall(text))
     try:
-        value, by_numpy = printed_lists.parse(text)
-    except printed_lists.ElidedError:
+        value = ast.literal_eval(re.sub(r"\$", lambda _: next(strings), outline.replace(";", ",")))
+    except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+        return text
+    if "..." in outline:
         raise RowError(
             "a list was saved with '...' in place of most of its items, as NumPy prints a long one; "
             "save the data again as JSON Lines or Parquet"
-        ) from None
-    except ValueError:
-        return text
-    value = clean(without_filled_nulls(value) if by_numpy else value)
+        )
+    value = clean(without_filled_nulls(value) if ";" in outline or "array(" in printed else value)
     if isinstance(value, list) and all(isinstance(v, str) and _MESSAGE_AS_JSON.fullmatch(v) for v in value):
         return [parse_nested(item) for item in value]  # `datasets` holds messages of unlike shapes as JSON
     return value
 
 
+def _lacks_some_commas(outline: str) -> bool:
+    """Python would join neighbouring strings, so in such a list they may be one item or two."""
+    while ";" in outline and (brackets := _INNERMOST.findall(outline)):
+        if any(";" in inner and ("," in inner or inner[0] != "[") for inner in brackets):
+            return True
+        outline = _INNERMOST.sub("$", outline)
+    return False
+
+
 def without_filled_nulls(value: Any, in_chat: bool = False) -> Any:
-    """Messages, tool calls and tools that have been through Arrow, without the keys that it added.
+    """Return messages, tool calls and tools that have been through Arrow without the keys that it added.
 
     Arrow gives each object the keys of all the others in its column, as nulls, and a chat template would print
     them. Other objects are left alone: they never reach a prompt, and their nulls may be meant.

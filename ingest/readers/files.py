@@ -15,25 +15,16 @@ from pathlib import Path
 from typing import IO, Any
 
 from featurestore.errors import InputError, NotFoundError, suggestion
+from featurestore.utils.column_names import several
 from ingest.options import FileOptions
 from ingest.readers import limits
-from ingest.readers.delimited import read_delimited
-from ingest.readers.frames import read_memory, read_parquet
+from ingest.readers.frames import memory_records, read_parquet
 from ingest.readers.json_records import read_json
-from ingest.readers.names import several
-from ingest.readers.table import Sampler, Table
-from ingest.readers.text import head, lines, too_long
-from ingest.readers.workbooks import read_workbook
+from ingest.readers.sheets import read_delimited, read_workbook
+from ingest.readers.table import Table
 
-_DELIMITED = (".csv", ".tsv", ".tab")
-_JSON_LINES = (".jsonl", ".ndjson")
-_PARQUET = (".parquet", ".pq")
-_SUFFIXES = (*_DELIMITED, *_JSON_LINES, *_PARQUET, ".json", ".txt", ".xlsx", ".xlsm")
+_NAME = re.compile(r"(?is)(.+?)(?:\.(csv|tsv|tab|jsonl?|ndjson|parquet|pq|txt|xlsx|xlsm))?(?:\.gz)?\Z")
 _FORMATS = "CSV, TSV, JSON, JSON Lines, Parquet or .xlsx"
-_ENCODINGS = (
-    "Save it as UTF-8, or name its encoding with --encoding: cp1252 for Western European text from Windows, "
-    "cp1250 for Central European, cp1251 for Cyrillic, utf-16 if it begins with \\xff\\xfe, and so on."
-)
 _OTHER_FORMATS = {
     b"\xd0\xcf\x11\xe0": "an Excel workbook in the old .xls format, or one with a password",
     b"\x28\xb5\x2f\xfd": "compressed with zstd",
@@ -49,24 +40,25 @@ _OTHER_FORMATS = {
 }
 
 
-def read_table(data: Any, options: FileOptions, expected: set[str], sampler: Sampler | None = None) -> Table:
+def read_table(data: Any, options: FileOptions, expected: set[str], is_sampled: bool = False) -> Table:
     """Return the rows of a file, or of a table in memory.
 
     Args:
-        data: A path, or what `read_memory` takes.
+        data: A path, or what `memory_records` takes.
         options: How the file was saved.
         expected: The column names by which a header or a single record is known.
-        sampler: Given where only a sample is wanted, so that the data may be larger.
+        is_sampled: Whether only a sample is wanted, so that the data may be larger.
 
     Raises:
         InputError: If the data cannot be read, or has no row that can.
     """
-    table = Table(header=several(options.columns), sampler=sampler)
+    table = Table(expected, is_sampled, several(options.columns))
     if isinstance(data, str | os.PathLike):
-        _read_file(Path(data).expanduser(), options.encoding, expected, table)
+        form = _read_file(Path(data).expanduser(), options.encoding, table)
+        table.notes.insert(0, f"Read {table.title} as {form}.")
     else:
-        read_memory(data, table)
-    if table.header:
+        table.load(enumerate(memory_records(data, table), 1))
+    if table.given_header:
         raise InputError(f"{table.title} names its own columns. Leave out --columns.")
     if not table.rows:
         reasons = "".join(f"\n  {table.origin(line)}: {reason}" for line, reason in table.bad[:20])
@@ -77,38 +69,48 @@ def read_table(data: Any, options: FileOptions, expected: set[str], sampler: Sam
 
 def read_plain_text(path: Path, encoding: str | None) -> str:
     """Return the whole of a file that is one text, with every line ending in a line feed."""
-    with _opened(path, path.name, sampled=False) as file:
+    with _opened(path, path.name) as file:
         text = _decoded(file, encoding, path.name, newline=None).read(limits.MAX_RECORD + 1)
-    if len(text) > limits.MAX_RECORD:
-        raise too_long(path.name, 1)
+    limits.check(path.name, len(text), limits.MAX_RECORD, "characters", "Split it.")
     return text.lstrip("\ufeff")
 
 
-def _read_file(path: Path, encoding: str | None, expected: set[str], table: Table) -> None:
+def _read_file(path: Path, encoding: str | None, table: Table) -> str:
+    """Fill `table`, and say how the file was understood."""
     table.title = os.fsencode(path.name).decode(errors="replace")
-    stem, suffix = os.path.splitext(re.sub(r"(?i)\.gz$", "", table.title))
-    table.name = stem if suffix.lower() in _SUFFIXES else stem + suffix
-    table.place, suffix = f"{table.title} line", suffix.lower()
-    with _opened(path, table.title, sampled=table.sampler is not None) as file:
+    table.place = f"{table.title} line"
+    with _opened(path, table.title) as file:
+        table.check_size(path.stat().st_size, "bytes", limits.MAX_SAMPLED_BYTES)
+        table.name, suffix = next(_NAME.finditer(table.title)).groups("")
         start = file.read(32)
         if other := [what for magic, what in _OTHER_FORMATS.items() if start.startswith(magic)]:
             raise InputError(f"{table.title} is {other[0]}. Save it as {_FORMATS}.")
-        if suffix in _PARQUET or start.startswith(b"PAR1\x15"):
-            form = read_parquet(file, table)
-        elif start.startswith(b"PK\x03\x04"):
-            form = read_workbook(file, table, expected)
-        else:
-            text = _decoded(file, encoding, table.title, newline="")
-            form = _read_text(_without_fence(text), suffix, expected, table)
-    table.notes.insert(0, f"Read {table.title} as {form}.")
+        if suffix.lower() in ("parquet", "pq") or start.startswith(b"PAR1\x15"):
+            return read_parquet(file, table)
+        if start.startswith(b"PK\x03\x04"):
+            return read_workbook(file, table)
+        return _read_text(_decoded(file, encoding, table.title, newline=""), suffix.lower(), table)
 
 
-def _read_text(text: IO[str], suffix: str, expected: set[str], table: Table) -> str:
-    if not head(text).strip() and not any(map(str.strip, lines(text, table.title))):
+def _read_text(text: IO[str], suffix: str, table: Table) -> str:
+    head = text.read(1 << 16).lstrip("\ufeff")
+    if fence := re.match(r"```\w*(?=[\r\n])", head):  # Markdown's. Its line stays, to keep the lines' numbers
+        inside = (head + text.read())[fence.end() :].rstrip().removesuffix("```")
+        return _read_text(io.StringIO(inside, newline=""), suffix, table)
+    if not head.strip() and not any(map(str.strip, _lines(text, table.title))):
         raise InputError(f"{table.title} is empty. Check that it was saved or downloaded in full.")
-    if suffix in (*_JSON_LINES, ".json") or re.match(r'\s*(\[\s*)?\{\s*"', head(text)):
-        return read_json(text, table, expected, by_line=suffix in _JSON_LINES)
-    return read_delimited(text, table, expected)
+    if "json" in suffix or re.match(r'\s*(\[\s*)?\{\s*"', head):
+        return read_json(text, head, _lines(text, table.title), table, by_line=suffix in ("jsonl", "ndjson"))
+    return read_delimited(_lines(text, table.title), table)
+
+
+def _lines(text: IO[str], title: str) -> Iterator[str]:
+    """The lines from the beginning, without a byte-order mark."""
+    text.seek(0)
+    for number, line in enumerate(iter(lambda: text.readline(limits.MAX_RECORD + 1), ""), 1):
+        unit = f"characters on line {number}"
+        limits.check(title, len(line), limits.MAX_RECORD, unit, "Save it as JSON Lines, a row on each line.")
+        yield line.lstrip("\ufeff") if number == 1 else line
 
 
 def _decoded(file: IO[bytes], encoding: str | None, title: str, newline: str | None) -> IO[str]:
@@ -126,46 +128,34 @@ def _decoded(file: IO[bytes], encoding: str | None, title: str, newline: str | N
 
 
 @contextmanager
-def _opened(path: Path, title: str, *, sampled: bool) -> Iterator[IO[bytes]]:
+def _opened(path: Path, title: str) -> Iterator[IO[bytes]]:
     """The file's bytes, to be read more than once. A failure to read or decode them becomes a message."""
     try:
-        limits.check_bytes(path.stat().st_size, title, sampled=sampled)
         with path.open("rb") as opened, ExitStack() as stack:
             file: Any = opened
             if not opened.seekable():  # a pipe
                 file = stack.enter_context(tempfile.TemporaryFile())
                 shutil.copyfileobj(opened, file)
                 file.seek(0)
-            if file.peek(2).startswith(b"\x1f\x8b"):
-                file = gzip.GzipFile(fileobj=file, mode="rb")
-            yield file
+            yield gzip.GzipFile(fileobj=file, mode="rb") if file.peek(2).startswith(b"\x1f\x8b") else file
     except (FileNotFoundError, NotADirectoryError):
         near = suggestion(path.name, (other.name for other in path.parent.glob("*")))
         raise NotFoundError(f"There is no file {str(path)!r}.{near or ' Check the path.'}") from None
-    except IsADirectoryError:
-        raise InputError(f"{path} is a folder. Name one {_FORMATS} file.") from None
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise InputError(
             f"{title} is a damaged gzip file ({error}). Download or compress it again."
         ) from None
     except OSError as error:
         raise InputError(
-            f"{path} cannot be read ({error.strerror}). Check its path and permissions."
+            f"{path} cannot be read ({error.strerror}). Name one {_FORMATS} file that you may read."
         ) from None
     except UnicodeError as error:
         cause = str(error)
         if isinstance(error, UnicodeDecodeError):
-            cause = (
-                f"{error.object[max(0, error.start - 20) : error.start + 20]!r} is not valid {error.encoding}"
-            )
-        raise InputError(f"{title} cannot be decoded: {cause}. {_ENCODINGS}") from None
-
-
-def _without_fence(text: IO[str]) -> IO[str]:
-    """Text copied with its Markdown code fence. The first line stays, empty, to keep the lines' numbers."""
-    opening = re.match(r"```\w*(?=[\r\n])", head(text))
-    if not opening:
-        return text
-    text.seek(0)
-    inside = text.read().lstrip("\ufeff")[opening.end() :].rstrip().removesuffix("```")
-    return io.StringIO(inside, newline="")
+            near = repr(error.object[max(0, error.start - 20) : error.start + 20])
+            cause = f"{near} is not valid {error.encoding}"
+        raise InputError(
+            f"{title} cannot be decoded: {cause}. Save it as UTF-8, or name its encoding with --encoding: cp1252 "
+            "for Western European text from Windows, cp1250 for Central European, cp1251 for Cyrillic, utf-16 if "
+            "it begins with \\xff\\xfe, and so on."
+        ) from None

@@ -17,27 +17,11 @@ MAX_DEPTH = 50  # lists and objects inside one another, in one row
 MAX_QUOTE_ERRORS = 1_000  # each one makes the CSV parser start again
 SPILL_BYTES = 250_000_000  # of sampled rows in memory, past which long values go to disk
 
-SPLIT = "Split it into several datasets, or leave out columns that you do not need."
-SAMPLE = "Ingest a sample of it with --n, or split it."
 
-
-def check_rows(count: int, title: str) -> None:
-    if count > MAX_ROWS:
-        raise LimitError(
-            f"{title} has more than {MAX_ROWS:,} rows, which is the limit with --n too. "
-            "Split it into several datasets."
-        )
-
-
-def check_bytes(size: int, title: str, *, sampled: bool) -> None:
-    limit, remedy = (MAX_SAMPLED_BYTES, SPLIT) if sampled else (MAX_BYTES, SAMPLE)
-    if size > limit:
-        raise LimitError(f"{title} holds more than {limit:,} bytes. {remedy}")
-
-
-def check_memory(size: int, title: str, remedy: str) -> None:
-    if size > MAX_BYTES:
-        raise LimitError(f"{title} takes more than {MAX_BYTES:,} bytes of memory. {remedy}")
+def check(title: str, amount: int, limit: int, unit: str, remedy: str) -> None:
+    """Raise `LimitError` if what `title` names has more than `limit` of something."""
+    if amount > limit:
+        raise LimitError(f"{title} has more than {limit:,} {unit}. {remedy}")
 
 
 def memory_of(value: Any) -> int:

@@ -2,26 +2,50 @@
 
 from __future__ import annotations
 
+import pickle
 import re
+import shlex
+import sqlite3
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from sys import getsizeof, intern
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
-from featurestore.errors import InputError, listing, suggestion
+from featurestore.errors import InputError, LimitError, listing, suggestion
+from featurestore.utils.column_names import Names, Tiers, normal, several
 from ingest.readers import limits
-from ingest.readers.ambiguity import Ambiguity
 from ingest.readers.cells import RowError, brief, clean, is_empty, nested_or_text
-from ingest.readers.names import Tiers, normal, several
-from ingest.readers.spill import Spill, Spilled
 
-_UNNAMED = re.compile(r"|unnamed:_\d+|__index_level_\d+__")
 _ROW_BYTES = 180  # a Row and its numbers, apart from its cells
+_LONG_BYTES = (
+    200  # of a value that may wait on disk; labels, ids and groups are shorter, and are read many times
+)
 
-Sampler = Callable[[Iterable[Any]], list[Any]]  # of what the rows become
-Value = TypeVar("Value")
+
+class Ambiguity(InputError):
+    """A file that can be read in several ways. `readings` has the options for each, the likeliest first."""
+
+    def __init__(self, cause: str, *readings: Mapping[str, Any]) -> None:
+        super().__init__(f"{cause} Pass {', or '.join(map(as_flags, readings))}." if readings else cause)
+        self.readings = readings
+
+
+def as_flags(options: Mapping[str, Any]) -> str:
+    """Return options as they are typed in a shell."""
+    words = []
+    for name, value in options.items():
+        text = ",".join(value) if isinstance(value, list) else str(value)
+        if name == "template":
+            text = text.replace("\\", "\\\\").replace("\n", "\\n")
+        words += [f"--{name.replace('_', '-')}", shlex.quote(text)]
+    return " ".join(words)
+
+
+def is_none(option: Names) -> bool:
+    """Whether an option that names a column says that there is none."""
+    return [name.lower() for name in several(option)] == ["none"]
 
 
 class Row(NamedTuple):
@@ -30,7 +54,14 @@ class Row(NamedTuple):
     cells: Mapping[str, Any]
 
 
-def survey(read: Callable[[Row], Value], rows: Iterable[Row]) -> Iterator[Value]:
+class _OnDisk(NamedTuple):
+    """Stands in a row for a long value. The temporary database goes when the last of these does."""
+
+    database: sqlite3.Connection
+    rowid: int | None
+
+
+def survey(read: Callable[[Row], Any], rows: Iterable[Row]) -> Iterator[Any]:
     """Yield what `read` gives for each row that is not bad. Those are reported later, when they become chains."""
     for row in rows:
         with suppress(RowError):
@@ -59,8 +90,9 @@ class Column:
 
     def of(self, row: Row) -> Any:
         value = row.cells.get(self.key)
-        if type(value) is Spilled:
-            value = value.load()
+        if type(value) is _OnDisk:
+            stored = value.database.execute("SELECT value FROM cells WHERE rowid = ?", [value.rowid])
+            value = pickle.loads(stored.fetchone()[0])
         for part in self.path:
             value = _child(value, part)
         return value
@@ -70,9 +102,8 @@ def _child(value: Any, part: str) -> Any:
     """A field of an object, an item of a list, or that field of each of a list's items."""
     value = nested_or_text(value)
     if isinstance(value, dict):
-        if part in value:
-            return value[part]
-        return next((item for key, item in value.items() if normal(key) == normal(part)), None)
+        alike = (item for key, item in value.items() if normal(key) == normal(part))
+        return value[part] if part in value else next(alike, None)
     if not isinstance(value, list):
         return None
     if re.fullmatch(r"-?[0-9]{1,9}", part):
@@ -83,28 +114,30 @@ def _child(value: Any, part: str) -> Any:
 
 @dataclass
 class Table:
+    expected: set[str]  # the column names by which a header or a single record is known
+    is_sampled: bool = False  # only a sample is wanted, so the table may be larger
+    given_header: list[str] = field(default_factory=list)  # from --columns, until a reader takes it
     title: str = "The data"
     name: str | None = None
     place: str = "row"  # what precedes a row's number in a message, such as "cities.csv line"
     rows: list[Row] = field(default_factory=list)
     columns: list[str] = field(default_factory=list)
     repeated: set[str] = field(default_factory=set)  # names that the header has more than once
-    bad: list[tuple[int, str]] = field(default_factory=list)
+    ignored: set[str] = field(default_factory=set)  # columns that no usual name finds
+    bad: list[tuple[int, str]] = field(default_factory=list)  # lines, and why they are bad
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-    header: list[str] = field(default_factory=list)  # the names from --columns, until a reader takes them
-    ignored: set[str] = field(default_factory=set)  # columns that no usual name finds
-    sampler: Sampler | None = None  # given where only a sample is wanted, so that the table may be larger
-    spill: Spill | None = None
-    _memory: int = 0
 
     def origin(self, line: int) -> str:
         return f"{self.place} {line}"
 
-    def distinct(self, header: Iterable[str]) -> list[str]:
-        """A header's names, with a number after each repeat."""
+    def n_expected(self, names: Iterable[str]) -> int:
+        return len(self.expected.intersection(map(normal, names)))
+
+    def distinct(self, header: Iterable[Any]) -> list[str]:
+        """Return a header's names, with a number after each repeat."""
         keys: dict[str, None] = {}
-        for place, name in enumerate(header, 1):
+        for place, name in enumerate(map(str, header), 1):
             key = name
             while key in keys:
                 self.repeated.add(normal(name))
@@ -112,34 +145,41 @@ class Table:
             keys[key] = None
         return list(keys)
 
+    def keyed(self, header: Iterable[Any], rows: Iterable[Sequence[Any]]) -> Iterator[Any]:
+        """Return rows of values as the records that `load` takes."""
+        keys = self.distinct(header)
+        uneven = RowError(f"it does not have one value for each of the {len(keys)} columns")
+        return (dict(zip(keys, row, strict=True)) if len(row) == len(keys) else uneven for row in rows)
+
+    def check_size(self, size: int, unit: str, sampled_limit: int) -> None:
+        """Refuse more bytes than a table may have. A sampled one may have `sampled_limit`."""
+        if self.is_sampled:
+            remedy = "Split it into several datasets, or leave out columns that you do not need."
+            limits.check(self.title, size, sampled_limit, unit, remedy)
+        else:
+            limits.check(self.title, size, limits.MAX_BYTES, unit, "Ingest a sample with --n, or split it.")
+
     def load(self, records: Iterable[tuple[int, Any]]) -> None:
         """Take `(line, record)` pairs. A record is a mapping, or the RowError met in parsing it."""
         shapes: dict[tuple[str, ...], None] = {}
+        memory, spill = 0, _Spill(self)
         for line, record in records:
             number = len(self.rows) + len(self.bad) + 1
-            limits.check_rows(number, self.title)
+            limits.check(self.title, number, limits.MAX_ROWS, "rows", "Split it: --n has this limit too.")
             try:
-                if isinstance(record, RowError):
-                    raise record
-                if not isinstance(record, dict | Mapping):
-                    raise RowError(f"it is {brief(clean(record))}, not an object with named fields")
-                cells = {intern(clean(str(key))): clean(value, 1) for key, value in record.items()}
-                if not all(map(is_empty, cells.values())):
-                    shapes[tuple(cells)] = None
-                    self.rows.append(Row(number, line, self._held(cells)))
+                cells = _cleaned(record)
             except RowError as error:
                 self.bad.append((line, str(error)))
+                continue
+            if all(map(is_empty, cells.values())):
+                continue
+            if self.is_sampled and memory > limits.SPILL_BYTES:
+                cells = {key: spill.kept(value) for key, value in cells.items()}
+            memory += _ROW_BYTES + getsizeof(cells) + sum(map(limits.memory_of, cells.values()))
+            self.check_size(memory, "bytes in memory", limits.MAX_BYTES)
+            shapes[tuple(cells)] = None
+            self.rows.append(Row(number, line, cells))
         self._name_columns(shapes)
-
-    def _held(self, cells: dict[str, Any]) -> dict[str, Any]:
-        """Count a row against the limits. Past some size, a sampled table keeps its long values on disk."""
-        if self.sampler and self._memory > limits.SPILL_BYTES:
-            self.spill = self.spill or Spill()
-            cells = {key: self.spill.keep(value) for key, value in cells.items()}
-            limits.check_bytes(self.spill.n_bytes, self.title, sampled=True)
-        self._memory += _ROW_BYTES + getsizeof(cells) + sum(map(limits.memory_of, cells.values()))
-        limits.check_memory(self._memory, self.title, limits.SPLIT if self.sampler else limits.SAMPLE)
-        return cells
 
     def _name_columns(self, shapes: Collection[tuple[str, ...]]) -> None:
         """Give columns their normal names, unless two of one row would then share one. `shapes` are rows' keys."""
@@ -147,7 +187,7 @@ class Table:
         written = list(dict.fromkeys(key for keys in shapes for key in keys))
         names: dict[str, str] = {}
         for place, key in enumerate(written, 1):
-            if not _UNNAMED.fullmatch(normal(key)):
+            if not re.fullmatch(r"|unnamed:_\d+|__index_level_\d+__", normal(key)):
                 names[key] = key if normal(key) in clashes else normal(key)
             elif not all(re.fullmatch(r"\s*\d*\s*", str(row.cells.get(key) or "")) for row in self.rows):
                 names[key] = f"unnamed_{place}"  # and one with only row numbers is left out
@@ -155,9 +195,7 @@ class Table:
         if self.columns != written:
             self.notes.append(f"The columns are read as {listing(self.columns)}.")
             for index, (number, line, cells) in enumerate(self.rows):
-                self.rows[index] = Row(
-                    number, line, {names[key]: cells[key] for key in cells if key in names}
-                )
+                self.rows[index] = Row(number, line, {names[k]: cells[k] for k in cells if k in names})
 
     def _key(self, name: str) -> str | None:
         if normal(name) in self.repeated:
@@ -165,7 +203,7 @@ class Table:
         return next((key for key in (name, normal(name)) if key in self.columns), None)
 
     def named(self, name: str, option: str) -> Column:
-        """The column or dotted path that the user gave for `option`."""
+        """Return the column or dotted path that the user gave for `option`."""
         parts = name.split(".")
         for cut in range(len(parts), 0, -1):  # a column's own name may have dots
             if (key := self._key(".".join(parts[:cut]))) is not None:
@@ -174,51 +212,97 @@ class Table:
                     return column
         known = [column.dotted for column in self.fields()]
         raise InputError(
-            f"{option} names {name!r}, but there is no such column."
+            f"--{option} names {name!r}, but there is no such column."
             f"{suggestion(name, known)} Choose among: {listing(known, 40)}."
         )
 
-    def ignore(self, given: str | Sequence[str] | None) -> None:
-        self.ignored = {self.named(name, "--ignore").dotted for name in several(given)}
+    def all_named(self, given: Names, option: str) -> list[Column]:
+        """Return the columns of an option that takes several. A comma parts them, unless it is in a name."""
+        items = [given] if isinstance(given, str) else given or []
+        names = [name for item in items for name in ([item] if self._key(item) else several(item))]
+        return [self.named(name, option) for name in names]
+
+    def usual(self, tiers: Tiers, option: str = "") -> Column | None:
+        """Return the column with one of the usual names. Where `option` could choose, two of a tier are refused."""
+        for tier in tiers:
+            keys = [key for key in map(self._key, tier) if key is not None and key not in self.ignored]
+            if len(keys) > 1 and option:
+                raise Ambiguity(
+                    f"{self.title} has the columns {listing(keys)}, and it is not clear which to use.",
+                    *({option: key} for key in keys),
+                )
+            if keys:
+                return Column(keys[0])
+        return None
+
+    def present(self, *names: str) -> list[Column]:
+        """Return the columns that have these names, in this order."""
+        return [column for name in names if (column := self.usual([[name]]))]
+
+    def find(self, given: str | None, tiers: Tiers, option: str) -> Column | None:
+        """Return the column that `option` names, else any by a usual name. None if the option is `none`."""
+        if given is None:
+            return self.usual(tiers, option)
+        return None if is_none(given) else self.named(given, option)
+
+    def lacks(self, what: str, remedy: str, *readings: Mapping[str, Any]) -> Ambiguity:
+        columns = listing(map(brief, self.columns), 40)
+        return Ambiguity(
+            f"{self.title} has no {what} column by a usual name. It has: {columns}. {remedy}", *readings
+        )
+
+    def ignore(self, given: Names) -> None:
+        self.ignored = {column.dotted for column in self.all_named(given, "ignore")}
 
     def ignoring(self, *columns: Column) -> dict[str, Any]:
-        """The option that ignores these columns too."""
+        """Return the option that ignores these columns too."""
         return {"ignore": [*sorted(self.ignored), *(column.dotted for column in columns)]}
 
     def fields(self) -> list[Column]:
-        """The columns that are not ignored, and the fields of those that hold objects."""
+        """Return the columns that are not ignored, and the fields of those that hold objects."""
         columns = [Column(key) for key in self.columns if key not in self.ignored]
         for column in columns[:]:
             if isinstance(value := column.of(self.rows[0]), dict):
                 columns += [Column(column.key, (inner,)) for inner in value]
         return [column for column in columns if column.dotted not in self.ignored]
 
-    def usual(self, tiers: Tiers, option: str = "") -> Column | None:
-        """The column with one of the usual names. Where `option` could choose, two are refused."""
-        for tier in tiers:
-            keys = [key for key in map(self._key, tier) if key is not None and key not in self.ignored]
-            if len(keys) > 1 and option:
-                raise Ambiguity(
-                    f"{self.title} has the columns {listing(keys)}, and it is not clear which to use.",
-                    *({option.removeprefix("--"): key} for key in keys),
-                )
-            if keys:
-                return Column(keys[0])
-        return None
-
-    def find(self, name: str | None, tiers: Tiers, option: str) -> Column | None:
-        return self.usual(tiers, option) if name is None else self.named(name, option)
-
     def first(self, column: Column) -> Any:
-        """The column's first value that is not empty."""
+        """Return the column's first value that is not empty."""
         return next((value for value in map(column.of, self.rows) if not is_empty(value)), None)
 
     def some_rows(self) -> list[Row]:
-        """A few hundred rows, evenly spread, by which to tell what a column holds."""
+        """Return a few hundred rows, evenly spread, by which to tell what a column holds."""
         return self.rows[:: max(1, len(self.rows) // 200)]
 
-    def lacks(self, what: str, remedy: str, *readings: Mapping[str, Any]) -> InputError:
-        columns = listing(map(brief, self.columns), 40)
-        return Ambiguity(
-            f"{self.title} has no {what} column by a usual name. It has: {columns}. {remedy}", *readings
-        )
+
+def _cleaned(record: Any) -> dict[str, Any]:
+    if isinstance(record, RowError):
+        raise record
+    if not isinstance(record, dict | Mapping):
+        raise RowError(f"it is {brief(clean(record))}, not an object with named fields")
+    return {intern(clean(str(key))): clean(value, 1) for key, value in record.items()}
+
+
+class _Spill:
+    """The long values of a large table, in a temporary SQLite database."""
+
+    def __init__(self, table: Table) -> None:
+        self._table, self._n_bytes = table, 0
+        self._database = sqlite3.connect("")  # which makes no file until it has to
+        self._database.execute("CREATE TABLE cells (value)")
+
+    def kept(self, value: Any) -> Any:
+        """Return the value if it is short, and else what stands for it."""
+        if limits.memory_of(value) <= _LONG_BYTES:
+            return value
+        data = pickle.dumps(value)
+        self._n_bytes += len(data)
+        self._table.check_size(self._n_bytes, "bytes", limits.MAX_SAMPLED_BYTES)
+        try:
+            return _OnDisk(
+                self._database, self._database.execute("INSERT INTO cells VALUES (?)", [data]).lastrowid
+            )
+        except sqlite3.OperationalError as error:
+            raise LimitError(
+                f"A temporary copy of the data cannot be written ({error}). Set TMPDIR to a folder with room for it."
+            ) from None

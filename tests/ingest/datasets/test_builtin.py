@@ -8,7 +8,7 @@ import pytest
 from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.metrics import roc_auc_score
 
-from ingest.datasets import GENERATORS
+from ingest.datasets.builtin import GENERATORS
 
 SUM = re.compile(r"(\d+) ([-+x]) (\d+) = (\d+)")
 

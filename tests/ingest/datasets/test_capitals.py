@@ -5,7 +5,7 @@ from tiny_models import save_model
 
 import analyses
 import ingest
-from ingest.datasets import GENERATORS
+from ingest.datasets.builtin import GENERATORS
 
 
 @pytest.fixture(scope="module")

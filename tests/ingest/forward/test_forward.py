@@ -12,7 +12,7 @@ from tiny_models import ARCHITECTURES, load, make_model, plain_states, relative_
 import featurestore
 import ingest
 from featurestore import InputError
-from ingest.datasets import GENERATORS
+from ingest.datasets.builtin import GENERATORS
 from ingest.forward.extractor import Extractor
 from ingest.forward.self_check import TOLERANCE
 

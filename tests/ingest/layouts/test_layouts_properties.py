@@ -9,12 +9,11 @@ from source_tools import seeded, texts
 
 from featurestore.errors import FeatureStoreError
 from ingest.layouts.chains import Chain
+from ingest.layouts.groups import sample
 from ingest.layouts.registry import read
-from ingest.layouts.sampling import sample
 from ingest.options import ReadOptions
-from ingest.readers import names
 
-usual = names.flat(names.MESSAGES[:1], names.INPUT_IDS, names.SPANS, names.ID[:1], names.GROUP[:1])
+usual = ["messages", "input_ids", "spans", "id", "group"]
 nested = ["start", "end", "role", "content", "message", "data", "columns"]
 keys = st.sampled_from(["text", "label", "steps", "question", "mistake_index", "", "Text", *usual, *nested])
 values = st.recursive(

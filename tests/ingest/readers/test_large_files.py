@@ -5,7 +5,6 @@ import gzip
 import json
 import tracemalloc
 from collections import Counter
-from functools import partial
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -18,8 +17,8 @@ from featurestore.errors import InputError, LimitError
 from featurestore.utils.hashing import text_hash
 from ingest.datasets.sources import load_source
 from ingest.layouts.chains import Chain
+from ingest.layouts.groups import sample
 from ingest.layouts.registry import read
-from ingest.layouts.sampling import sample
 from ingest.options import ReadOptions, RunOptions
 from ingest.readers import limits
 
@@ -81,7 +80,7 @@ def test_sampling_holds_a_fraction_of_the_file(tmp_path, monkeypatch, name):
     monkeypatch.setattr(limits, "MAX_RECORD", 100_000)
     tracemalloc.start()
     try:
-        read(path, ReadOptions(), sampler=partial(sample, n=10, seed=0))
+        read(path, ReadOptions(), n=10)
         assert tracemalloc.get_traced_memory()[1] < path.stat().st_size / 2
     finally:
         tracemalloc.stop()

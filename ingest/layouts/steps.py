@@ -8,71 +8,68 @@ from typing import Any
 from featurestore.errors import InputError, listing
 from featurestore.utils.labels import MISSING, spelling
 from ingest.layouts import labels
-from ingest.layouts.assembly import Layout, Reading
 from ingest.layouts.chains import Chain, Span
-from ingest.layouts.columns import is_none, list_column
-from ingest.layouts.sampling import group_of
+from ingest.layouts.content import Layout, list_column
 from ingest.options import ReadOptions
-from ingest.readers import names
-from ingest.readers.ambiguity import Ambiguity
 from ingest.readers.cells import RowError, as_integer, as_list, as_text, looks_nested
-from ingest.readers.table import Column, Row, Table, survey
+from ingest.readers.table import Ambiguity, Column, Row, Table, survey
 
 # From a label cell and the number of steps to each step's label, where 1 is an error.
 StepLabels = Callable[[Any, int], list[int | None]]
 
+_LABELS = [
+    ["step_labels", "mistake_index", "error_index", "first_error", "first_mistake", "first_wrong"],
+    ["labels"],
+    ["label"],
+    ["first_error_step", "first_error_index", "first_wrong_step", "first_mistake_step", "error_step"],
+]
 # The columns of public sets whose index is known to count from 0.
 _PROCESSBENCH = {"problem", "steps", "label", "final_answer_correct"}
 _BIG_BENCH_MISTAKE = {"input", "steps", "answer", "target", "mistake_index"}
 
 
-def _read(table: Table, options: ReadOptions) -> Reading | None:
-    steps = table.named(options.steps, "--steps") if options.steps else list_column(table, names.STEPS)
-    if steps is None or (table.usual(names.SPANS) and not options.steps):
+def steps(table: Table, options: ReadOptions) -> Layout | None:
+    """A question and a list of steps, which are joined by line breaks."""
+    usual = None if table.present("spans") else list_column(table, [["steps"], ["completions"]])
+    column = table.named(options.steps, "steps") if options.steps else usual
+    if column is None:
         return None
-    question = table.find(options.text, names.QUESTION, "--text")
+    question = table.find(options.text, [["question", "problem"], ["input", "prompt"], ["text"]], "text")
     if question is None:
         raise table.lacks("question", "Name the question that the steps answer with --text COLUMN.")
-    table.notes.append(f"Took questions from {question} and steps from {steps}.")
-    label, rule = (None, None) if is_none(options.label) else _find_labels(table, options, steps)
+    table.notes.append(f"Took questions from {question} and steps from {column}.")
+    label = table.find(options.label, _LABELS, "label")
+    if not (label or options.label):
+        remedy = (
+            "Name the steps' labels, or the index of the first wrong step, with --label COLUMN, or read none."
+        )
+        raise table.lacks("label", remedy, {"label": "none"})
+    are_lists = [looks_nested(cell) for cell in map(label.of, table.rows) if spelling(cell)] if label else []
+    is_by_step = sum(are_lists) > len(are_lists) / 2
+    rule = label and (
+        _by_step(table, options, label) if is_by_step else _by_index(table, options, label, column)
+    )
 
-    def make(row: Row) -> Chain:
-        items = as_list(steps.of(row), str(steps))
+    def make(row: Row) -> list[Chain]:
+        items = as_list(column.of(row), str(column))
         if not items:
-            raise RowError(f"{steps} is empty")
-        texts = [as_text(item, f"step {number}") for number, item in enumerate(items, 1)]
-        marks = rule(label.of(row), len(texts)) if label and rule else None
-        return _chain(as_text(question.of(row), "the question"), texts, marks, options.independent_steps)
+            raise RowError(f"{column} is empty")
+        marks: list[int | None] = rule(label.of(row), len(items)) if label and rule else [None] * len(items)
+        text = prompt = as_text(question.of(row), "the question")
+        spans = []
+        for number, (item, mark) in enumerate(zip(items, marks, strict=True), 1):
+            step = as_text(item, f"step {number}")
+            text += f"\n{step}"
+            is_kept = options.independent_steps or 1 not in marks[: number - 1]
+            start, position = (
+                len(text) - len(step.lstrip()),
+                "final" if number == len(items) else "intermediate",
+            )
+            spans.append(Span(start, start + len(step.strip()), mark if is_kept else None, number, position))
+        return [Chain("", prompt, text, spans, reply_start=len(prompt) + 1)]
 
     means = "error" if options.label_means in (None, "", "true") else str(options.label_means)
-    return Reading("steps", [question, steps], label, make, means)
-
-
-def _chain(question: str, steps: list[str], marks: list[int | None] | None, independent: bool) -> Chain:
-    spans, at, mistaken = [], len(question) + 1, False
-    for number, (step, label) in enumerate(zip(steps, marks or [None] * len(steps), strict=True), 1):
-        start, end = at + len(step) - len(step.lstrip()), at + len(step.rstrip())
-        position = "final" if number == len(steps) else "intermediate"
-        spans.append(Span(start, end, None if mistaken else label, number, position))
-        mistaken = mistaken or (label == 1 and not independent)
-        at += len(step) + 1
-    return Chain("", group_of(question), "\n".join([question, *steps]), spans, reply_start=len(question) + 1)
-
-
-def _find_labels(table: Table, options: ReadOptions, steps: Column) -> tuple[Column, StepLabels]:
-    column = table.find(options.label, names.STEP_LABELS, "--label")
-    if column is None:
-        raise table.lacks(
-            "label",
-            "Name the steps' labels, or the index of the first wrong step, with --label COLUMN, or read none.",
-            {"label": "none"},
-        )
-    n_lists = sum(looks_nested(column.of(row)) for row in table.rows)
-    n_filled = sum(spelling(column.of(row)) is not None for row in table.rows)
-    is_by_step = n_lists > n_filled / 2
-    return column, _by_step(table, options, column) if is_by_step else _by_index(
-        table, options, column, steps
-    )
+    return Layout("steps", [question, column], make, label, means)
 
 
 def _by_index(table: Table, options: ReadOptions, column: Column, steps: Column) -> StepLabels:
@@ -115,7 +112,7 @@ def _by_index(table: Table, options: ReadOptions, column: Column, steps: Column)
 def _first_index(table: Table, column: Column, steps: Column, values: set[str]) -> int:
     """What the indices count from. Only a 0 speaks for 0, and only an index that is the number of steps for 1."""
     if any(
-        column.key in known and known <= set(table.columns) for known in (_PROCESSBENCH, _BIG_BENCH_MISTAKE)
+        column.key in known and known <= {*table.columns} for known in (_PROCESSBENCH, _BIG_BENCH_MISTAKE)
     ):
         return 0
     counts = survey(lambda row: (spelling(column.of(row)), len(as_list(steps.of(row), ""))), table.rows)
@@ -133,47 +130,42 @@ def _by_step(table: Table, options: ReadOptions, column: Column) -> StepLabels:
     if options.steps_from is not None:
         raise InputError(f"{column} has a label for each step, and no index. Leave out --steps-from.")
     lists = list(survey(lambda row: as_list(column.of(row), ""), table.rows))
-    read = labels.fit(
-        (value for each in lists for value in each), f"The column {column}", options.positive, table
-    )
-    error = _error_class(options, column, read, lists)
+    classes = labels.fit((value for each in lists for value in each), column, options.positive, table)
+    error = _error_class(options, column, classes, lists)
     table.notes.append(
-        f"Took the steps' labels from {column}: {read.spellings(error)} is an error and becomes 1, and "
-        f"{read.spellings(1 - error)} becomes 0."
+        f"Took the steps' labels from {column}: {classes.spellings(error)} is an error and becomes 1, and "
+        f"{classes.spellings(1 - error)} becomes 0."
     )
 
     def rule(value: Any, n_steps: int) -> list[int | None]:
         items = as_list(value, str(column)) or [None] * n_steps
         if len(items) != n_steps:
             raise RowError(f"it has {n_steps} steps and {len(items)} labels")
-        marks = [read(item, f"the label of step {number}") for number, item in enumerate(items, 1)]
+        marks = [classes.of(item, f"the label of step {number}") for number, item in enumerate(items, 1)]
         return [None if mark is None else int(mark == error) for mark in marks]
 
     return rule
 
 
-def _error_class(options: ReadOptions, column: Column, read: labels.Labels, lists: list[list[Any]]) -> int:
+def _error_class(options: ReadOptions, column: Column, classes: labels.Labels, lists: list[list[Any]]) -> int:
     """Which of the two classes marks a wrong step. Public sets differ, so a doubt is an error."""
-    positive = spelling(options.positive)
-    means = labels.meaning(options, column)
-    # `--positive true` may name the errors or the true steps; `good` and `+` hardly name errors.
-    if options.label_means or (means and positive != "true"):
+    positive, means = spelling(options.positive), labels.meaning(options, "")
+    if means != "unknown":
         return 0 if means == "true" else 1
-    if labels.says_error(column) or (positive and positive not in ("true", "yes", "good", "right", "+")):
+    # `--positive true` may name the errors or the true steps; `good` and `+` hardly name errors.
+    names_errors = positive and positive not in ("true", "yes", "good", "right", "+")
+    if names_errors or labels.meaning_of_true(column.name) == "error":
         return 1
     named_correct = any(word in str(column) for word in ("correct", "valid", "true", "good"))
-    if not positive and not named_correct and read.by_spelling.keys() <= {None, "0", "1", *MISSING}:
+    if not positive and not named_correct and classes.keys() <= {None, "0", "1", *MISSING}:
         # Chains begin right and go wrong, so ones that mark errors come after zeros.
         runs = [[text for text in map(spelling, each) if text in ("0", "1")] for each in lists]
         openings = [run[0] for run in runs if len(set(run)) == 2] or [run[0] for run in runs if run]
         if openings.count("1") <= openings.count("0"):
             return 1
     raise Ambiguity(
-        f"In {column}, it is not clear whether {read.spellings(1)} marks a correct step or a wrong one. Either way, "
-        "errors are stored as 1.",
+        f"In {column}, it is not clear whether {classes.spellings(1)} marks a correct step or a wrong one. Either "
+        "way, errors are stored as 1.",
         {"label_means": "true"},
         {"label_means": "error"},
     )
-
-
-STEPS = Layout("steps", _read, ("steps", "steps_from", "independent_steps"))

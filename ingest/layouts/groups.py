@@ -1,4 +1,4 @@
-"""Groups: the one that a chain has by default, and `--n`, a seeded sample in whole groups."""
+"""Groups: the question that a chat belongs to, and `--n`, a seeded sample in whole groups."""
 
 from __future__ import annotations
 
@@ -6,15 +6,13 @@ import heapq
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from functools import cached_property
 
 from featurestore.utils.hashing import text_hash
-from featurestore.utils.labels import identifier
 from ingest.layouts.chains import Chain
-from ingest.layouts.messages import Message, usual_role
+from ingest.layouts.messages import usual_role
 from ingest.readers import limits
 
-# A turn that has no other words is a greeting.
+# A short turn that has no other words is a greeting.
 _SMALL_TALK = re.compile(
     r"hi|hello|hey|hiya|howdy|greetings|yo|good|morning|afternoon|evening|day|there|again|assistant|friend|how|are"
     r"|is|it|going|doing|today|what|s|up|you|can|could|may|will|would|i|me|we|ask|help|have|got|need|a|an|some|one"
@@ -23,37 +21,24 @@ _SMALL_TALK = re.compile(
 )
 
 
-def group_of(text: str) -> str:
-    """The default group. Copies that differ only in outer spaces or in how accents are encoded share it."""
-    return text_hash(identifier(text) or "")
+def stock_turns(chats: Iterable[Chain]) -> set[str]:
+    """Return the turns that over a fifth of the chats have before going different ways, such as few-shot examples."""
+    all_turns, sequels = [_user_turns(chat) for chat in chats], defaultdict(list)
+    for turns in all_turns:
+        for at, turn in enumerate(turns[:-1], 1):
+            sequels[turn].append(hash(tuple(turns[at:])))
+    return {turn for turn, rest in sequels.items() if len(rest) > len(all_turns) / 5 and len(set(rest)) > 2}
 
 
-class ChatQuestions:
-    """Finds the question of a chat: its first user turn that is neither a greeting nor a stock opening."""
-
-    def __init__(self, surveyed: Iterable[list[Message] | None]) -> None:
-        """`surveyed` are some of the file's chats. They are looked at only if a chat has several user turns."""
-        self._surveyed = surveyed
-
-    def group(self, messages: list[Message] | None) -> str | None:
-        *earlier, last = _user_turns(messages) or [""]
-        question = next((turn for turn in earlier if turn not in self._stock), last)
-        return group_of(question) if question else None
-
-    @cached_property
-    def _stock(self) -> set[str]:
-        """Turns that over a fifth of the chats have before going different ways, such as few-shot examples."""
-        chats = [_user_turns(messages) for messages in self._surveyed]
-        sequels = defaultdict(list)
-        for turns in chats:
-            for at, turn in enumerate(turns[:-1], 1):
-                sequels[turn].append(hash(tuple(turns[at:])))
-        return {turn for turn, rest in sequels.items() if len(rest) > len(chats) / 5 and len(set(rest)) > 2}
+def chat_question(chat: Chain, stock: set[str]) -> str:
+    """Return a chat's first user turn that is neither a greeting nor a stock opening. It may have none."""
+    *earlier, last = _user_turns(chat) or [""]
+    return next((turn for turn in earlier if turn not in stock), last)
 
 
-def _user_turns(messages: list[Message] | None) -> list[str]:
-    turns = (turn["content"].strip() for turn in messages or () if usual_role(turn["role"]) == "user")
-    return [text for text in turns if text and not _is_greeting(text)]
+def _user_turns(chat: Chain) -> list[str]:
+    turns = (turn["content"].strip() for turn in chat.messages or () if usual_role(turn["role"]) == "user")
+    return [text for text in turns if not _is_greeting(text)]
 
 
 def _is_greeting(text: str) -> bool:
@@ -61,7 +46,7 @@ def _is_greeting(text: str) -> bool:
 
 
 def sample(chains: Iterable[Chain], n: int, seed: int) -> list[Chain]:
-    """The fewest groups, in the order of their hashes, that hold `n` chains. Chains keep their order.
+    """Return the fewest groups, in the order of their hashes, that hold `n` chains. Chains keep their order.
 
     A group's rank depends only on its name and the seed, so a larger `n` extends the sample, and rows
     added to the source can only push groups off its end. For the same reason a group that is pushed off never
@@ -84,5 +69,5 @@ def sample(chains: Iterable[Chain], n: int, seed: int) -> list[Chain]:
         while n_chains - len(groups[ranks[0][1]]) >= n:
             _, last = heapq.heappop(ranks)
             n_chains, memory = n_chains - len(groups.pop(last)), memory - sizes.pop(last)
-        limits.check_memory(memory, "The sample", "Lower --n, or name smaller groups with --group.")
+        limits.check("The sample", memory, limits.MAX_BYTES, "bytes", "Lower --n, or name smaller groups.")
     return [chain for _, chain in sorted(member for members in groups.values() for member in members)]
