@@ -52,9 +52,7 @@ def _builtin(name: str, options: RunOptions) -> Source:
     source = generate(options.n or usual, options.seed)
     wanted, known = field_names(options.template or "{text}"), ["text", *(source.chains[0].extra or ())]
     if "text" not in wanted or not set(wanted) <= set(known):
-        raise InputError(
-            f"A template for {name} needs a {{text}} field, and has no others than: {listing(known)}."
-        )
+        raise InputError(f"A template for {name} needs {{text}}, and no field but these: {listing(known)}.")
     for chain in source.chains:
         chain.fields = {field: str((chain.extra or {})[field]) for field in wanted if field != "text"} or None
     return source
