@@ -69,8 +69,8 @@ def read_table(data: Any, options: FileOptions, expected: set[str], is_sampled: 
 
 def read_plain_text(path: Path, encoding: str | None) -> str:
     """Return the whole of a file that is one text, with every line ending in a line feed."""
-    with _opened(path, path.name) as file:
-        text = _decoded(file, encoding, path.name, newline=None).read(limits.MAX_RECORD + 1)
+    with _opened(path, path.name) as file, _decoded(file, encoding, path.name, newline=None) as decoded:
+        text = decoded.read(limits.MAX_RECORD + 1)
     limits.check(path.name, len(text), limits.MAX_RECORD, "characters", "Split it.")
     return text.lstrip("\ufeff")
 
@@ -89,7 +89,8 @@ def _read_file(path: Path, encoding: str | None, table: Table) -> str:
             return read_parquet(file, table)
         if start.startswith(b"PK\x03\x04"):
             return read_workbook(file, table)
-        return _read_text(_decoded(file, encoding, table.title, newline=""), suffix.lower(), table)
+        with _decoded(file, encoding, table.title, newline="") as text:
+            return _read_text(text, suffix.lower(), table)
 
 
 def _read_text(text: IO[str], suffix: str, table: Table) -> str:

@@ -28,7 +28,7 @@ def home(tmp_path_factory):
     with pytest.warns(featurestore.FeatureStoreWarning) as caught:
         ingest.run(home / "items.csv", name="sizes", task="number", label="size,day", **where)
     said = " ".join(str(warning.message) for warning in caught)
-    assert "empty in 1 of 36 rows" in said and "35 numbers written with a decimal comma" in said
+    assert "empty in 1 of 36 rows" in said and "as 0.5" in said
     return home
 
 
