@@ -170,3 +170,4 @@ GENERATORS = {
     "logic_chains": (logic_chains, 400),
 }
 GENERATED = "cot_generated"  # which the model writes
+NAMES = (*GENERATORS, GENERATED)

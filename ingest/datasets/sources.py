@@ -8,29 +8,23 @@ from dataclasses import fields
 from typing import Any
 
 from featurestore.errors import InputError, NotFoundError, listing, suggestion
-from ingest.datasets.builtin import GENERATED, GENERATORS, HEADER
+from ingest.datasets.builtin import GENERATED, GENERATORS, HEADER, NAMES
 from ingest.layouts import registry
 from ingest.layouts.chains import Source
 from ingest.options import ReadOptions, RunOptions
 from ingest.readers.templates import field_names
 
-_NAMES = (*GENERATORS, GENERATED)
-
-
-def is_builtin(data: Any) -> bool:
-    return isinstance(data, str) and data in _NAMES
-
 
 def load_source(data: Any, options: RunOptions) -> Source:
     """Return the chains. For `cot_generated` there are none yet: the model writes them."""
-    if options.temperature and not (is_builtin(data) and data == GENERATED):
+    if options.temperature and not (isinstance(data, str) and data == GENERATED):
         raise InputError(f"--temperature applies only to {GENERATED}. Leave it out.")
-    if is_builtin(data):
+    if isinstance(data, str) and data in NAMES:
         return _builtin(data, options)
     if isinstance(data, str | os.PathLike) and not os.path.exists(os.path.expanduser(data)):
         raise NotFoundError(
-            f"{data} is neither a file nor a built-in dataset.{suggestion(str(data), _NAMES)} "
-            f"The built-in ones are {listing(_NAMES)}."
+            f"{data} is neither a file nor a built-in dataset.{suggestion(str(data), NAMES)} "
+            f"The built-in ones are {listing(NAMES)}."
         )
     return registry.read(data, options, n=options.n, seed=options.seed).or_refused()
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from featurestore.utils.display import option_words
-from ingest import datasets as builtin
+from ingest.datasets import builtin
 from ingest.options import IngestOptions
 from ingest.prompts.request import Request
 
