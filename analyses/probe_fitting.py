@@ -7,7 +7,7 @@ import numpy as np
 
 from analyses.data.features import Features, TokenStates
 from analyses.data.splits import HELD_OUT, Fit, Subset
-from analyses.data.token_filter import token_filter
+from analyses.data.token_filter import read_places, token_filter
 from analyses.evaluation.engine import Probes
 from analyses.evaluation.experiment import Experiment
 from analyses.evaluation.metrics import AUC, all_metrics
@@ -99,6 +99,7 @@ def fit_probe(store: StoreLike, name: str, *, replace: bool = False, **options: 
             "datasets": examples.provenance(),
             "token_kinds": examples.token_kinds(train),
             "has_line_breaks": any("\n" in (text or "").strip() for text in texts),
+            **read_places(examples, train, token_where),
             "versions": versions(),
         },
         **fields,

@@ -1,4 +1,7 @@
-"""Which part of a training slice's definition chose tokens, and not chains."""
+"""Which tokens a training slice chose, so that a saved probe reads the same ones of new text."""
+
+import re
+from typing import Any
 
 import numpy as np
 
@@ -9,8 +12,10 @@ from featurestore.errors import Caution, InputError, WarningCode
 from featurestore.probes.token_choice import TokenChoice, conjuncts
 from featurestore.query import Fitting
 
+_OF_TURNS = {"role", "reasoning", "turn_role", "turn_reasoning"}
 # A condition on these alone is about tokens, even where every stored token meets it.
-_OF_TOKENS = {"role", "reasoning", "turn_role", "turn_reasoning", "from_end", "token", "token_index"}
+_OF_TOKENS = {*_OF_TURNS, "from_end", "token", "token_index"}
+_WORD_FOLLOWS = re.compile(r"[^\w\n<\[]*\w+\b(?!:)")  # and not a template's <|end|>, [/INST] or USER:
 
 
 def _named_parts(part: Slice) -> list[str]:
@@ -24,11 +29,12 @@ def _named_parts(part: Slice) -> list[str]:
 def token_filter(examples: Examples, part: Slice, options: Fitting) -> tuple[str | None, bool, list[Caution]]:
     """The `token_where` of a probe that is fitted on this slice, and whether unfinished text can be read so."""
     reads_every = any(dataset.states.prompt.get("read") == "every" for dataset in part.datasets)
-    if not (options.scores_chains or reads_every):
-        return None, True, []
+    conditions = conjuncts(options.train_where) if options.train_where else []
+    if not (options.scores_chains or reads_every):  # whose other conditions choose examples
+        has_turns = part.datasets[0].states.prompt.get("kind") == "chats"
+        conditions = [c for c in conditions if has_turns and set() < set(TokenChoice(c).columns) <= _OF_TURNS]
     stored, kept, is_thinned = examples.stored, [], False
     used = np.isin(stored.chains, examples.chains[part.rows])
-    conditions = conjuncts(options.train_where) if options.train_where else []
     for condition in conditions + (_named_parts(part) if options.scores_chains else []):
         choice = TokenChoice(condition)
         if not (choice.columns and set(choice.columns) <= _OF_TOKENS):
@@ -49,3 +55,27 @@ def token_filter(examples: Examples, part: Slice, options: Fitting) -> tuple[str
     reason = choice.why_not(live=reads_every)
     cautions = [Caution(WarningCode.TOKEN_CHOICE_LIMITED, reason)] if reason else []
     return where or None, not (is_thinned or choice.why_not(live=True)), cautions
+
+
+def read_places(examples: Examples, part: Slice, token_where: str | None) -> dict[str, Any]:
+    """Where in their texts the rows were read, as far as the prompt settings do not say: fields of `Training`."""
+    prompt, rows = part.datasets[0].states.prompt, examples.stored.meta.take(examples.stored_rows(part.rows))
+    if prompt.get("kind") == "responses" and not token_where:
+        return {"positions": sorted(rows["position"].unique().to_pylist())}
+    if prompt.get("kind") not in ("spans", "chats") or prompt["read"] not in ("span", "mean"):
+        return {}
+    texts = {
+        (dataset.name, chain["chain_id"]): chain["prompt"]
+        for dataset in part.datasets
+        for chain in examples.snapshot.chains(dataset).select(["chain_id", "prompt"]).to_pylist()
+    }
+    n_inside = 0
+    for row in rows.select(["dataset", "chain_id", "char_start", "char_end"]).to_pylist():
+        text, start = texts[row["dataset"], row["chain_id"]], row["char_start"]
+        is_late_mean = (
+            prompt["read"] == "mean"
+            and prompt["kind"] == "spans"
+            and text[:start].rpartition("\n")[2].strip()
+        )
+        n_inside += bool(is_late_mean or _WORD_FOLLOWS.match(text, row["char_end"]))
+    return {"reads_inside_lines": n_inside > len(rows) / 2}

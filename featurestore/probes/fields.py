@@ -82,6 +82,8 @@ class Training(TypedDict):
     datasets: Annotated[list[TrainingDataset], Field(min_length=1)]
     token_kinds: dict[str, float]
     has_line_breaks: bool
+    positions: NotRequired[list[str]]  # of responses, those that its rows were read at
+    reads_inside_lines: NotRequired[bool]  # whether most of its spans were not read as a whole line would be
 
 
 @_record

@@ -76,32 +76,32 @@ def score(
         remedy = "is not for --generate. Leave it out" if generate else "is for --generate. Add that"
         raise InputError(f"{others[0]} {remedy}.")
     kind.of(options)
-    color = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+    colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
     given: dict[str, Any] = {"probe": probe, "store": store, "model": model, "device": device}
     with needs_extra("ingest"):
         if generate:
-            return _show_live(ingest.Monitor(**given).generate(data, **options), json, color, tokens)
+            return _show_live(ingest.Monitor(**given).generate(data, **options), json, colour, tokens)
         result = ingest.score(data, **given, **options)
     if json:
         return print_json(result.to_dict())
-    print(result.text(color, tokens))
+    print(result.text(colour, tokens))
 
 
-def _show_live(response: ingest.Generation, json: bool, color: bool, tokens: bool) -> None:
+def _show_live(response: ingest.Generation, json: bool, colour: bool, tokens: bool) -> None:
     """The response and its score, as they are written."""
     from ingest.monitoring.results import passage_lines, token_table
 
     if json:
         deque(response, maxlen=0)
         return print_json(response.to_dict())
-    if color and response.threshold is not None:
+    if colour and response.threshold is not None:
         _redraw(response, response.threshold)
     else:
         print(f"{'score':>8}  flag  token")
         for event in response:
             print(f"{_score(event):>8}  {'FLAG' if event.flagged else '':4}  {event.token!r}", flush=True)
     scored = response.scored
-    print(*passage_lines(scored.chains[0], scored.threshold if color else None), sep="\n")
+    print(*passage_lines(scored.chains[0], scored.threshold if colour else None), sep="\n")
     if tokens:
         print(token_table(scored.chains[0].reads))
     print(response.verdict())

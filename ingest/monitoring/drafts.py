@@ -139,6 +139,7 @@ def _unit(reader: ProbeReader) -> Literal["whole", "line", "response", "ids", "n
     settings, kind, rule = reader.settings, reader.kind, reader.rule
     if rule.startswith("regex:"):
         raise Unreadable("--read regex: needs the finished text, and not token ids. Try --read every")
+    reader.check_reads_lines()
     if kind == "responses":
         return "response"
     if settings.token_ids and rule in ("every", "mean", "last"):

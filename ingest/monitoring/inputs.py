@@ -184,6 +184,8 @@ def _from_table(data: Any, columns: dict[str, Any], reader: ProbeReader) -> Sour
 def as_trained(chain: Chain, layout: str, reader: ProbeReader) -> Chain:
     """A chain of a source whose kind is `layout`, put into the layout of the probe's training rows."""
     kind, is_plain = reader.kind, isinstance(chain, _PlainText)
+    if not chain.spans:
+        reader.check_reads_lines()
     if chain.messages and _takes_messages(reader) and kind != "responses":
         return chain if kind in ("chats", layout) else replace(chain, reply_start=len(chain.messages) - 1)
     if isinstance(chain, Question):

@@ -43,6 +43,9 @@ def check_applicable(probe: SavedProbe) -> None:
             f"{name} was read at white space after its texts, and it does not record which. Ingest its data again "
             "with --replace, and fit it again."
         )
+    is_unrecorded = prompt["kind"] == "responses" and not (probe.token_where or "positions" in probe.training)
+    if is_unrecorded and "position" in (probe.training["query"]["train_where"] or "").lower():
+        raise InputError(f"{name} does not record which positions its --train-where chose. Fit it again.")
     if reason := probe.token_choice.why_not():
         raise InputError(reason)
 
@@ -109,12 +112,20 @@ class ProbeReader:
 
     @cached_property
     def positions(self) -> Sequence[str]:
-        """Those of a response that the probe's training slice names, or else all."""
+        """Those of a response that the probe was trained on. Without a record, those that its slice names, or all."""
         terms = (self.probe.training["query"]["train"] or "").split(",")
-        named = {term.rpartition(":")[2].strip() for term in terms}
+        named = set(self.probe.training.get("positions") or (t.rpartition(":")[2].strip() for t in terms))
         if self.overridden:
             named.add("response_middle")
         return sorted(named) if named <= set(POSITIONS) else POSITIONS
+
+    def check_reads_lines(self) -> None:
+        """For text without spans, whose lines or turns must stand for them."""
+        if self.probe.training.get("reads_inside_lines") and self.rule == self.probe.prompt["read"]:
+            raise Unreadable(
+                "the probe was fitted on spans inside lines, and this text marks none. Give a file with spans, or "
+                "pass --read step-end for scores without flags"
+            )
 
     def around_text(self) -> tuple[str, str]:
         """What the probe's template puts before and after a plain text. One that needs a column is refused."""

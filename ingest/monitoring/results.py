@@ -66,20 +66,20 @@ class Scored:
         """As `--json` and HTTP give it."""
         return asdict(self)
 
-    def text(self, color: bool = False, tokens: bool = False) -> str:
+    def text(self, colour: bool = False, tokens: bool = False) -> str:
         """The scores for a terminal.
 
         Args:
-            color: Mark the flags, and paint the text by its scores.
+            colour: Mark the flags, and paint the text by its scores.
             tokens: List every token of every chain.
         """
         rows = self._rows()
         head, *lines = text_table(rows).split("\n")
         lines = [
-            f"\x1b[1;31m{line}\x1b[0m" if color and row.get("flag") else line
+            f"\x1b[1;31m{line}\x1b[0m" if colour and row.get("flag") else line
             for line, row in zip(lines, rows, strict=True)
         ]
-        details = self._details(self.threshold if color else None, tokens)
+        details = self._details(self.threshold if colour else None, tokens)
         return "\n".join([head, *lines, *details, visible(self._summary())])
 
     def _summary(self) -> str:
@@ -213,12 +213,12 @@ class _Painter:
 
 def painted(text: str, shade: float, emphasis: float = 0) -> str:
     """Text for a terminal, on a background from blue at -1 to orange at 1."""
-    color = (_ABOVE if shade > 0 else _BELOW)[min(3, int(4 * abs(shade)))]
-    return f"\x1b[38;5;16;48;5;{color}{';1;4' if emphasis >= 1 else ''}m{visible(text)}\x1b[0m"
+    colour = (_ABOVE if shade > 0 else _BELOW)[min(3, int(4 * abs(shade)))]
+    return f"\x1b[38;5;16;48;5;{colour}{';1;4' if emphasis >= 1 else ''}m{visible(text)}\x1b[0m"
 
 
 def passage_lines(chain: ScoredChain, threshold: float | None) -> Iterator[str]:
-    """A line for each passage, which says whether it was scored. With a threshold, they are in color."""
+    """A line for each passage, which says whether it was scored. With a threshold, they are in colour."""
     width = max((len(_label(passage)) for passage in chain.passages), default=0)
     painter = None if threshold is None else _Painter(chain, threshold)
     for passage in chain.passages:

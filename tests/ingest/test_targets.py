@@ -54,7 +54,7 @@ def test_new_text_gets_the_predictions_of_its_stored_states(home, name, pool):
     scored = ingest.score(home / "items.csv", probe="p", store=store)
     frame = scored.to_pandas()
     assert np.stack(frame["score"]) == pytest.approx(expected, abs=1e-3)
-    assert "predicted" in scored.text(color=True) and "predicted" in scored._repr_html_()
+    assert "predicted" in scored.text(colour=True) and "predicted" in scored._repr_html_()
     if name == "colours":
         assert frame["predicted"].tolist() == [word for _, word, _, _ in ROWS]
     printed = command(

@@ -144,8 +144,8 @@ def test_each_tokens_score_and_weight_are_shown_and_text_stays_text():
     assert re.findall(r'title="score (\S+), weight (\S+),', page) == figures
     assert page.count("border-bottom") == sum(w >= 2 / len(figures) for w in tokens["weight"]) > 0
     assert "<script>" not in page and 'title="not scored"' in page
-    assert "\x1b" not in scored.text(tokens=True) and "\x1b[2J" not in scored.text(color=True)
-    assert scored.text(color=True).count(";1;4m") == page.count("border-bottom")
+    assert "\x1b" not in scored.text(tokens=True) and "\x1b[2J" not in scored.text(colour=True)
+    assert scored.text(colour=True).count(";1;4m") == page.count("border-bottom")
     assert all(f"{score:.3f}" in scored.text(tokens=True) for score in tokens["score"])
 
 

@@ -141,8 +141,12 @@ def test_a_probe_of_responses_is_asked_and_read_as_in_training(tmp_path, model, 
         chat=True,
     )
     store = featurestore.open(tmp_path)
-    for position in ("reasoning_end", "response"):
-        probe = analyses.fit_probe(store, position, train=f"d:{position}", layer=2, bootstrap=0, fpr=0.3)
+    for position, chosen in (
+        ("reasoning_end", {"train": "d:reasoning_end"}),
+        ("response", {"train": "d", "train_where": "position = 'response'"}),
+    ):
+        probe = analyses.fit_probe(store, position, **chosen, layer=2, bootstrap=0, fpr=0.3)
+        assert len(ingest.Monitor(probe).score(f"0 + 1?\n{reply}").tokens) == 1
         stored = pytest.approx(probe.score(store.select(f"d:{position}").array(layer=2))[0], abs=1e-3)
         monitor = ingest.Monitor(probe)
         for form in (f"0 + 1? \n{reply} </s>", turns("0 + 1?", reply + "\n")):
@@ -164,3 +168,31 @@ def test_an_instruction_follows_the_question_once():
         )
         with pytest.raises(InputError, match="template"):
             monitor.score([*chat_ids(monitor.tokenizer, turns(asked)), 50])
+
+
+def test_a_probe_of_spans_inside_lines_needs_spans(tmp_path, model):
+    rows = [
+        {"text": f"Paris is in {n} now", "spans": [{"start": 0, "end": 11, "label": n % 2}]}
+        for n in range(40)
+    ]
+    ingest.run(rows, name="d", store=tmp_path, model=model, layers=[2])
+    ingest.run("cot_chains", store=tmp_path, model=model, layers=[2], n=20, read="mean")
+    monitors = [
+        ingest.Monitor(analyses.fit_probe(tmp_path, name, train=name, layer=2, bootstrap=0, fpr=0.3))
+        for name in ("d", "cot_chains")
+    ]
+    stored = monitors[0].probe.score(featurestore.open(tmp_path).select("d").array(layer=2))[0]
+    assert scores(monitors[0], rows[:1]) == pytest.approx([stored], abs=1e-3)
+    for monitor in monitors:
+        for call in (monitor.score, monitor.generate):
+            with pytest.raises(InputError, match="inside lines"):
+                call("1 + 1 = 2")
+        assert monitor.score("1 + 1 = 2", read="step-end").threshold is None
+
+
+def test_a_probe_of_rows_reads_only_the_turns_that_its_condition_chose(tmp_path, model):
+    rows = [{"messages": turns(f"{n} + 7?", f"{n} is it"), "label": n % 2} for n in range(40)]
+    ingest.run(rows, name="d", store=tmp_path, model=model, roles="user,assistant", label_turns="all")
+    where = "role = 'user' AND row < 76"
+    probe = analyses.fit_probe(tmp_path, "p", train="d", train_where=where, layer=2, bootstrap=0, fpr=0.3)
+    assert ingest.Monitor(probe).score(rows[:1]).table["role"].to_pylist() == ["user"]
