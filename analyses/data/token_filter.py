@@ -69,13 +69,10 @@ def read_places(examples: Examples, part: Slice, token_where: str | None) -> dic
         for dataset in part.datasets
         for chain in examples.snapshot.chains(dataset).select(["chain_id", "prompt"]).to_pylist()
     }
-    n_inside = 0
-    for row in rows.select(["dataset", "chain_id", "char_start", "char_end"]).to_pylist():
-        text, start = texts[row["dataset"], row["chain_id"]], row["char_start"]
-        is_late_mean = (
-            prompt["read"] == "mean"
-            and prompt["kind"] == "spans"
-            and text[:start].rpartition("\n")[2].strip()
-        )
-        n_inside += bool(is_late_mean or _WORD_FOLLOWS.match(text, row["char_end"]))
-    return {"reads_inside_lines": n_inside > len(rows) / 2}
+    sample = rows.select(["dataset", "chain_id", "char_start", "char_end"])[:2000].to_pylist()
+    needs_start, n_inside = prompt["kind"] == "spans" and prompt["read"] == "mean", 0
+    for row in sample:
+        text = texts[row["dataset"], row["chain_id"]]
+        before = text[: row["char_start"]].rpartition("\n")[2].strip()
+        n_inside += bool((needs_start and before) or _WORD_FOLLOWS.match(text, row["char_end"]))
+    return {"reads_inside_lines": n_inside > len(sample) / 2}

@@ -357,3 +357,26 @@ def test_it_tells_of_a_chain_that_is_too_long_or_flagged_only_once_finished():
         assert not any(event.flagged for event in response)
     assert "As a finished text it is flagged" in response.verdict()
     assert monitor.score(CHAT).warnings == response.warnings != monitor.score("a").warnings
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("trained", "prompt"), TRAININGS)
+def test_live_and_offline_scores_agree_on_awkward_replies(trained, prompt):
+    pieces = ["\n", " ", "ü", "😀", "Q", ":", "\nQ:", " is", "12", "<think>", "</think>", "<", "</s>"]
+    stop = {"stop": ["\nQ:"]} if trained.get("kind") == "responses" else {}
+    monitor, rng = monitor_of("softmax", **trained, **stop), np.random.default_rng(0)
+    replies = ["a" + "".join(rng.choice(pieces, rng.integers(1, 8))) for _ in range(24)]
+    with monitor.watch([prompt] * len(replies)) as watch:
+        output = dictate(monitor, watch.inputs, replies)
+    offline = monitor.score(output, prompt_tokens=watch.chains[0].prompt_tokens).chains
+    for reply, live, finished in zip(replies, watch.chains, offline, strict=True):
+        assert live.score == close(finished.score), reply
+        assert live.scored.chains[0].passages == finished.passages, reply
+        if "</s>" not in reply and (reply == reply.rstrip() or trained.get("kind") != "responses"):
+            if prompt is CHAT:
+                text = [*CHAT, {"role": "assistant", "content": reply}]
+            else:
+                text = prompt + "\n" * (prompt[-1] in "?.") + reply
+            scored = monitor.score(text)
+            if scored.tokens["token"] == live.scored.tokens["token"]:  # text may tokenise otherwise
+                assert live.score == close(scored.chains[0].score), reply
