@@ -10,6 +10,7 @@ from typing import Any, Literal
 import numpy as np
 
 from featurestore.errors import InputError
+from ingest.grading.answers import REASONING_END, REASONING_START
 from ingest.layouts.chains import Chain, Span
 from ingest.layouts.responses import Response
 from ingest.monitoring.inputs import as_steps, line_bounds, question_and_reply, with_preamble
@@ -119,8 +120,16 @@ class Draft:
         points = find_read_points(prompt, _first(self.tokens, count), rule, skip)
         return Located(self.chain, prompt, self.tokens, points)
 
+    def ends_in_tag(self, n_characters: int) -> bool:
+        """Whether a tag that opens or closes reasoning ends in this many last characters."""
+        start = len(self.text) - n_characters
+        tags = (
+            tag for kind in (REASONING_START, REASONING_END) for tag in kind.finditer(self.text, start - 40)
+        )
+        return any(tag.end() > start for tag in tags)
+
     def is_settled(self, point: ReadPoint) -> bool:
-        """Whether no further text can move a read point, or change whether the probe reads it."""
+        """Whether no further text, short of a tag of reasoning, can move a read point or change whether it is read."""
         reader = self.reader
         if self.unit == "response":
             stays = reader.rule == "every" and "response_middle" in reader.positions

@@ -174,6 +174,9 @@ class Follower:
 
     def __init__(self, states: DraftStates, chain: LiveChain, stop_on_flag: bool = False) -> None:
         self.states, self.draft, self.chain, self._stop_on_flag = states, states.draft, chain, stop_on_flag
+        self._restart()
+
+    def _restart(self) -> None:
         self._running, self._n_settled = self.draft.reader.probe.running(), 0
         self._settled_score: float | None = None
 
@@ -202,6 +205,8 @@ class Follower:
         chain, draft = self.chain, self.draft
         while draft.can_accept and not self.states.final and len(draft.tokens.ids) < len(self.states):
             token, piece = draft.accept()
+            if draft.ends_in_tag(len(piece)):  # which may change what the earlier read points are
+                self._restart()
             self._update()
             if len(draft.tokens.ids) > chain.prompt_tokens:
                 chain.events.append(Event(piece, token, chain.score, chain.flagged))

@@ -359,8 +359,20 @@ def test_it_tells_of_a_chain_that_is_too_long_or_flagged_only_once_finished():
     assert monitor.score(CHAT).warnings == response.warnings != monitor.score("a").warnings
 
 
+@pytest.mark.parametrize(
+    "trained", [{"fields": {"token_where": "NOT reasoning"}}, {"kind": "responses", "chat": True}]
+)
+def test_a_late_closing_tag_changes_the_live_score_as_it_does_the_finished_one(trained):
+    monitor, reply = monitor_of("mean", **trained), "12 </think> is </think> 7"
+    with monitor.watch([CHAT[1:2]]) as watch:
+        dictate(monitor, watch.inputs, [reply])
+    assert watch.scores == close([score_of(monitor, [CHAT[1], {"role": "assistant", "content": reply}])])
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize(("trained", "prompt"), TRAININGS)
+@pytest.mark.parametrize(
+    ("trained", "prompt"), [*TRAININGS, ({"fields": {"token_where": "NOT reasoning"}}, CHAT)]
+)
 def test_live_and_offline_scores_agree_on_awkward_replies(trained, prompt):
     pieces = ["\n", " ", "ü", "😀", "Q", ":", "\nQ:", " is", "12", "<think>", "</think>", "<", "</s>"]
     stop = {"stop": ["\nQ:"]} if trained.get("kind") == "responses" else {}
