@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from decimal import Decimal
 from difflib import get_close_matches
 
-from ingest.grading.answers import marked_statements
+from ingest.grading.answers import SENTENCE_END, marked_statements
 from ingest.grading.attempt import Attempt
 
 # Scripts that put no spaces between words: Thai, kana and Han. Each character counts as a word.
@@ -47,6 +47,7 @@ _DENIED = re.compile(
     r"(?:\bnot(?! only| just)|n['’]t|\bnever|\bneither|\bnor|rather than|instead of)\b(?:(?! but )[^.,;:\n(])*",
     re.IGNORECASE,
 )
+_STATED_NAME = re.compile(r"\b(?:is|was|are|were|by|called) (?:\w+ly |the |a )?[\"“*]*([A-Z]\w+)")
 _ENOUGH = 0.6  # of a reference's words
 _SHORT = 8  # words
 
@@ -121,10 +122,20 @@ def grade(attempt: Attempt) -> bool | None:
     # "The Amazon river" answers "Which river …?" by its first word.
     telling = [[term for term in terms if term not in asked] or terms for terms in references]
     if any(_is_given(terms, said) for terms in telling):
-        return None if _names_a_rival(answer, attempt.question, references) else True
+        is_unclear = _names_a_rival(answer, attempt.question, references)
+        return None if is_unclear or _opens_with_another(answer, asked, telling) else True
     everything = _terms(answer)
     is_near = any(_is_near(term, everything) for terms in telling for term in terms)
     return None if is_near else False
+
+
+def _opens_with_another(answer: str, asked: set[str], references: Sequence[Sequence[str]]) -> bool:
+    """Whether the first sentence answers with another name, so that a reference may come up only in passing."""
+    first = SENTENCE_END.split(answer, maxsplit=1)[0]
+    said, name = _terms(first), _STATED_NAME.search(first)
+    if name is None or any(term in said for terms in references for term in terms):
+        return False
+    return len(asked & set(_terms(first[: name.start()]))) > 1 and not asked & set(_terms(name[1]))
 
 
 def _is_given(terms: Sequence[str], said: Sequence[str]) -> bool:

@@ -169,6 +169,15 @@ def test_text(answer, reference, verdict):
     assert verdict_of("text", answer, reference) is verdict
 
 
+def test_a_reference_that_comes_up_after_another_answer_is_undecided():
+    asked = {"question": "What is the capital of Australia?"}
+    answers = [
+        "The capital of Australia is Sydney. Other cities include Perth and Canberra.",
+        "Australia is a Commonwealth country. Its capital is Canberra.",
+    ]
+    assert [verdict_of("text", text, "Canberra", **asked) for text in answers] == [None, True]
+
+
 def test_the_questions_own_words_do_not_count():
     river = {"question": "Which river flows through Cairo?"}
     assert verdict_of("text", "The Nile", "River Nile", **river) is True
