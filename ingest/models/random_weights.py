@@ -8,8 +8,8 @@ import torch
 import transformers
 
 from ingest.datasets.builtin import cot_chains
-from ingest.models.defaults import LARGE_MODEL_GB
 from ingest.models.devices import SPREAD, choose_device, gpu_gigabytes
+from ingest.models.resolver import LARGE_MODEL_GB
 
 QWEN_7B = {
     "hidden_size": 3584,
