@@ -60,6 +60,11 @@ class Sampling:
         while True:
             token = int(noisy.argmax())
             is_likelier = chances > chances[token]
-            if (chances * is_likelier).sum() < self.top_p and chances[token] >= self.min_p * chances.max():
+            is_ruled_out = (chances * is_likelier).sum() >= self.top_p or chances[
+                token
+            ] < self.min_p * chances.max()
+            if (
+                not is_ruled_out
+            ):  # nor is any where the logits are NaN, which the pass over the response reports
                 return token
             noisy.masked_fill_(~is_likelier, -torch.inf)

@@ -1,12 +1,18 @@
 """Chains for the forward pass, and what plain transformers gives for them."""
 
 import numpy as np
+import pytest
 from tiny_models import plain_pass
 
 from ingest.forward.extractor import Extractor
 from ingest.prompts.tokens import TokenChain
 
 LAYERS = [0, 1, 2, 3]
+
+
+def quick_only(names, *quick):
+    """The names as parameters, of which all but `quick` are marked slow."""
+    return [name if name in quick else pytest.param(name, marks=pytest.mark.slow) for name in names]
 
 
 def items_of(chains, reads):

@@ -117,6 +117,7 @@ def test_a_dry_run_shows_the_grader_a_prompt_and_the_references(tiny, tmp_path):
     assert "<|user|>\nWhat is 0 + 7?\n\n" in shown and "\\boxed{}" in shown and "####" not in shown
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("made_under", [None, Defaults(chat=True)])
 def test_another_grader_runs_no_model(tiny, tmp_path, monkeypatch, made_under):
     """Also where the defaults that made the responses were others than today's."""
@@ -136,6 +137,7 @@ def test_another_grader_runs_no_model(tiny, tmp_path, monkeypatch, made_under):
     assert all("<|user|>" in row["prompt"] for row in rows_of(tmp_path, "d"))
 
 
+@pytest.mark.slow
 def test_sampling_starts_from_the_models_own_settings(tmp_path):
     save_model(folder := tmp_path / "model")
     (folder / "generation_config.json").write_text(json.dumps({"do_sample": True, "temperature": 5.0}))

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from answer_tools import FIELDS, confidence_of, interrupt, rows_of
-from forward_tools import branching, expected
+from forward_tools import branching, expected, quick_only
 from tiny_models import (
     ARCHITECTURES,
     load,
@@ -32,7 +32,7 @@ def tiny(tmp_path_factory):
     return save_model(tmp_path_factory.mktemp("model"), tokenizer=make_tokenizer(bos=False))
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("architecture", quick_only(ARCHITECTURES, "llama", "sliding", "bloom"))
 def test_prefix_trees_give_the_models_own_log_probabilities(architecture, monkeypatch):
     monkeypatch.setattr(confidence, "_PANEL_TOKENS", 16)
     model = make_model(architecture, **{"final_logit_softcapping": 1.5} if architecture == "gemma2" else {})
@@ -124,6 +124,7 @@ def test_a_stored_dataset_only_gains_the_fields(tiny, tmp_path):
     assert run(repair=True).status == "repaired" and store.verify() == []
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::featurestore.FeatureStoreWarning")
 @pytest.mark.parametrize("is_loaded", [False, True])
 def test_a_relabelled_dataset_gains_the_fields_and_keeps_its_labels(tiny, tmp_path, is_loaded):
@@ -145,6 +146,7 @@ def test_a_relabelled_dataset_gains_the_fields_and_keeps_its_labels(tiny, tmp_pa
     np.testing.assert_array_equal(confidence_of(rows_of(tmp_path, "d")), measured)
 
 
+@pytest.mark.slow
 def test_an_interrupted_run_keeps_the_confidence_of_finished_blocks(tiny, tmp_path, monkeypatch):
     def run(name):
         return ingest.run("cot_chains", store=tmp_path / name, model=tiny, n=170, confidence=True, layers=[1])

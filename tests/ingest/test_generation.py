@@ -101,6 +101,7 @@ def test_tokens_states_and_confidence_are_plain_transformers(tiny, tmp_path, cha
     assert any(tokenizer(tokenizer.decode(ids), add_special_tokens=False).input_ids != ids for ids in found)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("architecture", ["mamba", "gemma2"])
 def test_a_loaded_model_of_another_kind(architecture, tmp_path):
     model, tokenizer = make_model(architecture), make_tokenizer()
@@ -112,6 +113,7 @@ def test_a_loaded_model_of_another_kind(architecture, tmp_path):
     assert_plain(tmp_path, model, prompts, 4, [1])
 
 
+@pytest.mark.slow
 def test_a_real_model_is_graded(tmp_path):
     data = [{"question": "What is the capital of Italy?", "answer": answer} for answer in ("rome", "Milan")]
     template = "Q: What is the capital of France?\nA: Paris\nQ: {text}\nA:"
@@ -150,6 +152,7 @@ def test_where_a_stop_string_cuts(stops, text, kept):
     assert (response.text, tokenizer.decode(response.ids), response.cut_off) == (text, kept, False)
 
 
+@pytest.mark.slow
 def test_samples_depend_on_the_seed_alone(tiny, tmp_path, monkeypatch):
     generate(tmp_path / "a", tiny, **SAMPLED)
     generate(tmp_path / "b", tiny, QUESTIONS[::-1], batch_tokens=2, **SAMPLED)
@@ -170,6 +173,7 @@ def test_samples_depend_on_the_seed_alone(tiny, tmp_path, monkeypatch):
     assert store.gc(unfinished=True) == []
 
 
+@pytest.mark.slow
 def test_what_is_stored_is_not_made_again(tiny, tmp_path, monkeypatch):
     first = generate(tmp_path, tiny, QUESTIONS[:8], **SAMPLED)
     with monkeypatch.context() as patch:
@@ -195,6 +199,7 @@ def test_what_is_stored_is_not_made_again(tiny, tmp_path, monkeypatch):
         assert store.verify() == [] and responses(tmp_path) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("grade", ["none", lambda *_: None])
 def test_a_repeat_keeps_a_judges_labels(tiny, tmp_path, grade):
     def run(**options):
@@ -274,6 +279,7 @@ def test_choices_chats_and_token_ids(tiny, tmp_path):
     assert rows[0]["prompt"].endswith("Lodz?\nA. Peru\nB. Poland</s>\n<|assistant|>\nPoland")
 
 
+@pytest.mark.slow
 def test_a_probe_of_responses_scores_and_steers(tiny, tmp_path):
     data = [{**row, "response": ("yes", "It is not, no")[at % 3 > 0]} for at, row in enumerate(QUESTIONS * 2)]
     generate(tmp_path, tiny, data, response="response", template=TEMPLATE)

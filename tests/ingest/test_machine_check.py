@@ -42,6 +42,7 @@ def test_it_needs_no_network_and_no_chart_or_server_library(tmp_path):
     assert "states within" in done.stdout, done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("architecture", "trees"), [("llama", "passed"), ("bloom", "not used")])
 def test_a_sound_model_passes(tmp_path, architecture, trees):
     folder = save_model(tmp_path, architecture)
@@ -51,6 +52,7 @@ def test_a_sound_model_passes(tmp_path, architecture, trees):
     assert all(result[rate] > 0 for rate in rates) and 0 < result["share_of_matrix_product"] < 1
 
 
+@pytest.mark.slow
 def test_a_wrong_layout_fails_the_check(tmp_path, monkeypatch):
     mask = attention.TiledMask.mask
     monkeypatch.setattr(attention.TiledMask, "mask", lambda *given: torch.zeros_like(mask(*given)))
@@ -64,6 +66,7 @@ def test_a_fault_in_decoding_fails_the_check(tmp_path, monkeypatch):
     assert [check.name for check in result.checks if check.status == "failed"] == ["decoding"]
 
 
+@pytest.mark.slow
 def test_states_that_overflow_fail_the_check(tmp_path):
     model = make_model()
     model.model.layers[1].mlp.down_proj.weight.data *= 1e5

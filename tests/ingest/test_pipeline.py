@@ -93,6 +93,7 @@ def test_the_command_fills_the_catalog(tiny):
     assert found == [("answer", 170, True), ("final", 170, True), ("intermediate", 510, True)]
 
 
+@pytest.mark.slow
 def test_a_model_of_the_papers_shape_gives_29_by_3584(tmp_path):
     settings = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 8, "intermediate_size": 8}
     model = save_model(tmp_path / "qwen", "qwen2", decoder_layers=28, width=3584, **settings)
@@ -105,6 +106,7 @@ def test_a_model_of_the_papers_shape_gives_29_by_3584(tmp_path):
         assert featurestore.open(client.url).select().array(layer=28).shape == (20, 3584)
 
 
+@pytest.mark.slow
 def test_chats_and_token_ids_from_files(tiny, tmp_path):
     turns = [
         [{"role": "user", "content": f"{i} + 1?"}, {"role": "assistant", "content": f"It is {i}."}]
@@ -128,6 +130,7 @@ def test_chats_and_token_ids_from_files(tiny, tmp_path):
     assert error_of("ids", tiny, add_special_tokens=False) < 1e-4
 
 
+@pytest.mark.slow
 def test_an_adapter_is_applied_and_makes_another_model(tiny, tmp_path):
     import peft
 
@@ -189,6 +192,7 @@ def test_a_repeat_loads_no_weights_and_writes_nothing(tiny, no_weights):
     assert files("store") == before
 
 
+@pytest.mark.slow
 def test_only_new_chains_are_computed(tiny, capsys):
     run(rows(300), tiny)
     grown = rows(5, 1000) + rows(290)[::-1] + rows(15, 300)
@@ -224,6 +228,7 @@ def test_other_settings_reuse_nothing(tiny, change):
     assert run(rows(6), replace=True, **{"layers": "1,2", **change}).reused_chains == 0
 
 
+@pytest.mark.slow
 def test_new_weights_or_a_new_tokenizer_in_the_same_folder_reuse_nothing(tmp_path):
     folder = save_model(tmp_path / "model")
     run(rows(6), folder)
@@ -246,6 +251,7 @@ def test_weights_that_change_during_a_run_are_refused(tmp_path, monkeypatch):
         run(rows(6), folder)
 
 
+@pytest.mark.slow
 def test_repair_recomputes_only_the_damaged_blocks(tiny):
     run(rows(600), tiny)
     store = featurestore.open()
@@ -263,6 +269,7 @@ def test_repair_recomputes_only_the_damaged_blocks(tiny):
     assert relative_error(featurestore.open().select().array(), clean) < 1e-4
 
 
+@pytest.mark.slow
 def test_a_dry_run_shows_the_tokens_and_touches_nothing(tiny, tmp_path):
     unloadable = shutil.copytree(tiny, tmp_path / "model")
     (unloadable / "model.safetensors").write_bytes(b"")

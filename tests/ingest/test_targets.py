@@ -33,7 +33,7 @@ def home(tmp_path_factory):
 
 
 def test_a_label_that_is_not_binary_suggests_a_task(home):
-    with pytest.raises(InputError, match="--task classes or --task number"):
+    with pytest.raises(InputError, match=r"--task classes.*--task number"):
         ingest.run(home / "items.csv", store=home / "store", model=home / "model")
 
 
@@ -44,6 +44,7 @@ def test_the_label_becomes_the_default_target(home):
     assert sizes.scores["label"].to_pylist() == [[n + 0.5, day] for _, _, n, day in ROWS if n != 4]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "pool"), [("colours", "none"), ("colours", "mean"), ("sizes", "none")])
 def test_new_text_gets_the_predictions_of_its_stored_states(home, name, pool):
     store = featurestore.open(home / "store")

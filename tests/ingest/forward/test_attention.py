@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from forward_tools import expected, extract, items_of
+from forward_tools import expected, extract, items_of, quick_only
 from tiny_models import make_model, relative_error
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -20,7 +20,7 @@ def long_chains(length, endings):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("endings", [1, 3])
-@pytest.mark.parametrize("architecture", ["llama", "sliding", "gemma2", "gpt_oss"])
+@pytest.mark.parametrize("architecture", quick_only(["llama", "sliding", "gemma2", "gpt_oss"], "sliding"))
 def test_long_chains_give_the_plain_states(architecture, endings, device):
     model, items = make_model(architecture, context=4096).to(device), long_chains(2100, endings)
     found, said = extract(model, items, [1, 3], budget=4096, fixed_lengths=device == "cuda" or endings > 1)
@@ -39,6 +39,7 @@ class Largest(TorchDispatchMode):
         return made
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("endings", [1, 2])
 @pytest.mark.parametrize("architecture", ["llama", "sliding", "gpt_oss"])
 def test_no_tensor_grows_with_the_square_of_the_length(architecture, endings):

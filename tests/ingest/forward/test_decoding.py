@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from forward_tools import quick_only
 from tiny_models import ARCHITECTURES, make_model, plain_logprobs, plain_pass
 
 from featurestore import InputError
@@ -53,7 +54,7 @@ def passes_of(decoder):
     return shapes
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("architecture", quick_only(ARCHITECTURES, "llama", "sliding", "bloom"))
 def test_each_step_equals_a_plain_pass(architecture):
     decoder = Decoder(make_model(architecture), 16, print)
     shapes = passes_of(decoder)
@@ -76,6 +77,7 @@ def test_rows_come_and_go_and_outgrow_their_room(architecture):
     assert_plain(Decoder(make_model(architecture), 12, print), prompts(lengths), lambda at: 1 + at * 7 % 45)
 
 
+@pytest.mark.slow
 def test_memory_stays_in_its_budget_when_every_row_is_long(monkeypatch):
     held, release = [], Cache.release
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from forward_tools import LAYERS, branching, expected, extract, items_of
+from forward_tools import LAYERS, branching, expected, extract, items_of, quick_only
 from support import SMOL
 from tiny_models import ARCHITECTURES, load, make_model, plain_states, relative_error, save_model
 
@@ -20,7 +20,7 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("architecture", quick_only(ARCHITECTURES, "llama", "sliding", "bloom"))
 def test_any_batch_size_and_order_gives_the_plain_states(architecture, device):
     model, items = make_model(architecture).to(device), branching()
     wanted = expected(model, items)
@@ -41,6 +41,7 @@ def test_only_the_last_layer_has_the_final_norm(architecture, layers):
     assert not said
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [SMOL, "distilbert/distilgpt2"])
 def test_real_models(name):
     model, tokenizer = load(name)

@@ -44,3 +44,7 @@ def test_the_repetition_penalty_counts_the_prompt_and_the_response():
 )
 def test_a_models_own_settings(config, wanted):
     assert Sampling.of(config and transformers.GenerationConfig(**config)) == wanted
+
+
+def test_logits_that_overflowed_do_not_hang_a_draw():
+    assert Sampling(1.0, top_p=0.9).drawer(0, [])(LOGITS * torch.nan) in range(len(LOGITS))

@@ -77,6 +77,7 @@ def test_the_id_is_that_of_the_files_with_or_without_the_hubs_listing(push, monk
     assert identity.identify("org/tiny").weights_id == wanted
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("holds_a_commit", [False, True])
 def test_an_edit_of_the_model_card_changes_nothing(push, monkeypatch, holds_a_commit):
     push(FIRST)
@@ -94,6 +95,7 @@ def test_an_edit_of_the_model_card_changes_nothing(push, monkeypatch, holds_a_co
         run("org/tiny")
 
 
+@pytest.mark.slow
 def test_states_under_a_commit_and_under_its_files_hash_are_compared(push, monkeypatch):
     push(FIRST)
     run_with_the_commit_as_its_id(monkeypatch, store="old")
@@ -131,6 +133,7 @@ def test_a_loaded_model_is_its_checkpoint_until_it_is_edited():
     assert run(model, name="edited").computed_chains == 40
 
 
+@pytest.mark.slow
 def test_a_loaded_adapter_is_the_one_that_a_probe_was_fitted_on():
     base = save_model("model")
     run(base, adapter=save_lora("lora", base))

@@ -51,6 +51,7 @@ def error_against(model, tokenizer=None, dataset="cot_chains"):
     return relative_error(store.select(dataset).array(), wanted)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", WRAPPERS)
 def test_the_text_side_of_a_vision_language_checkpoint(kind, capsys):
     text, vision = WRAPPERS[kind]
@@ -64,6 +65,7 @@ def test_the_text_side_of_a_vision_language_checkpoint(kind, capsys):
     assert ingest.lens("cot_chains", device="cpu") == {"cot_chains": "stored"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("saved", [{}, {"modules_to_save": ["embed_tokens", "lm_head"]}])
 def test_an_adapter_with_added_tokens(saved):
     base, tokenizer = save_model("base", vocab_size=len(make_tokenizer())), make_tokenizer()
@@ -80,6 +82,7 @@ def test_an_adapter_with_added_tokens(saved):
     assert error_against(adapted, tokenizer, "d") < 1e-4
 
 
+@pytest.mark.slow
 def test_an_added_token_with_no_saved_embedding_is_refused():
     base, tokenizer = save_model("base", vocab_size=len(make_tokenizer())), make_tokenizer()
     tokenizer.add_tokens(["<step>"])
@@ -89,6 +92,7 @@ def test_an_added_token_with_no_saved_embedding_is_refused():
         ingest.run([{"text": "<step>", "label": 1}], name="d", model=base, adapter="./adapter")
 
 
+@pytest.mark.slow
 def test_offloaded_weights_give_what_weights_in_memory_give():
     folder = save_model("model")
     places = {"model.layers.0": "cpu", "model.rotary_emb": "cpu"}
@@ -113,6 +117,7 @@ def test_offloaded_weights_give_what_weights_in_memory_give():
     assert len({featurestore.open(store).datasets()[0]["weights_id"] for store in found}) == 1
 
 
+@pytest.mark.slow
 def test_a_checkpoint_saved_in_four_bits():
     pytest.importorskip("bitsandbytes")
     settings = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
@@ -142,6 +147,7 @@ def test_attention_that_would_change_the_states_is_refused():
         ingest.run("capitals", model=save_model("model", "gemma2"), n=4, attention="sdpa")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("architecture", ["llama", "mamba"])
 def test_steering_pushes_the_layer_that_the_probe_read(architecture):
     from ingest.models.anatomy import Anatomy
@@ -175,6 +181,7 @@ def test_a_load_error_gives_its_whole_cause_and_does_not_blame_the_connection(mo
     assert "connection" not in str(raised.value)
 
 
+@pytest.mark.slow
 def test_a_hub_that_does_not_answer_is_blamed_on_the_connection(monkeypatch):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))

@@ -65,6 +65,7 @@ def move_clock(monkeypatch, days):
     monkeypatch.setattr(chat_template_utils, "datetime", Later)
 
 
+@pytest.mark.slow
 def test_another_day_repeats_reuses_repairs_and_scores_alike(models, monkeypatch, tmp_path):
     model = models["llama3_2"]
     rows = [
@@ -105,6 +106,7 @@ def test_a_dry_run_shows_whole_prompts(models, tmp_path):
         run(rows, models["qwen3"], show_prompt="a")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("chat", [False, True])
 def test_a_probe_of_pairs_scores_its_file_and_plain_text_as_it_was_trained(models, chat):
     rows = [{"q": f"{n} + 1?\n", "yes": f"It is {n + 1}", "no": f"It is {n}"} for n in range(10)]

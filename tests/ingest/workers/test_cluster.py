@@ -15,6 +15,7 @@ import featurestore
 import ingest
 from featurestore import InputError
 
+pytestmark = pytest.mark.slow
 OPTIONS = {"n": 400, "device": "cpu"}  # eight blocks
 
 

@@ -19,6 +19,7 @@ from tiny_models import relative_error, save_model
 import featurestore
 import ingest
 
+pytestmark = pytest.mark.slow
 CHAINS, BLOCKS, LAYERS = 220, 5, 4  # 1,100 rows
 # The file whose writing starts the clock, how many such files there are, and the longest wait in seconds.
 MOMENTS = [
