@@ -30,13 +30,14 @@ class Monitor:
         tokenizer: That of a loaded model.
         device: cpu, mps, cuda, cuda:N or spread. Default: best.
 
+    Attributes:
+        probe: The SavedProbe.
+        model: Its loaded model.
+        tokenizer: That model's.
+
     Raises:
         InputError: If the model is not the probe's, or new text cannot be read as the probe's training rows were.
     """
-
-    probe: SavedProbe
-    model: Any
-    tokenizer: Any
 
     def __init__(
         self,

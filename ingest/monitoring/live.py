@@ -134,11 +134,11 @@ class LiveChain:
 
     def to_dict(self) -> dict[str, Any]:
         """As `score --generate --json` gives it."""
-        names = [
-            name for name in (*vars(self), "text", "flagged", "flagged_at", "input_ids") if name[0] != "_"
-        ]
+        names = ("text", "score", "highest", "threshold", "flagged", "flagged_at", "prompt_flagged")
         nested = {"events": list(map(asdict, self.events)), "scored": self.scored.to_dict()}
-        return {name: getattr(self, name) for name in names} | nested
+        return {
+            name: getattr(self, name) for name in (*names, "input_ids", "prompt_tokens", "warnings")
+        } | nested
 
     def verdict(self) -> str:
         """Whether and where it was flagged, in words."""
