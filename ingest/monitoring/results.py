@@ -169,7 +169,8 @@ class _Painter:
         # For each character its read point, or else whether one stands for it.
         self._marks: list[ScoredRead | bool] = [False] * len(chain.prompt)
         # Of several tokens that spell one character, the one with the highest score is shown.
-        for place in [*chain.passages, *sorted(chain.reads, key=lambda read: (-read.char_end, read.score))]:
+        reads = sorted(chain.reads, key=lambda read: (-read.char_end, read.score))
+        for place in list[Passage | ScoredRead]([*chain.passages, *reads]):
             mark = place.scored if isinstance(place, Passage) else place
             self._marks[place.char_start : place.char_end] = [mark] * (place.char_end - place.char_start)
 

@@ -146,7 +146,7 @@ class _Call:
             raise InputError(_CANNOT_FOLLOW)
         self._model, self._follower, self._kwargs = model, follower, kwargs
         self._ends, self._padding = setting("eos_token_id"), setting("pad_token_id")
-        self._mask = kwargs.get("attention_mask")
+        self._mask: Any = kwargs.get("attention_mask")
         self.rows: list[Follower] = []
         self.heard: list[Any] = []  # since the last token was chosen
         self._inputs: dict[str, Any] = {}  # of the latest pass

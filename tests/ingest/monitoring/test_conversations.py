@@ -16,6 +16,7 @@ import analyses
 import featurestore
 import ingest
 from featurestore import InputError
+from ingest.cli.monitors import _show_live
 
 pytestmark = pytest.mark.filterwarnings("ignore::featurestore.FeatureStoreWarning")
 ROWS = [
@@ -193,3 +194,10 @@ def test_the_route(store):
             assert post(messages=bad).status_code == 422
         for body in ({}, {"text": "a", "messages": CHAT}, {"text": "a\nb", "roles": "nobody"}):
             assert post(**body).status_code == 422
+
+
+def test_a_colour_terminal_gets_the_painted_response(capsys):
+    response = monitor_of().generate(CHAT, max_new_tokens=3)
+    _show_live(response, json=False, colour=True, tokens=False)
+    shown = capsys.readouterr().out
+    assert len(response.events) == 3 and "\x1b[38;5;16;48;5;" in shown and response.verdict() in shown
