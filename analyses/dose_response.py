@@ -85,7 +85,7 @@ def _curve(probe: str, table: pa.Table, record: SteeringRecord) -> SteeringResul
         )
         cautions.append(Caution(WarningCode.MODEL_HARDLY_ANSWERS, message))
     if doses and doses[0].ci_low is None:
-        message = f"There are no intervals, as the rows lie in only {resamples.n_units} groups. Raise --n."
+        message = f"There are no intervals, as the rows lie in only {groups.max() + 1} groups. Raise --n."
         cautions.append(Caution(WarningCode.FEW_GROUPS, message))
     return SteeringResult(
         query=record.options,

@@ -28,6 +28,33 @@ _ONCE = np.broadcast_to(np.int16(1), (2**31, 1))
 
 
 @dataclass(frozen=True, eq=False)
+class Sample:
+    """Scored rows. A score above 0 predicts label 1. For classes and numbers a row has a vector of scores."""
+
+    scores: Array
+    labels: Array
+    units: Array  # for each row, what the bootstrap draws
+    is_logit: bool = False
+    control: "Sample | None" = None  # other rows, whose negatives set the thresholds
+    folds: Array | None = None  # if given, an AUC compares only rows of the same fold
+
+    @property
+    def fold_numbers(self) -> Array:
+        """Each row's fold, numbered from 0."""
+        if self.folds is None:
+            return np.zeros(len(self.labels), dtype=np.intp)
+        return np.unique(self.folds, return_inverse=True)[1]
+
+    def standardised(self, by: "Sample | None" = None) -> "Sample":
+        """Shifted and scaled so that each fold's scores in `by`, by default its own, have mean 0 and SD 1."""
+        by, scores = by or self, self.scores.copy()
+        for fold in np.unique(np.asarray(by.folds)):
+            tested, is_in_fold = by.scores[by.folds == fold], self.folds == fold
+            scores[is_in_fold] = (scores[is_in_fold] - tested.mean()) / (tested.std() or 1)
+        return replace(self, scores=scores, control=self.control and self.control.standardised(by))
+
+
+@dataclass(frozen=True, eq=False)
 class Statistic:
     """A metric of some rows, as a function of how often each of their units was drawn."""
 
@@ -66,6 +93,11 @@ def effective_count(units: Array, weights: Array | None = None) -> float:
     return round(float(masses.sum() ** 2 / (masses @ masses)), 9) if masses.any() else 0.0
 
 
+def mean_ratio(numerators: Array, denominators: Array) -> Array:
+    """The mean along the first axis, over the ratios that are defined."""
+    return (numerators / np.maximum(denominators, 1)).sum(axis=0) / (denominators > 0).sum(axis=0)
+
+
 def mean(values: Array, units: Array, among: Array | None = None) -> Statistic:
     """The mean of the rows' `values`, or of the rows `among` them."""
     values, units = (values, units) if among is None else (values[among], units[among])
@@ -96,7 +128,7 @@ def _draws(strata: bytes, count: int, seed: int) -> Iterator[Array]:
 
 @lru_cache(maxsize=6)
 def _kept_draws(strata: bytes, count: int, seed: int) -> list[Array]:
-    """The draws do not depend on the scores, so every layer and question on a slice shares them."""
+    """The draws do not depend on the scores, so every layer and query on a slice shares them."""
     return list(_draws(strata, count, seed))
 
 
@@ -113,9 +145,8 @@ class Resamples:
         holders = np.zeros(len(distinct), dtype=np.int64)
         for index, units in enumerate(self.units):
             holders[units] |= 1 << index
-        self.n_units = len(distinct)
         self._recipe = (holders.astype(np.uint8).tobytes(), count, seed)
-        self._is_small = self.n_units * count <= _KEPT_VALUES
+        self._draws: Any = _kept_draws if len(distinct) * count <= _KEPT_VALUES else _draws
 
     def apply(self, statistic: Compute) -> Array:
         """A statistic of (units, resamples) counts, for all resamples along its last axis."""
@@ -123,7 +154,7 @@ class Resamples:
         with np.errstate(invalid="ignore", divide="ignore"):  # a resample may lack a class
             parts = [
                 statistic(counts[:, start : start + step])
-                for counts in (_kept_draws if self._is_small else _draws)(*self._recipe)
+                for counts in self._draws(*self._recipe)
                 for start in range(0, counts.shape[1], step)
             ]
         return np.concatenate(parts, axis=-1) if parts else np.empty(0)
@@ -172,10 +203,8 @@ def estimates(statistics: Mapping[str, Statistic], resamples: Resamples) -> dict
     results = {}
     for (name, statistic), drawn in zip(defined.items(), draws.reshape(len(defined), -1), strict=True):
         margins = np.maximum(_margins(statistic.value, drawn, statistic.n_groups), statistic.least_margins())
-        if (
-            statistic.lowest
-            and (lowest := percentile_interval(resamples.apply(statistic.lowest))[0]) is not None
-        ):
+        lowest = percentile_interval(resamples.apply(statistic.lowest))[0] if statistic.lowest else None
+        if lowest is not None:
             margins[0] = np.maximum(margins[0], statistic.value - lowest)
         margins = np.hypot(margins, _training_margin(statistic.refits))
         results[name] = _estimate(statistic.value, margins, statistic.bounds)

@@ -1,14 +1,11 @@
-"""Running fits on the features of a layer, and scoring pairs with them."""
-
-from __future__ import annotations
+"""Running fits on the features of a layer, choosing their C and layer inside the folds, and scoring with them."""
 
 import hashlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TypeVar, cast
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
-from analyses.data.cautions import split_cautions
 from analyses.data.features import Features, HiddenStates, TokenProbabilities, TokenStates
 from analyses.data.splits import Fit, Pair, Splitter
 from analyses.data.targets import Target, score_shape
@@ -16,7 +13,6 @@ from analyses.evaluation.metrics import HEADLINE
 from analyses.probes import descent
 from analyses.probes.erasure import Erased
 from analyses.probes.families import family_of
-from analyses.probes.network import Architecture
 from analyses.probes.probe import Probe, score
 from analyses.probes.training import TrainingSet
 from analyses.solvers.reduction import Reduction, SharedGram
@@ -24,38 +20,42 @@ from analyses.utils.arrays import Array
 from analyses.utils.execution import Execution
 from featurestore.errors import Caution, InputError, WarningCode, listing
 from featurestore.query import PROBES
-from featurestore.storage.datasets import Dataset
 from featurestore.utils.hashing import digest
 
+T = TypeVar("T")
 R = TypeVar("R")
 
 C_CHOICES = (1e-4, 1e-3, 1e-2, 1e-1, 1.0, 1e1, 1e2)
 _RIDGE_CHOICES = (1e-7, 1e-6, 1e-5, *C_CHOICES)  # for numbers, where many wide rows want a stronger penalty
 _SCORED_VALUES = 2**23
 _MEMORY_BYTES = 5 * 2**28  # what the fits that run side by side may hold together
+_LABELLINGS = 25  # of a binary target, whose inner probes are held at once
 
+Job = tuple[Fit, Target]  # training rows, and the true or shuffled target of all examples
 Probes = Mapping[Fit, Probe]
-Bases = Mapping[tuple[Dataset, ...], Reduction]
+Trained = Mapping[Job, Sequence[Probe]]  # a probe for each value of C
+Bases = Mapping[Any, Reduction]  # with pca_fit=all, the scaler and components of each `Fit.basis`
+
+
+def grouped(items: Iterable[T], key: Callable[[T], R]) -> dict[R, list[T]]:
+    groups: dict[R, list[T]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups
 
 
 def fits_of(pairs: Iterable[Pair]) -> list[Fit]:
-    """Largest first, so that threads finish together."""
-    return sorted(dict.fromkeys(f for pair in pairs for f in pair.fits.values()), key=lambda f: -len(f.rows))
-
-
-def validation_score(inner: Pair, scores: Array, target: Target) -> float:
-    """What a choice inside the folds maximises."""
-    metric, labels = HEADLINE[target.kind], target.values[inner.rows]
-    within = metric.of(scores, labels, inner.folds)
-    return round(metric.of(scores, labels) if np.isnan(within) else within, 12)
+    return list(dict.fromkeys(fit for pair in pairs for fit in pair.fits.values()))
 
 
 class Engine:
     def __init__(self, splitter: Splitter, execution: Execution) -> None:
         self.splitter, self.examples, self.options = splitter, splitter.examples, splitter.options
         self.execution, self.family = execution, family_of(self.options.probe)
-        self.converged = True  # every network that it has trained
-        if (task := self.examples.target.kind) not in self.family.tasks:
+        self.converged = True  # every network that it has trained on the true labels
+        self._reads_tokens = self.examples.sequences is not None and self.options.pool == "none"
+        task = self.examples.target.kind
+        if task not in self.family.tasks:
             able = [name for name in PROBES if task in family_of(name).tasks]
             raise InputError(
                 f"The probe {self.options.probe!s:.60} does not fit the task {task}. Choose {listing(able)}, "
@@ -69,26 +69,31 @@ class Engine:
             penalised = [name for name in PROBES if family_of(name).takes_C]
             raise InputError(f"C applies only to the {' and '.join(penalised)} probes. Leave it out.")
 
-    def cautions(self, pairs: Iterable[Pair]) -> list[Caution]:
-        """About the options, and about how these pairs are split."""
-        options, found = self.options, list(split_cautions(self.splitter, pairs))
+    def cautions(self) -> Iterator[Caution]:
+        """About the options, and the fits so far."""
+        options = self.options
+        if not self.family.uses_pca and (options.pca not in (0, 256) or options.pca_fit == "all"):
+            yield Caution(
+                WarningCode.OPTION_HAS_NO_EFFECT,
+                f"{options.probe} works on raw states, so pca and pca_fit have no effect.",
+            )
+        elif options.pca_fit == "all":
+            yield Caution(
+                WarningCode.PCA_SEES_TEST_ROWS,
+                "pca_fit=all fits the scaler and the components on test rows too, without their labels.",
+            )
         if options.erase and (self.family.network or not isinstance(options.probe, str)):
-            message = "erase hides a concept from linear probes, and a non-linear one may still read it."
-            found.append(Caution(WarningCode.ERASURE_INCOMPLETE, message))
+            yield Caution(
+                WarningCode.ERASURE_INCOMPLETE,
+                "erase hides a concept from linear probes, and a non-linear one may still read it.",
+            )
         if not self.converged:
-            message = (
+            yield Caution(
+                WarningCode.NOT_CONVERGED,
                 f"Some {options.probe} probes did not converge, so they may score worse than they could. Their loss "
                 f"on held-out groups was still falling after {descent.MOST_EPOCHS} epochs, or a class had too few "
-                "groups to hold any out. Add data, or compare with a linear probe."
+                "groups to hold any out. Add data, or compare with a linear probe.",
             )
-            found.append(Caution(WarningCode.NOT_CONVERGED, message))
-        if not self.family.uses_pca and (options.pca not in (0, 256) or options.pca_fit == "all"):
-            message = f"{options.probe} works on raw states, so pca and pca_fit have no effect."
-            return [Caution(WarningCode.OPTION_HAS_NO_EFFECT, message), *found]
-        if options.pca_fit == "all":
-            message = "pca_fit=all fits the scaler and the components on test rows too, without their labels."
-            return [Caution(WarningCode.PCA_SEES_TEST_ROWS, message), *found]
-        return found
 
     def _needed(self, pairs: Sequence[Pair]) -> Array:
         needed = np.zeros(len(self.examples), dtype=bool)
@@ -103,21 +108,15 @@ class Engine:
         return np.flatnonzero(needed)
 
     def features(self, layers: Sequence[int], pairs: Sequence[Pair], test_only: bool = False) -> Features:
+        """Of the rows that these pairs read, with the layers side by side."""
         if self.options.features == "tokens":
             return TokenProbabilities(self.examples, layers)
-        needed = (
-            np.unique(np.concatenate([pair.rows for pair in pairs])) if test_only else self._needed(pairs)
-        )
-        arguments = self.examples, layers, needed, self.options.center, self.execution
-        return TokenStates(*arguments) if self.reads_tokens else HiddenStates(*arguments, self.options.pool)
+        rows = np.unique(np.concatenate([pair.rows for pair in pairs])) if test_only else self._needed(pairs)
+        arguments = self.examples, layers, rows, self.options.center, self.execution
+        return TokenStates(*arguments) if self._reads_tokens else HiddenStates(*arguments, self.options.pool)
 
-    @property
-    def reads_tokens(self) -> bool:
-        """Whether an example is a chain with all of its states."""
-        return self.examples.sequences is not None and self.options.pool == "none"
-
-    def _fit_bytes(self, fits: Sequence[Fit], width: int) -> int:
-        n_rows = max(len(fit.rows) for fit in fits)
+    def _fit_bytes(self, fits: Iterable[Fit], width: int) -> int:
+        n_rows = max((len(fit.rows) for fit in fits), default=1)
         return min(4 * n_rows * width, 2**28) + 24 * min(n_rows, width) ** 2 + 4 * n_rows * self.options.pca
 
     def each_layer(
@@ -125,10 +124,23 @@ class Engine:
     ) -> list[R]:
         """Layers side by side, unless memory or a short list makes it better to spread each one's own work."""
         fits, width = fits_of(pairs), self.examples.selection.width
-        needed = self.examples.stored_rows(self._needed(pairs)) if self.reads_tokens else self._needed(pairs)
-        each = min(4 * len(needed) * width, self.execution.tuning.states_bytes) + self._fit_bytes(fits, width)
-        most = _MEMORY_BYTES // each if len(layers) >= min(self.execution.threads, len(fits)) else 1
+        rows = self.examples.stored_rows(self._needed(pairs)) if self._reads_tokens else self._needed(pairs)
+        size = min(4 * len(rows) * width, self.execution.tuning.states_bytes) + self._fit_bytes(fits, width)
+        most = _MEMORY_BYTES // size if len(layers) >= min(self.execution.threads, len(fits)) else 1
         return self.execution.map(function, layers, most)
+
+    def each_fit(
+        self, function: Callable[[Fit, list[Target]], Iterable[R]], features: Features, jobs: Iterable[Job]
+    ) -> dict[Job, R]:
+        """`function` gives a result for each of a fit's targets. Large fits go first, so threads end together."""
+        by_fit = grouped(sorted(jobs, key=lambda job: -len(job[0].rows)), lambda job: job[0])
+        size = self._fit_bytes(by_fit, 1 if isinstance(features, TokenProbabilities) else features.width)
+
+        def run(fit: Fit) -> list[tuple[Job, R]]:
+            return list(zip(by_fit[fit], function(fit, [target for _, target in by_fit[fit]]), strict=True))
+
+        most = (_MEMORY_BYTES - self.execution.tuning.states_bytes // 2) // size
+        return dict(item for items in self.execution.map(run, list(by_fit), most) for item in items)
 
     def _erased(self, features: Features, fit: Fit) -> Erased | None:
         if (concept := self.splitter.concept(fit.train)) is None:
@@ -136,169 +148,164 @@ class Engine:
         rows = self.splitter.eraser_rows(fit)
         return Erased(features, rows, concept.bases(rows), self.execution.tuning)
 
-    def training_set(
-        self, features: Features, fit: Fit, bases: Bases, shared_gram: SharedGram | None = None
-    ) -> TrainingSet:
-        return TrainingSet(
-            self._erased(features, fit) or features,
-            fit.rows,
-            self.options,
-            self.execution,
-            row_weights=self.splitter.weights(fit),
-            rotate=not self.family.ignores_rotation,
-            basis=bases.get(fit.basis),
-            shared_gram=shared_gram,
-        )
-
     def _may_share(self, fit: Fit) -> bool:
-        """It is decided by the fit alone, so that a probe is the same whichever others are asked for."""
+        """Its slice's Gram matrix. The fit alone decides, so a probe is the same whichever others are asked for."""
         options, n_rows = self.options, len(fit.train.rows)
-        is_plain = (
-            self.family.ignores_rotation and options.features == "states" and not (options.pca or fit.basis)
+        return (
+            self.family.ignores_rotation
+            and (options.features, self.examples.target.kind) == ("states", "binary")
+            and not (options.pca or fit.basis or options.erase or options.max_train)
+            and 0.55 * n_rows < len(fit.rows) < n_rows
         )
-        is_plain = is_plain and self.examples.target.kind == "binary" and not options.erase
-        return is_plain and 0.55 * n_rows < len(fit.rows) < n_rows and not options.max_train
 
-    def _shared_grams(self, features: Features, fits: Sequence[Fit]) -> dict[Fit, SharedGram]:
-        sharing = [
-            f
-            for f in fits
-            if self._may_share(f)
-            and SharedGram.suits(len(f.train.rows), features.width, self.execution.tuning)
-        ]
-        of_slice = {fit.train: SharedGram(features, fit.train.rows, self.execution) for fit in sharing}
-        return {fit: of_slice[fit.train] for fit in sharing}
+    def _shared_grams(self, features: Features, fits: Iterable[Fit]) -> dict[Fit, SharedGram]:
+        grams = {}
+        for train, sharing in grouped(filter(self._may_share, fits), lambda fit: fit.train).items():
+            if SharedGram.suits(len(train.rows), features.width, self.execution.tuning):
+                grams |= dict.fromkeys(sharing, SharedGram(features, train.rows, self.execution))
+        return grams
 
-    def bases(self, features: Features, fits: Sequence[Fit]) -> Bases:
-        """With pca_fit=all, the scaler and components of each set of datasets."""
-
+    def _basis(self, features: Features, rows: Array) -> Reduction:
         def settled(reduction: Reduction) -> Reduction:
             _ = reduction.axes
             reduction.scaled.release()
             return reduction
 
-        rows = {
-            fit.basis: self.examples.rows_of(fit.basis) for fit in fits if fit.basis and self.family.uses_pca
-        }
         rotate = not self.family.ignores_rotation
-        return {
-            basis: TrainingSet(features, own, self.options, self.execution, rotate=rotate).reduced(settled)
-            for basis, own in rows.items()
-        }
-
-    def each_fit(self, function: Callable[[Fit], R], fits: Sequence[Fit], features: Features) -> list[R]:
-        width = 1 if isinstance(features, TokenProbabilities) else features.width
-        return self.execution.map(
-            function,
-            fits,
-            (_MEMORY_BYTES - self.execution.tuning.states_bytes // 2) // self._fit_bytes(fits, width),
-        )
+        return TrainingSet(features, rows, self.options, self.execution, rotate=rotate).reduced(settled)
 
     def _training_rows(self, fit: Fit, target: Target) -> descent.TrainingRows:
-        own, weights = target.take(fit.rows), self.splitter.weights(fit)
+        labels, weights = target.take(fit.rows), self.splitter.weights(fit)
         weights = np.ones(len(fit.rows)) if weights is None else weights
-        weights = own.balanced(weights) if self.options.balanced else weights
-        return descent.TrainingRows(
-            fit.rows, own.values, weights, self.splitter.stopping_rows(fit.rows, own.values)
-        )
+        weights = labels.balanced(weights) if self.options.balanced else weights
+        stopping = self.splitter.stopping_rows(fit.rows, labels.values)
+        return descent.TrainingRows(fit.rows, labels.values, weights, stopping)
 
-    def train_networks(self, features: Features, jobs: Sequence[tuple[Fit, Target]]) -> list[Probe]:
-        """A probe for each fit, with its target of all examples. Those of a slice share their passes over it."""
-        network = cast(Architecture, self.family.network)
-        found: dict[tuple[Fit, Target], Probe] = {}
-        sharing: dict[object, list[tuple[Fit, Target]]] = {}
-        for job in jobs:  # with erase, each fit sees other states
-            sharing.setdefault(job[0] if self.options.erase else job[0].train, []).append(job)
-        for own in sharing.values():
-            fit, rows = own[0][0], [self._training_rows(*job) for job in own]
+    def _train_networks(self, network: Any, features: Features, jobs: Iterable[Job]) -> Trained:
+        """Those of a slice share their passes over it, unless each fit has its own eraser."""
+        trained = {}
+        for sharing in grouped(jobs, lambda job: job[0] if self.options.erase else job[0].train).values():
+            fit, rows = sharing[0][0], [self._training_rows(*job) for job in sharing]
             erased = self._erased(features, fit)
             trainer = descent.Trainer(
                 network, erased or features, fit.train.rows, self.options, self.execution
             )
-            probes = list(trainer.train(rows))
-            probes = list(map(erased.on_raw, probes)) if erased else probes
-            found.update(zip(own, probes, strict=True))
-            self.execution.advance(len(own))
-        if not all(probe.converged for (_, target), probe in found.items() if target is self.examples.target):
-            self.converged = False
-        return [found[job] for job in jobs]
+            for job, probe in zip(sharing, trainer.train(rows), strict=True):
+                trained[job] = [erased.on_raw(probe) if erased else probe]
+                if job[1] is self.examples.target and not probe.converged:
+                    self.converged = False
+            self.execution.advance(len(sharing))
+        return trained
 
-    def fit(self, features: Features, pairs: Sequence[Pair]) -> dict[Fit, Probe]:
-        """Each distinct fit once, whatever the number of test slices."""
-        is_plain = self.examples.target.kind == "binary" and not (
-            self.examples.sequences or self.options.erase
-        )
-        fits, known = fits_of(pairs), self.execution.fitted if is_plain else None
+    def train(self, features: Features, jobs: Mapping[Job, Sequence[Any]], bases: Bases) -> Trained:
+        """A probe for each job at each of its values of C. For a number, one may be `cv`.
+
+        That needs no folds, as the decomposition that fits a ridge also gives its errors on each group left out.
+        """
         if self.family.network:
-            jobs = [(fit, self.examples.target) for fit in fits]
-            return dict(zip(fits, self.train_networks(features, jobs), strict=True))
-        keys = {} if known is None else {fit: self._key(features, fit) for fit in fits}
-        found = {fit: known[key] for fit, key in keys.items() if known and key in known}
-        self.execution.advance(len(found))
-        missing = [fit for fit in fits if fit not in found]
-        bases, shared_gram = self.bases(features, missing), self._shared_grams(features, missing)
+            return self._train_networks(self.family.network, features, jobs)
+        alone = [fit for (fit, target), Cs in jobs.items() if target is self.examples.target and len(Cs) == 1]
+        grams = self._shared_grams(features, alone)
 
-        def one(fit: Fit) -> Probe:
-            target = self.examples.target
-            # Popped, so that what a slice's folds share is freed after the last of them.
-            data = self.training_set(features, fit, bases, shared_gram.pop(fit, None))
-            probe = self.family.train(
-                data, target.take(fit.rows), self.choose_C(features, fit, bases, target, data)
+        def probes(fit: Fit, targets: list[Target]) -> Iterator[list[Probe]]:
+            data = TrainingSet(
+                self._erased(features, fit) or features,
+                fit.rows,
+                self.options,
+                self.execution,
+                row_weights=self.splitter.weights(fit),
+                rotate=not self.family.ignores_rotation,
+                basis=bases.get(fit.basis),
+                shared_gram=grams.pop(fit, None),  # so that it is freed after the last of its fits
             )
-            self.execution.advance()
-            return probe
+            for target in targets:
+                values, Cs = target.take(fit.rows), jobs[fit, target]
+                if "cv" in Cs:
+                    Cs = [data.best_ridge(values, self.splitter.left_out_units(fit), _RIDGE_CHOICES)]
+                yield [self.family.train(data, values, C) for C in Cs]
+                self.execution.advance(len(Cs) == 1)
 
-        if missing:
-            found.update(zip(missing, self.each_fit(one, missing, features), strict=True))
-        if known is not None:
-            known.update({key: found[fit] for fit, key in keys.items()})
-        return {fit: found[fit] for fit in fits}
+        return self.each_fit(probes, features, jobs)
 
-    def _key(self, features: Features, fit: Fit) -> str:
-        """All that decides a probe."""
-        options, examples = self.options, self.examples
-        settings = [
-            getattr(options, name) for name in ("probe", "C", "balanced", "pca", "center", "features")
+    def inner_scores(
+        self, features: Features, jobs: Collection[Job], train: Callable[[list[Job]], Trained]
+    ) -> dict[Job, Array]:
+        """(probes, training rows) for each job, cross-fitted on its own rows. Jobs share their inner fits."""
+        inner = [
+            (fit, target) for outer, target in jobs for fit in fits_of([self.splitter.inner_pair(outer)])
         ]
-        own = examples.rows_of(fit.train.datasets)
-        columns = [np.searchsorted(own, fit.rows), examples.target.values[fit.rows]]
-        columns += [self.splitter.folds(fit.train)[fit.rows]] if options.C == "cv" else []
-        entries = [
-            [(d.states_id, d.metadata_id) for d in datasets] for datasets in (fit.train.datasets, fit.basis)
-        ]
-        return digest(
-            settings,
-            options.seed if self.family.uses_seed else None,
-            list(features.layers),
-            entries,
-            hashlib.sha256(np.concatenate(columns).tobytes()).hexdigest(),
-        )
+        trained = train(list(dict.fromkeys(inner)))
+
+        def cross_fitted(outer: Fit, targets: list[Target]) -> list[Array]:
+            def scores(fit: Fit, rows: Array) -> Array:
+                probes = [probe for target in targets for probe in trained[fit, target]]
+                return score(features, rows, probes, self.execution.tuning)
+
+            return np.split(self.splitter.inner_pair(outer).gathered(scores).swapaxes(0, 1), len(targets))
+
+        return self.each_fit(cross_fitted, features, jobs)
+
+    def _validation_score(self, job: Job, scores: Array) -> float:
+        """What a choice inside the folds maximises."""
+        inner, target = self.splitter.inner_pair(job[0]), job[1]
+        metric, labels = HEADLINE[target.kind], target.values[inner.rows]
+        within = metric.of(scores, labels, inner.folds)
+        return round(metric.of(scores, labels) if np.isnan(within) else within, 12)
 
     def choose_C(
-        self, features: Features, outer: Fit, bases: Bases, target: Target, data: TrainingSet
-    ) -> float:
-        """The question's C, or for cv the smallest that does best on the fit's own folds. `data` is the fit's.
+        self, features: Features, jobs: Sequence[Job], Cs: Sequence[float], bases: Bases
+    ) -> Iterator[tuple[Job, float, Array]]:
+        """Each job with the first of the Cs that does best on its own rows, and the inner scores at that C."""
+        numbers = {target: number for number, target in enumerate(dict.fromkeys(job[1] for job in jobs))}
+        size = _LABELLINGS if self.examples.target.kind == "binary" else 1
+        # In batches, for memory's sake. Only fits on one subset of the rows have inner fits in common.
+        for batch in grouped(jobs, lambda job: (job[0].subset, numbers[job[1]] // size)).values():
+            paths = self.inner_scores(
+                features, batch, lambda inner: self.train(features, dict.fromkeys(inner, Cs), bases)
+            )
+            for job, path in paths.items():
+                best = np.argmax([self._validation_score(job, scores) for scores in path])
+                yield job, Cs[best], path[best].copy()
 
-        A number needs no folds, as the one decomposition that fits it also gives its errors on each group left out.
-        """
-        if self.options.C != "cv":
-            return float(self.options.C)
-        if target.kind == "number":
-            return data.best_ridge(
-                target.take(outer.rows), self.splitter.left_out_units(outer), _RIDGE_CHOICES
-            )
-        inner = self.splitter.inner_pair(outer)
-        scores = np.empty((len(inner.rows), len(C_CHOICES), *score_shape(target)))
-        for fold, fit in inner.fits.items():
-            own = self.training_set(features, fit, bases)
-            path = [self.family.train(own, target.take(fit.rows), C) for C in C_CHOICES]
-            scores[inner.folds == fold] = score(
-                features, inner.rows[inner.folds == fold], path, self.execution.tuning
-            )
-            self.execution.advance(0)
-        return C_CHOICES[
-            int(np.argmax([validation_score(inner, column, target) for column in scores.swapaxes(0, 1)]))
+    def fit_jobs(self, features: Features, jobs: Sequence[Job]) -> Trained:
+        """One probe for each job, with the query's C."""
+        datasets = {fit.basis for fit, _ in jobs if fit.basis and self.family.uses_pca}
+        bases = {basis: self._basis(features, self.examples.rows_of(basis)) for basis in datasets}
+        Cs = dict.fromkeys(jobs, (self.options.C,))
+        if self.splitter.folds_choose_C:
+            Cs = {job: (C,) for job, C, _ in self.choose_C(features, jobs, C_CHOICES, bases)}
+        return self.train(features, Cs, bases)
+
+    def fit(self, features: Features, pairs: Sequence[Pair]) -> dict[Fit, Probe]:
+        """Each distinct fit once, whatever the number of test slices. In a study, once for all of its queries."""
+        fits, target, kept = fits_of(pairs), self.examples.target, self.execution.fitted
+        if kept is None:
+            trained = self.fit_jobs(features, [(fit, target) for fit in fits])
+            return {fit: trained[fit, target][0] for fit in fits}
+        keys = {fit: self._key(features, fit) for fit in fits}
+        missing = [(fit, target) for fit in fits if keys[fit] not in kept]
+        self.execution.advance(len(fits) - len(missing))
+        kept.update({keys[fit]: probe for (fit, _), (probe,) in self.fit_jobs(features, missing).items()})
+        return {fit: kept[keys[fit]] for fit in fits}
+
+    def _key(self, features: Features, fit: Fit) -> str:
+        """All that decides a probe in the papers' studies, which are binary and neither pool nor erase."""
+        options, examples = self.options, self.examples
+        columns = [
+            np.searchsorted(examples.rows_of(fit.train.datasets), fit.rows),
+            examples.target.values[fit.rows],
+            *([self.splitter.folds(fit.train)[fit.rows]] if options.C == "cv" else []),
         ]
+        return digest(
+            [getattr(options, name) for name in ("probe", "C", "balanced", "pca", "center", "features")],
+            options.seed if self.family.uses_seed else None,
+            list(features.layers),
+            [
+                [(d.states_id, d.metadata_id) for d in datasets]
+                for datasets in (fit.train.datasets, fit.basis)
+            ],
+            hashlib.sha256(np.concatenate(columns).tobytes()).hexdigest(),
+        )
 
     def scores(self, features: Features, pair: Pair, *probes: Probes) -> Array:
         """(sets of probes, test rows). Each row is scored by the probe that was fitted without its fold."""
@@ -307,54 +314,52 @@ class Engine:
 
         def run(start: int) -> None:
             # Neighbouring rows are taken together, so that states that are not held are read only once.
-            cut = slice(start, start + step)
-            rows, folds = pair.rows[cut], pair.folds[cut]
+            rows, folds = pair.rows[start : start + step], pair.folds[start : start + step]
             near = features if features.is_held else Features(features.take(rows))
             for fold in np.unique(folds).tolist():
-                own, chosen = np.flatnonzero(folds == fold), [fitted[pair.fits[fold]] for fitted in probes]
-                scores[:, start + own] = score(
-                    near, rows[own] if near is features else own, chosen, self.execution.tuning
+                places, of_fold = (
+                    np.flatnonzero(folds == fold),
+                    [fitted[pair.fits[fold]] for fitted in probes],
+                )
+                scores[:, start + places] = score(
+                    near, rows[places] if near is features else places, of_fold, self.execution.tuning
                 ).swapaxes(0, 1)
 
         self.execution.map(run, range(0, len(pair.rows), step), most=4)
         return scores
 
-    def ranked_layers(self, pairs: Sequence[Pair], layers: Sequence[int]) -> dict[Fit, list[int]]:
-        """For each of the pairs' fits, the layers from best to worst on that fit's own rows."""
-        outer = fits_of(pairs)
-        inner = [self.splitter.inner_pair(fit) for fit in outer]
-        self.execution.expect(len(layers) * len(fits_of(inner)))
+    def ranked_layers(
+        self,
+        pairs: Sequence[Pair],
+        layers: Sequence[int],
+        inner_scores: Callable[[Features], Mapping[Job, Array]],
+    ) -> dict[Job, list[int]]:
+        """For each job of `inner_scores`, the layers from best to worst on that job's own rows."""
 
-        def validation_scores(layer: int) -> list[float]:
-            features = self.features([layer], inner)
-            probes = self.fit(features, inner)
-            return [
-                validation_score(part, self.scores(features, part, probes)[0], self.examples.target)
-                for part in inner
-            ]
+        def at_layer(layer: int) -> dict[Job, float]:
+            of_jobs = inner_scores(self.features([layer], pairs))
+            return {job: self._validation_score(job, scores) for job, (scores,) in of_jobs.items()}
 
-        table = np.array(self.each_layer(validation_scores, layers, inner))
+        table = self.each_layer(at_layer, layers, pairs)
         return {
-            fit: [layers[index] for index in np.argsort(-column, kind="stable")]
-            for fit, column in zip(outer, table.T, strict=True)
+            job: [layers[index] for index in np.argsort([-row[job] for row in table], kind="stable")]
+            for job in table[0]
         }
 
     def run(
         self, pairs: Sequence[Pair], layers: Mapping[Fit, Sequence[int]], test_layer: int | None = None
     ) -> tuple[list[Array], dict[Fit, Probe]]:
-        """Each pair's scores, where each fit has its own layers, side by side."""
+        """Each pair's scores, and the probes. Each fit has its own `layers`, side by side."""
         shape = score_shape(self.examples.target)
         scores, probes = [np.empty((len(pair.rows), *shape)) for pair in pairs], {}
         self.execution.expect(len(fits_of(pairs)))
-        for chosen in dict.fromkeys(tuple(layers[fit]) for fit in fits_of(pairs)):
-            parts = [
-                pair.only([f for f in pair.fits.values() if tuple(layers[f]) == chosen]) for pair in pairs
-            ]
+        for chosen, fits in grouped(fits_of(pairs), lambda fit: tuple(layers[fit])).items():
+            parts = [pair.only(fits) for pair in pairs]
             used = [part for part in parts if part.fits]
             features = self.features(chosen, used)
-            probes.update(self.fit(features, used))
+            probes |= self.fit(features, used)
             if test_layer is not None and (test_layer,) != chosen:
                 features = self.features([test_layer], used, test_only=True)
-            for pair, part, own in zip(pairs, parts, scores, strict=True):
-                own[np.isin(pair.folds, list(part.fits))] = self.scores(features, part, probes)[0]
+            for pair, part, of_pair in zip(pairs, parts, scores, strict=True):
+                of_pair[np.isin(pair.folds, list(part.fits))] = self.scores(features, part, probes)[0]
         return scores, probes

@@ -1,7 +1,6 @@
 """From a pair's scores to its metrics and intervals."""
 
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -11,16 +10,18 @@ import pyarrow as pa
 
 from analyses.data.concepts import Concept
 from analyses.data.examples import Examples
-from analyses.data.splits import HELD_OUT, Pair, Splitter, Subset
-from analyses.data.targets import Target, with_values
+from analyses.data.splits import HELD_OUT, Fit, Pair, Subset
+from analyses.data.targets import Target, require_one_value
 from analyses.evaluation import refit
-from analyses.evaluation.bootstrap import Resamples, Statistic, difference, estimates
+from analyses.evaluation.bootstrap import Resamples, Sample, Statistic, difference, estimates
 from analyses.evaluation.diagnostics import small_sample
-from analyses.evaluation.metrics import HEADLINE, Sample, numbers
-from analyses.evaluation.pooling import ChainPooling
+from analyses.evaluation.metrics import HEADLINE, numbers
 from analyses.results import SCORES, Cell, Estimate
 from analyses.utils.arrays import Array
-from featurestore.errors import Caution, InputError
+from featurestore.errors import Caution, InputError, WarningCode
+
+# From a fit and some examples to a score for each. It may read the labels of the fit's rows, and of no others.
+Scorer = Callable[[Fit, Array], Array]
 
 
 def _vectors(values: Array, is_known: Array | None = None) -> pa.Array:
@@ -32,37 +33,63 @@ def _vectors(values: Array, is_known: Array | None = None) -> pa.Array:
     return pa.ListArray.from_arrays(offsets, values.ravel(), mask=None if mask is None else pa.array(mask))
 
 
-def _outcomes(target: Target, scores: Array) -> dict[str, Any]:
-    labels, known = target.values, target.known
-    if target.kind == "binary":
-        return {"label": pa.array(labels, pa.int32(), mask=~known), "score": scores}
-    if target.kind == "number":
-        return {"label": _vectors(labels, known), "score": _vectors(scores)}
-    names = pa.array(target.names, pa.string())
-    true, predicted = names.take(pa.array(labels, mask=~known)), names.take(scores.argmax(axis=1))
-    return {"label": true, "predicted": predicted, "score": _vectors(scores)}
-
-
 def score_table(examples: Examples, rows: Array, target: Target, scores: Array, folds: Array) -> pa.Table:
     """`target` is of these rows."""
-    columns = {
-        **{name: examples.meta[name].take(rows) for name in ("dataset", "row", "chain_id")},
-        "group_id": examples.group_names.take(examples.groups[rows]),
-        **_outcomes(target, scores),
-        "fold": pa.array(folds, pa.int32(), mask=folds == HELD_OUT),
-    }
+    columns = {name: examples.meta[name].take(rows) for name in ("dataset", "row", "chain_id")}
+    columns["group_id"] = examples.group_names.take(examples.groups[rows])
+    if target.kind == "binary":
+        columns |= {"label": pa.array(target.values, pa.int32(), mask=~target.known), "score": scores}
+    elif target.kind == "number":
+        columns |= {"label": _vectors(target.values, target.known), "score": _vectors(scores)}
+    else:
+        names = pa.array(target.names, pa.string())
+        columns |= {
+            "label": names.take(pa.array(target.values, mask=~target.known)),
+            "predicted": names.take(scores.argmax(axis=1)),
+            "score": _vectors(scores),
+        }
+    columns["fold"] = pa.array(folds, pa.int32(), mask=folds == HELD_OUT)
     return pa.table(columns, schema=SCORES if target.kind == "binary" else None)
 
 
-def _whole_chains(examples: Examples, pair: Pair) -> Pair:
-    """With the unlabelled rows of its chains. Where labels stop at the first error, pooling without them would
-    show where that is.
+class Pooling:
+    """What a metric counts of some rows: each of them, or with `aggregate` each of their chains.
+
+    `counted` has the place among the rows of each one, or of each chain's last row.
     """
-    folds = np.full(len(examples), np.nan)
+
+    def __init__(self, examples: Examples, rows: Array, aggregate: str) -> None:
+        self._rows, self._how, self.counted = rows, aggregate, np.arange(len(rows))
+        if aggregate != "none":
+            self._order, self._runs = examples.in_order(rows)
+            self.counted = self._order[self._runs.starts + self._runs.sizes - 1]
+
+    def target(self, of_examples: Target, name: str = "") -> Target:
+        if self._how == "none":
+            return of_examples.take(self._rows)
+        ordered = of_examples.take(self._rows[self._order])
+        require_one_value(ordered, self._runs, name)
+        return ordered.pooled(self._runs)
+
+    def scores(self, of_rows: Array) -> Array:
+        if self._how in ("none", "last"):
+            return of_rows[self.counted]
+        if of_rows.ndim > 1:
+            return np.column_stack([self.scores(column) for column in of_rows.T])
+        runs, values = self._runs, of_rows[self._order]
+        if self._how == "max":
+            return runs.max(values)
+        # Summed in rising order and from the least, so that chains of the same values tie exactly.
+        rising = values[np.lexsort([values, runs.spread(runs.starts)])]
+        least = rising[runs.starts]
+        return least + runs.sum(rising - runs.spread(least)) / runs.sizes
+
+
+def _whole_chains(examples: Examples, pair: Pair) -> Pair:
+    """With its chains' unlabelled rows. Where labels stop at the first error, pooling without them would show where."""
+    folds, unlabelled = np.full(len(examples), np.nan), pair.test.unlabelled
     folds[examples.chains[pair.rows]] = pair.folds
-    rows = np.union1d(
-        pair.rows, pair.test.unlabelled[np.isfinite(folds[examples.chains[pair.test.unlabelled]])]
-    )
+    rows = np.union1d(pair.rows, unlabelled[np.isfinite(folds[examples.chains[unlabelled]])])
     folds = folds[examples.chains[rows]].astype(np.int64)
     folds[np.searchsorted(rows, pair.rows)] = pair.folds
     return replace(pair, rows=rows, folds=folds)
@@ -74,31 +101,30 @@ class Evaluator:
     Its estimates take a list of scores, with one array for each of `pairs`.
     """
 
-    def __init__(self, splitter: Splitter, pair: Pair, must_vary: bool = True) -> None:
-        self.examples, self.options, self._splitter = splitter.examples, splitter.options, splitter
-        self.metric = HEADLINE[self.examples.target.kind]
-        if self.options.aggregate != "none" and self.examples.target.kind == "binary":
-            pair = _whole_chains(self.examples, pair)
-        self.pair = pair
-        self._chains = None if self.options.aggregate == "none" else ChainPooling(self.examples, pair.rows)
-        counted = self._chains.last if self._chains else slice(None)
-        self.rows, self.folds = pair.rows[counted], pair.folds[counted]
-        self.labels = self.pooled_labels(self.examples.target.values)
-        self.target = with_values(self.examples.target, self.labels)
+    def __init__(self, splitter: refit.HalvingSplitter, pair: Pair) -> None:
+        examples, options = splitter.examples, splitter.options
+        self.examples, self.options, self._splitter = examples, options, splitter
+        if options.aggregate != "none" and examples.target.kind == "binary":
+            pair = _whole_chains(examples, pair)
+        self.pair, self.metric = pair, HEADLINE[examples.target.kind]
+        self._pooling = Pooling(examples, pair.rows, options.aggregate)
+        self.pooled, self.target = self._pooling.scores, self._pooling.target(examples.target, pair.test.name)
+        self.rows, self.folds = pair.rows[self._pooling.counted], pair.folds[self._pooling.counted]
+        self.labels = self.target.values
+        self.units = examples.groups[self.rows] if options.resample == "groups" else self.rows
+        self.resamples = Resamples([self.units], options.bootstrap, options.seed)
         # Scores of different probes have different offsets, so an AUC compares only rows of one fold.
-        self.compared_folds = self.folds if self.options.auc_method == "within_folds" else None
-        self.refits = self.options.interval == "refit" and self.options.bootstrap > 0
-        if must_vary:
-            self._require_variation()
+        self._compared = self.folds if options.auc_method == "within_folds" else None
+        self.refits = options.interval == "refit" and options.bootstrap > 0
 
-    def _require_variation(self) -> None:
+    def require_variation(self) -> None:
         name = self.pair.test.name
-        if self._chains:
+        if self.options.aggregate != "none":
             remedy = (
                 "A chain is positive if any of its rows is. Leave aggregate out, or test on other chains."
             )
             self.target.require_variation(f"Pooled by chain, {name!r}", remedy)
-        if self.target.kind == "binary" and np.isnan(self.values([np.zeros(len(self.pair.rows))])[0]):
+        if self.target.kind == "binary" and np.isnan(self.value(np.zeros(len(self.pair.rows)))):
             raise InputError(
                 f"No fold of {name!r} has both labels, so no probe scores both a positive and a negative. "
                 "Lower folds, or choose finer groups."
@@ -107,58 +133,38 @@ class Evaluator:
     @cached_property
     def halves(self) -> list[Subset]:
         """Of the training rows, where the interval needs them."""
-        options = dict(self.options)
-        choices = self._splitter.folds_choose_C + (
-            options.get("layer") == "cv" or options.get("method") == "top"
-        )
-        return refit.halves(self._splitter, self.pair, choices) if self.refits else []
+        return self._splitter.halves(self.pair) if self.refits else []
 
     @cached_property
     def pairs(self) -> list[Pair]:
         """The pair, and then the same with its fits on each of the halves."""
         return [self.pair, *(self._splitter.restricted(self.pair, half) for half in self.halves)]
 
-    def pooled_labels(self, labels: Array) -> Array:
-        """From a label for each example."""
-        of_rows = labels[self.pair.rows]
-        if self._chains is None:
-            return of_rows
-        return self._chains.target(with_values(self.examples.target, of_rows), self.pair.test.name).values
-
-    def pooled(self, scores: Array) -> Array:
-        """From a score for each of the pair's rows."""
-        return self._chains.pool(scores, self.options.aggregate) if self._chains else scores
-
-    @property
-    def units(self) -> Array:
-        return self.examples.groups[self.rows] if self.options.resample == "groups" else self.rows
-
-    @cached_property
-    def resamples(self) -> Resamples:
-        return Resamples([self.units], self.options.bootstrap, self.options.seed)
+    def scores(self, scorer: Scorer) -> list[Array]:
+        return [pair.gathered(scorer) for pair in self.pairs]
 
     def sample(self, scores: Array, units: Array | None = None) -> Sample:
-        """From a score for each of the pair's rows. By default its units are those of `resamples`."""
-        units = self.resamples.units[0] if units is None else units
-        return Sample(self.pooled(scores), self.labels, units, folds=self.compared_folds)
+        """From a score for each of the pair's rows."""
+        return Sample(
+            self.pooled(scores), self.labels, self.units if units is None else units, folds=self._compared
+        )
 
-    def values(self, scores: Sequence[Array]) -> Array:
-        """The metric of each array."""
-        return np.array([self.metric.weighted(self.sample(one)).value for one in scores])
-
-    def shuffled_value(self, scores: Array, target: Target) -> float:
-        """The metric against another target of all examples."""
-        return self.metric.of(self.pooled(scores), self.pooled_labels(target.values), self.compared_folds)
+    def value(self, scores: Array, shuffled: Target | None = None) -> float:
+        """The metric of one array, against the true target or another one of all examples."""
+        target = self.target if shuffled is None else self._pooling.target(shuffled)
+        return self.metric.of(self.pooled(scores), target.values, self._compared)
 
     def over_pairs(self, statistics: Sequence[Statistic]) -> Statistic:
         """One for each of `pairs`, as one with the interval that the query asks for."""
         return statistics[0].with_refits(statistics[1:]) if self.refits else statistics[0]
 
     def statistic(self, scores: Sequence[Array], units: Array | None = None) -> Statistic:
+        """By default its units are those of `resamples`."""
+        units = self.resamples.units[0] if units is None else units
         return self.over_pairs([self.metric.weighted(self.sample(one, units)) for one in scores])
 
     def estimate(self, scores: Sequence[Array]) -> Estimate:
-        return estimates({self.metric.name: self.statistic(scores)}, self.resamples)[self.metric.name]
+        return estimates({"": self.statistic(scores)}, self.resamples)[""]
 
     def difference(self, first: Sequence[Array], second: Sequence[Array]) -> Estimate:
         """Of two detectors' metrics."""
@@ -199,11 +205,10 @@ class Evaluator:
         return Concept(self.examples, str(self.options.erase), self.pair.test, False)
 
     def _concept_left(self, scores: Array) -> float | None:
-        with suppress(
-            InputError
-        ):  # the test rows may lack the concept, or it may not vary apart from the target
+        try:
             return self._tested_concept.left_in(self.pair.rows, scores) if self.options.erase else None
-        return None
+        except InputError:  # the test rows may lack the concept, or it may not vary apart from the target
+            return None
 
     def cell(self, scores: Sequence[Array], layer: int | None, test_layer: int | None = None) -> Cell:
         estimate, pooled = self.estimate(scores), self.pooled(scores[0])
@@ -213,10 +218,8 @@ class Evaluator:
             layer=layer,
             test_layer=layer if test_layer is None else test_layer,
             depth=layer / last if last and layer is not None else None,
-            value=estimate.value,
+            **dict(estimate),
             auc=estimate.value if is_binary else None,
-            ci_low=estimate.ci_low,
-            ci_high=estimate.ci_high,
             auc_within_folds=None if np.isnan(within) else within,
             auc_pooled=self.metric.of(pooled, self.labels) if is_binary else None,
             largest_miss=numbers.largest_miss(pooled, self.labels) if self.target.kind == "number" else None,
@@ -224,10 +227,14 @@ class Evaluator:
             **self._facts,
         )
 
-    def table(self, pooled: Array) -> pa.Table:
-        return score_table(self.examples, self.rows, self.target, pooled, self.folds)
-
-    def cautions(self) -> list[Caution]:
-        name, has_interval = self.pair.test.name, self.options.bootstrap > 0
-        cautions = small_sample(name, self.target, self.units, has_interval, self.compared_folds)
-        return [*cautions, refit.too_few(self.pair)] if self.refits and not self.halves else cautions
+    def cautions(self) -> Iterator[Caution]:
+        has_interval = self.options.bootstrap > 0
+        yield from small_sample(self.pair.test.name, self.target, self.units, has_interval, self._compared)
+        if self.refits and not self.halves:
+            yield Caution(
+                WarningCode.TOO_FEW_TO_REFIT,
+                f"There is no refit interval, because the training rows of {self.pair.train.name} are too few to be "
+                f"fitted in halves: that takes at least {refit.LEAST_GROUPS} groups with each label, and both labels "
+                f"in every fold's fit (for classes or numbers, {2 * refit.LEAST_GROUPS} groups in all). "
+                "Add rows, choose finer groups, or raise any max_train. interval=test counts only the test rows.",
+            )

@@ -1,14 +1,19 @@
 """A query's slices, ready to be fitted and evaluated."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
+import numpy as np
+
+from analyses.data.cautions import split_cautions
 from analyses.data.examples import Examples, SliceKey
-from analyses.data.splits import Fit, Pair, Splitter
-from analyses.evaluation.diagnostics import cell_cautions
+from analyses.data.splits import Fit, Pair
+from analyses.evaluation.diagnostics import POOLING_GAP, cell_cautions
 from analyses.evaluation.engine import Engine, Probes, fits_of
-from analyses.evaluation.evaluator import Evaluator
-from analyses.results import AucResult, Cell, EvaluateResult
+from analyses.evaluation.evaluator import Evaluator, score_table
+from analyses.evaluation.refit import HalvingSplitter
+from analyses.results import AucResult, Cell, EvaluateResult, Roc
 from analyses.utils.arrays import Array
 from analyses.utils.execution import Execution
 from featurestore.catalog.snapshot import Snapshot
@@ -19,7 +24,8 @@ from featurestore.query import EvaluateQuery, described
 class Experiment:
     """It has an evaluator for each of the query's `slice_pairs`. Most have one, which is `evaluator`, of `pair`.
 
-    `more` are further slices that the query reads.
+    `more` are further slices that the query reads. `tested` are the examples that any evaluator scores, and `rows`
+    those with the train slices' too.
     """
 
     def __init__(
@@ -29,7 +35,7 @@ class Experiment:
         wanted = [key for two in keys for key in two]
         self.examples = Examples.of(snapshot, query, [*wanted, *more], query.model, execution)
         self.query, self.execution = query.settled(self.examples.target.kind), execution
-        self.splitter = Splitter(self.examples, query)
+        self.splitter = HalvingSplitter(self.examples, query)
         self.engine = Engine(self.splitter, execution)
         self.evaluators = [
             Evaluator(
@@ -37,17 +43,45 @@ class Experiment:
             )
             for train, test in dict.fromkeys(keys)
         ]
+        for evaluator in self.evaluators:
+            evaluator.require_variation()
         self.evaluator, self.pair = self.evaluators[0], self.evaluators[0].pair
+        self.tested = np.unique(np.concatenate([one.pair.rows for one in self.evaluators]))
+        self.rows = np.union1d(self.tested, np.concatenate([one.pair.train.rows for one in self.evaluators]))
 
-    def at(self, layers: Sequence[int], pairs: Sequence[Pair] = ()) -> dict[Fit, Sequence[int]]:
+    @property
+    def pairs(self) -> list[Pair]:
+        """Of all evaluators, with their refits."""
+        return [pair for evaluator in self.evaluators for pair in evaluator.pairs]
+
+    def at(self, layers: Sequence[int]) -> dict[Fit, Sequence[int]]:
         """The same layers for every fit, as `Engine.run` takes them."""
-        return dict.fromkeys(fits_of([*self.evaluator.pairs, *pairs]), self.examples.layers(layers))
+        return dict.fromkeys(fits_of(self.pairs), self.examples.layers(layers))
+
+    def best_layers(self, candidates: Sequence[int] | None, count: int) -> dict[Fit, Sequence[int]]:
+        """For each fit, the `count` layers at which the query's probe does best on that fit's own rows."""
+        engine, layers = self.engine, sorted(self.examples.candidate_layers(candidates))
+        jobs = [(fit, self.examples.target) for fit in fits_of(self.pairs)]
+        inner = [self.splitter.inner_pair(fit) for fit, _ in jobs]
+        self.execution.expect(len(layers) * len(fits_of(inner)))
+        ranked = engine.ranked_layers(
+            inner,
+            layers,
+            lambda features: engine.inner_scores(features, jobs, partial(engine.fit_jobs, features)),
+        )
+        return {fit: sorted(best[:count]) for (fit, _), best in ranked.items()}
 
     def cautions(self, cells: Sequence[Cell] = ()) -> list[Caution]:
-        cautions = self.engine.cautions(evaluator.pair for evaluator in self.evaluators)
+        cautions = [
+            *self.engine.cautions(),
+            *split_cautions(self.splitter, [one.pair for one in self.evaluators]),
+        ]
         for evaluator in self.evaluators:
             names = evaluator.pair.train.name, evaluator.pair.test.name
-            cautions += evaluator.cautions() + cell_cautions([c for c in cells if (c.train, c.test) == names])
+            cautions += [
+                *evaluator.cautions(),
+                *cell_cautions([c for c in cells if (c.train, c.test) == names]),
+            ]
         return cautions
 
     def result_fields(self, cells: Sequence[Cell], cautions: Sequence[Caution] = ()) -> dict[str, Any]:
@@ -64,11 +98,17 @@ class Experiment:
         **more: Any,
     ) -> AucResult:
         """`scores` are of the evaluator's pairs."""
-        cell = self.evaluator.cell(scores, layer, test_layer)
+        evaluator = self.evaluator
+        cell, sample = evaluator.cell(scores, layer, test_layer), evaluator.sample(scores[0])
+        if cell.auc_pooled is not None and cell.value - cell.auc_pooled > POOLING_GAP:
+            # The curve of the raw scores would not have the AUC as its area.
+            more["roc"] = Roc.of(sample.standardised().scores, sample.labels)
         return (EvaluateResult if isinstance(self.query, EvaluateQuery) else AucResult)(
             **dict(cell),
             **self.result_fields([cell], cautions),
-            scores=self.evaluator.table(self.evaluator.pooled(scores[0])),
+            scores=score_table(
+                self.examples, evaluator.rows, evaluator.target, sample.scores, evaluator.folds
+            ),
             folds=self.splitter.fold_map(self.pair),
             **more,
         )

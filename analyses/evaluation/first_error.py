@@ -7,7 +7,7 @@ import numpy as np
 from analyses.data.examples import Examples
 from analyses.data.splits import Fit, Pair
 from analyses.evaluation.bootstrap import Resamples, Statistic, estimates, mean
-from analyses.evaluation.engine import fits_of
+from analyses.evaluation.engine import fits_of, grouped
 from analyses.evaluation.experiment import Experiment
 from analyses.results import Estimate
 from analyses.utils.arrays import Array
@@ -84,8 +84,7 @@ def metrics(
     """From the scores of the evaluator's pairs. Each threshold is set out of fold on its probe's training rows."""
     examples, evaluator, query = experiment.examples, experiment.evaluator, experiment.query
     thresholds = {}
-    for chosen in dict.fromkeys(tuple(layers[fit]) for fit in fits_of(evaluator.pairs)):
-        outer = [fit for fit in fits_of(evaluator.pairs) if tuple(layers[fit]) == chosen]
+    for chosen, outer in grouped(fits_of(evaluator.pairs), lambda fit: tuple(layers[fit])).items():
         inner = [experiment.splitter.inner_pair(fit) for fit in outer]
         inner_scores, _ = experiment.engine.run(
             inner, dict.fromkeys(fits_of(inner), chosen), query.test_layer
@@ -95,9 +94,7 @@ def metrics(
     rows = evaluator.rows
     units = examples.groups[rows] if query.resample == "groups" else examples.chains[rows]
     resamples = Resamples([units], query.bootstrap, query.seed)
-    cuts = [
-        pair.gathered(lambda fit, scored: np.full(len(scored), thresholds[fit])) for pair in evaluator.pairs
-    ]
+    cuts = evaluator.scores(lambda fit, scored: np.full(len(scored), thresholds[fit]))
     each = [_statistics(examples, rows, margins, resamples.units[0]) for margins in np.subtract(scores, cuts)]
     return estimates(
         {name: evaluator.over_pairs([of_pair[name] for of_pair in each]) for name in each[0]}, resamples

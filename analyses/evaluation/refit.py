@@ -6,14 +6,17 @@ with more rows. A bootstrap of the training rows would not do, since it puts cop
 inner fold.
 """
 
+from functools import cached_property
+
 import numpy as np
 
+from analyses.data.examples import Slice
 from analyses.data.splits import Pair, Splitter, Subset
 from analyses.utils.arrays import Array
-from featurestore.errors import Caution, InputError, WarningCode
+from featurestore.errors import InputError
 
 SPLITS = 10
-_LEAST_GROUPS = 6  # that hold each class
+LEAST_GROUPS = 6  # that hold each class
 _ATTEMPTS = 5  # at each split, since one may leave a fit without a class
 
 
@@ -25,57 +28,52 @@ def _keys(hashes: Array, split: int) -> Array:
     return keys ^ (keys >> np.uint64(31))
 
 
-def can_fit(splitter: Splitter, pair: Pair, subset: Subset, choices: int) -> bool:
-    """Whether every fit on the subset has both classes, down through `choices` levels of inner folds."""
-    try:
-        fits = set(splitter.restricted(pair, subset).fits.values())
-        for _ in range(choices):
-            fits = {inner for fit in fits for inner in splitter.inner_pair(fit).fits.values()}
-    except InputError:
-        return False
-    return True
+class HalvingSplitter(Splitter):
+    """Pairs with one train slice get the same halves, and so share their refits."""
 
+    @cached_property
+    def _splits(self) -> dict[tuple[Slice, int], list[Subset]]:
+        return {}
 
-def halves(splitter: Splitter, pair: Pair, choices: int) -> list[Subset]:
-    """The two halves of each split in turn, or none if the training rows are too few.
+    def can_fit(self, pair: Pair, subset: Subset) -> bool:
+        """Whether every fit on the subset has both classes, down through the inner folds of each choice."""
+        options = dict(self.options)
+        chooses_layer = options.get("layer") == "cv" or options.get("method") == "top"
+        try:
+            fits = set(self.restricted(pair, subset).fits.values())
+            for _ in range(self.folds_choose_C + chooses_layer):
+                fits = {inner for fit in fits for inner in self.inner_pair(fit).fits.values()}
+        except InputError:
+            return False
+        return True
 
-    Groups with the same classes are cut at the middle of their order. So each half has its share of each class, and
-    two queries that share groups put nearly all of them in the same half, which pairs their refits.
-    """
-    examples, rows = splitter.examples, pair.train.rows
-    groups, index = np.unique(examples.groups[rows], return_inverse=True)
-    strata = examples.target.strata[rows]
-    if examples.target.kind == "binary":
-        holds = np.array([np.bincount(index, strata == label) > 0 for label in (0, 1)])
-        kinds, fewest = holds[0] + 2 * holds[1], holds.sum(axis=1).min()
-    else:  # a group counts as the class of its first row
-        kinds, fewest = strata[np.unique(index, return_index=True)[1]], len(groups) // 2
-    if fewest < _LEAST_GROUPS:
-        return []
+    def halves(self, pair: Pair) -> list[Subset]:
+        """The two halves of each split in turn, or none if the training rows are too few.
 
-    def split(number: int) -> list[Subset]:
-        keys, first = _keys(splitter.group_hashes, number), []
-        for kind in np.unique(kinds).tolist():
-            members = groups[kinds == kind]
-            first.append(members[np.argsort(keys[members])[: (len(members) + (kind + number) % 2) // 2]])
-        is_first = np.isin(examples.groups, np.concatenate(first))
-        return [Subset(is_first), Subset(~is_first)]
-
-    subsets = []
-    for slot in range(SPLITS):
-        tried = map(split, range(slot, SPLITS * _ATTEMPTS, SPLITS))
-        usable = (two for two in tried if all(can_fit(splitter, pair, half, choices) for half in two))
-        if (both := next(usable, None)) is None:
+        Groups with the same classes are cut at the middle of their order. So each half has its share of each class,
+        and two queries that share groups put nearly all of them in the same half, which pairs their refits.
+        """
+        examples, rows = self.examples, pair.train.rows
+        groups, first, index = np.unique(examples.groups[rows], return_index=True, return_inverse=True)
+        strata = examples.target.strata[rows]
+        kinds, fewest = strata[first], len(groups) // 2  # a group counts as the class of its first row
+        if examples.target.kind == "binary":
+            holds = np.array([np.bincount(index, strata == label) > 0 for label in (0, 1)])
+            kinds, fewest = holds[0] + 2 * holds[1], holds.sum(axis=1).min()
+        if fewest < LEAST_GROUPS:
             return []
-        subsets += both
-    return subsets
 
+        def split(number: int) -> list[Subset]:
+            keys, taken = _keys(self.group_hashes, number), []
+            for kind in np.unique(kinds).tolist():
+                members = groups[kinds == kind]
+                taken.append(members[np.argsort(keys[members])[: (len(members) + (kind + number) % 2) // 2]])
+            is_first = np.isin(examples.groups, np.concatenate(taken))
+            return self._splits.setdefault((pair.train, number), [Subset(is_first), Subset(~is_first)])
 
-def too_few(pair: Pair) -> Caution:
-    message = (
-        f"There is no refit interval, because the training rows of {pair.train.name} are too few to be fitted in "
-        f"halves: that takes at least {_LEAST_GROUPS} groups with each label, and both labels in every fold's fit "
-        f"(for classes or numbers, {2 * _LEAST_GROUPS} groups in all). "
-        "Add rows, choose finer groups, or raise any max_train. interval=test counts only the test rows."
-    )
-    return Caution(WarningCode.TOO_FEW_TO_REFIT, message)
+        subsets = []
+        for slot in range(SPLITS):
+            tried = map(split, range(slot, SPLITS * _ATTEMPTS, SPLITS))
+            usable = (two for two in tried if all(self.can_fit(pair, half) for half in two))
+            subsets += next(usable, [])
+        return subsets if len(subsets) == 2 * SPLITS else []

@@ -1,10 +1,12 @@
 """Shuffled labels, for the permutation test."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from analyses.data.examples import Examples
 from analyses.data.splits import Pair
-from analyses.data.targets import Target, score_shape, with_values
+from analyses.data.targets import Target, score_shape
 from analyses.evaluation.bootstrap import percentile_interval
 from analyses.evaluation.engine import fits_of
 from analyses.evaluation.experiment import Experiment
@@ -129,15 +131,13 @@ def shuffles(experiment: Experiment, count: int) -> tuple[list[Target], list[Cau
         fits += fits_of(map(experiment.splitter.inner_pair, fits))
     target = experiment.examples.target
     blank = np.zeros((len(experiment.pair.rows), *score_shape(target)))
-    draws = (
-        shuffler.draw(rng).astype(np.int8 if target.kind == "binary" else target.values.dtype)
-        for _ in range(count)
-    )
+    dtype = np.int8 if target.kind == "binary" else target.values.dtype
+    draws = (replace(target, values=shuffler.draw(rng).astype(dtype)) for _ in range(count))
     usable = [
-        with_values(target, labels)
-        for labels in draws
-        if np.isfinite(experiment.evaluator.shuffled_value(blank, with_values(target, labels)))
-        and all(np.ptp(labels[fit.rows], axis=0).all() for fit in fits)
+        drawn
+        for drawn in draws
+        if np.isfinite(experiment.evaluator.value(blank, drawn))
+        and all(np.ptp(drawn.values[fit.rows], axis=0).all() for fit in fits)
     ]
     message = f"{count - len(usable)} shuffles left a fit with one class, and were left out."
     return usable, [Caution(WarningCode.SHUFFLES_LEFT_OUT, message)] if len(usable) < count else []

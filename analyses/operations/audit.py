@@ -1,6 +1,6 @@
 """`audit`: does a probe know anything that the text, its length and the model's confidence do not?"""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from statistics import mode
 from typing import Any
@@ -10,17 +10,15 @@ from scipy.special import expit
 
 from analyses.data.splits import Fit, Pair, Subset
 from analyses.data.targets import Target
-from analyses.evaluation import baselines, refit
-from analyses.evaluation.audit import mistakes, unlabelled
+from analyses.evaluation import baselines
 from analyses.evaluation.audit.kinds import Kinds
 from analyses.evaluation.audit.nested import NestedProbes
-from analyses.evaluation.baselines.base import Scorer
-from analyses.evaluation.baselines.stacking import stacked
+from analyses.evaluation.audit.rows import calibration, count_by_reason, worst
+from analyses.evaluation.baselines.base import Scorer, stacked
 from analyses.evaluation.engine import fits_of
 from analyses.evaluation.experiment import Experiment
 from analyses.evaluation.shuffling import against_chance, shuffles
-from analyses.results import AuditResult, Detector
-from analyses.results.audit import COMBINED, WITH_PROBE, verdict_of
+from analyses.results.audit import COMBINED, WITH_PROBE, AuditResult, Detector, verdict_of
 from analyses.utils.arrays import Array
 from analyses.utils.execution import Execution
 from featurestore.catalog.snapshot import Snapshot
@@ -31,6 +29,39 @@ _SHUFFLES = 20  # the fewest that can give a p-value below 0.05
 _CS, _THINNED_CS = (1e-3, 1e-2, 1e-1, 1.0), (1e-3, 1e-1)
 _FLOPS = 2.6e12  # what the Gram matrices of the choice of layer may take
 _LEAST_LAYERS = 5
+
+
+class Detectors:
+    """The probe, every baseline and their combinations, as `scorers` for any of the experiment's evaluators."""
+
+    def __init__(self, experiment: Experiment, probes: NestedProbes) -> None:
+        self._experiment, self._probes, self._truth = experiment, probes, experiment.examples.target
+        self.baselines, self.cautions = baselines.available(experiment)
+        self.scorers: dict[str, Scorer] = {"probe": self.probe}
+        for name, baseline in self.baselines.items():
+            self.scorers[name] = baseline.scores
+            self.scorers |= {f"{name}: {variant}": scorer for variant, scorer in baseline.variants().items()}
+        columns = [column for baseline in self.baselines.values() for column in baseline.columns()]
+        self.scorers[COMBINED] = partial(self.combined, columns=columns, with_probe=False)
+        self.scorers[WITH_PROBE] = partial(self.combined, columns=columns)
+
+    def probe(self, fit: Fit, rows: Array, shuffled: Target | None = None) -> Array:
+        return self._probes[fit, shuffled or self._truth].at(rows)
+
+    def combined(
+        self,
+        fit: Fit,
+        rows: Array,
+        columns: Sequence[Scorer] = (),
+        with_probe: bool = True,
+        balanced: bool = True,
+    ) -> Array:
+        """Each fit learns the combination on out-of-fold values of its own training rows."""
+        inner = self._experiment.splitter.inner_pair(fit)
+        values = [(inner.gathered(column), column(fit, rows)) for column in columns]
+        if with_probe:
+            values.append((self._probes[fit, self._truth].inner, self.probe(fit, rows)))
+        return stacked(self._experiment, inner.rows, rows, values, balanced)
 
 
 def _candidates(experiment: Experiment, asked: Sequence[int] | None) -> tuple[list[int], bool]:
@@ -45,102 +76,76 @@ def _candidates(experiment: Experiment, asked: Sequence[int] | None) -> tuple[li
 
 
 def _shares(experiment: Experiment) -> dict[float, list[Pair]]:
-    """The pair with other shares of its training groups than a half, made by crossing two of the splits."""
+    """The pair on shares of its training groups. Quarters are made by crossing two of the splits into halves."""
     splitter, pair, halves = experiment.splitter, experiment.pair, experiment.evaluator.halves
     quarters = [one.is_kept & other.is_kept for one in halves[:2] for other in halves[2:4]]
-    subsets = {0.25: map(Subset, quarters), 0.75: (Subset(~quarter) for quarter in quarters[:2])}
+
+    def on(subsets: Sequence[Array]) -> list[Pair]:
+        return [splitter.restricted(pair, one) for one in map(Subset, subsets) if splitter.can_fit(pair, one)]
+
     return {
-        share: [
-            splitter.restricted(pair, subset) for subset in each if refit.can_fit(splitter, pair, subset, 1)
-        ]
-        for share, each in subsets.items()
+        0.25: on(quarters),
+        0.5: experiment.evaluator.pairs[1:],
+        0.75: on([~quarter for quarter in quarters[:2]]),
+        1.0: [pair],
     }
 
 
-def _shuffled_labels(experiment: Experiment) -> tuple[list[Target], list[Caution]]:
-    try:
-        return shuffles(experiment, _SHUFFLES)
-    except InputError as error:
-        return [], [Caution(WarningCode.SHUFFLES_LEFT_OUT, str(error))]
+def _learning_curve(
+    experiment: Experiment, shares: Mapping[float, Sequence[Pair]], scorers: Mapping[str, Scorer]
+) -> list[dict[str, Any]]:
+    def mean_auc(name: str, pairs: Sequence[Pair]) -> float:
+        return float(np.mean([experiment.evaluator.value(pair.gathered(scorers[name])) for pair in pairs]))
+
+    return [
+        {
+            "share": share,
+            "n_train": round(np.mean([len(fit.rows) for fit in fits_of(pairs)])),
+            **{name: mean_auc(name, pairs) if name in scorers else None for name in ("probe", "text")},
+        }
+        for share, pairs in shares.items()
+        if pairs
+    ]
 
 
 def audit(snapshot: Snapshot, query: AuditQuery, execution: Execution) -> AuditResult:
     experiment = Experiment(snapshot, query.cross_fit(), execution)
-    examples, engine, evaluator = experiment.examples, experiment.engine, experiment.evaluator
-    pair, pairs, labels, truth = experiment.pair, evaluator.pairs, evaluator.labels, examples.target
-    kinds = Kinds(experiment, query.by) if query.by else None
-    shares, (shuffled, cautions) = _shares(experiment), _shuffled_labels(experiment)
+    examples, evaluator, pair = experiment.examples, experiment.evaluator, experiment.pair
+    kinds, shares = Kinds(experiment, query.by) if query.by else None, _shares(experiment)
+    try:
+        shuffled, cautions = shuffles(experiment, _SHUFFLES)
+    except InputError as error:
+        shuffled, cautions = [], [Caution(WarningCode.SHUFFLES_LEFT_OUT, str(error))]
     layers, is_thinned = _candidates(experiment, query.layers)
-    Cs = () if not engine.family.takes_C else _THINNED_CS if is_thinned else _CS
-    every = [*pairs, *shares[0.25], *shares[0.75], *(kinds.pairs if kinds else ())]
-    chosen = NestedProbes(engine, layers, Cs).run(
-        [(one, truth) for one in every] + [(pair, y) for y in shuffled]
-    )
+    Cs = () if not experiment.engine.family.takes_C else _THINNED_CS if is_thinned else _CS
+    pairs = [*experiment.pairs, *shares[0.25], *shares[0.75], *(kinds.pairs if kinds else ())]
+    trials = [(one, examples.target) for one in pairs] + [(pair, target) for target in shuffled]
+    probes = NestedProbes(experiment.engine, trials, layers, Cs)
 
-    def probe(fit: Fit, _: Array, target: Target = truth) -> Array:
-        return chosen[fit, target].scores
-
-    def combination(columns: Sequence[Scorer], with_probe: bool, balanced: bool = True) -> Scorer:
-        """Each fit learns it on out-of-fold values of its subset rows."""
-
-        def scores(fit: Fit, rows: Array) -> Array:
-            inner = experiment.splitter.inner_pair(fit)
-            values = [(inner.gathered(column), column(fit, rows)) for column in columns]
-            if with_probe:
-                values.append((chosen[fit, truth].inner, probe(fit, rows)))
-            return stacked(engine, inner.rows, rows, values, balanced)
-
-        return scores
-
-    available, about_baselines = baselines.available(experiment)
-    columns = [column for baseline in available.values() for column in baseline.columns()]
-    scorers: dict[str, Scorer] = {"probe": probe}
-    for name, baseline in available.items():
-        scorers[name] = baseline.scores
-        scorers |= {f"{name}: {variant}": scorer for variant, scorer in baseline.variants().items()}
-    scorers |= {COMBINED: combination(columns, False), WITH_PROBE: combination(columns, True)}
-    scores = {name: [one.gathered(scorer) for one in pairs] for name, scorer in scorers.items()}
-    others = {name: Detector.of(evaluator.estimate(of_pairs)) for name, of_pairs in scores.items()}
-    detectors = {"probe": others.pop("probe"), "text": Detector()}
-    detectors |= {name: others.pop(name) for name in available if name != "length"}
-    gain = evaluator.difference(scores[WITH_PROBE], scores[COMBINED])
-
-    def mean_auc(name: str, of_share: Sequence[Pair]) -> float | None:
-        return (
-            evaluator.values([one.gathered(scorers[name]) for one in of_share]).mean().item()
-            if name in scorers
-            else None
-        )
-
-    curve = [
-        {
-            "share": share,
-            "n_train": round(np.mean([len(fit.rows) for fit in fits_of(of_share)])),
-            **{name: mean_auc(name, of_share) for name in ("probe", "text")},
-        }
-        for share, of_share in sorted({**shares, 0.5: pairs[1:], 1.0: [pair]}.items())
-        if of_share
-    ]
-    chance = [evaluator.shuffled_value(pair.gathered(partial(probe, target=y)), y) for y in shuffled]
-    probabilities = expit(evaluator.pooled(pair.gathered(combination([], True, balanced=False))))
-    by_kind: dict[str, Any] = {"kinds": [], "within_kinds": None, "kinds_held_out": None}
+    detectors = Detectors(experiment, probes)
+    scores = {name: evaluator.scores(scorer) for name, scorer in detectors.scorers.items()}
+    aucs = {name: Detector.of(evaluator.estimate(of_pairs)) for name, of_pairs in scores.items()}
+    leading = dict.fromkeys(["probe", "text", *(name for name in detectors.baselines if name != "length")])
+    gain, observed = evaluator.difference(scores[WITH_PROBE], scores[COMBINED]), scores["probe"][0]
+    chance = [evaluator.value(pair.gathered(partial(detectors.probe, shuffled=y)), y) for y in shuffled]
+    probabilities = expit(evaluator.pooled(pair.gathered(partial(detectors.combined, balanced=False))))
+    by_kind: dict[str, Any] = {}
     if kinds:
-        by_kind = kinds.result_fields(scores, [one.gathered(probe) for one in kinds.pairs])
+        by_kind = kinds.result_fields(scores, [one.gathered(detectors.probe) for one in kinds.pairs])
         cautions += kinds.cautions()
-    reasons = unlabelled.count_by_reason(examples, pair.train, query.train_where)
+    reasons, labels = count_by_reason(examples, pair.train, query.train_where), evaluator.labels
     n_unlabelled = sum(reasons.values())
+    choices = {fold: probes[fit, examples.target] for fold, fit in pair.fits.items()}
     return AuditResult(
-        **experiment.result_fields([], cautions + about_baselines) | {"query": described(query)},
-        verdict=verdict_of(detectors["probe"], gain),
-        missing_baselines=[kind.name for kind in baselines.BASELINES if kind.name not in available],
-        detectors=detectors,
-        others=others,
+        **experiment.result_fields([], cautions + detectors.cautions) | {"query": described(query)},
+        verdict=verdict_of(aucs["probe"], gain),
+        missing_baselines=[kind.name for kind in baselines.BASELINES if kind.name not in detectors.baselines],
+        detectors={name: aucs.get(name, Detector()) for name in leading},
+        others={name: auc for name, auc in aucs.items() if name not in leading},
         gain=gain,
-        cost={"probe": 0} | {name: baseline.cost for name, baseline in available.items()},
-        shuffled=against_chance("shuffled labels", chance, evaluator.values(scores["probe"][:1])[0])
-        if chance
-        else None,
-        confidence_field=mode(getattr(available.get("confidence"), "chosen", [None])),
+        cost={"probe": 0} | {name: baseline.cost for name, baseline in detectors.baselines.items()},
+        shuffled=against_chance("shuffled labels", chance, evaluator.value(observed)) if chance else None,
+        confidence_field=mode(getattr(detectors.baselines.get("confidence"), "chosen", [None])),
         label_means=examples.meaning(pair.train.datasets[0]),
         level="chain" if experiment.query.scores_chains else "row",
         n_rows=len(labels),
@@ -152,15 +157,10 @@ def audit(snapshot: Snapshot, query: AuditQuery, execution: Execution) -> AuditR
         layers=layers,
         Cs=list(Cs),
         is_thinned=is_thinned,
-        choices=[
-            {"fold": fold, "layer": chosen[fit, truth].layer, "C": chosen[fit, truth].C}
-            for fold, fit in pair.fits.items()
-        ],
-        learning_curve=curve,
-        calibration=mistakes.calibration(probabilities, labels),
+        choices=[{"fold": fold, "layer": chosen.layer, "C": chosen.C} for fold, chosen in choices.items()],
+        learning_curve=_learning_curve(experiment, shares, detectors.scorers),
+        calibration=calibration(probabilities, labels),
         brier=float(np.mean((probabilities - labels) ** 2)),
-        worst=mistakes.worst(
-            examples, evaluator.rows, labels, evaluator.pooled(scores["probe"][0]), probabilities
-        ),
+        worst=worst(examples, evaluator.rows, labels, evaluator.pooled(observed), probabilities),
         **by_kind,
     )

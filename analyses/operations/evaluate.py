@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from analyses.data.splits import Fit, Pair
+from analyses.data.cautions import split_cautions
+from analyses.data.splits import Fit
 from analyses.evaluation import first_error, metrics
 from analyses.evaluation.diagnostics import POOLING_GAP, without_interval
 from analyses.evaluation.evaluator import Evaluator
@@ -28,29 +29,11 @@ class Evaluation(NamedTuple):
     scores: list[Array]  # of the evaluator's pairs
 
 
-def _layers(experiment: Experiment, pairs: Sequence[Pair] = ()) -> Mapping[Fit, Sequence[int]]:
-    query, examples = experiment.query, experiment.examples
+def _layers(experiment: Experiment) -> Mapping[Fit, Sequence[int]]:
+    query = experiment.query
     if query.test_layer is not None:
-        examples.layers([query.test_layer])
-    if query.layer != "cv":
-        return experiment.at([query.layer], pairs)
-    ranked = experiment.engine.ranked_layers(
-        experiment.evaluator.pairs, examples.candidate_layers(query.layers)
-    )
-    return {fit: layers[:1] for fit, layers in ranked.items()}
-
-
-def _standardised(sample: metrics.Sample) -> metrics.Sample:
-    """With each probe's scores at mean 0 and SD 1 on its test rows, and the control's moved alike."""
-
-    def moved(rows: metrics.Sample) -> metrics.Sample:
-        scores = rows.scores.copy()
-        for fold in np.unique(np.asarray(sample.folds)):
-            tested, is_its = sample.scores[sample.folds == fold], rows.folds == fold
-            scores[is_its] = (scores[is_its] - tested.mean()) / (tested.std() or 1)
-        return replace(rows, scores=scores)
-
-    return replace(moved(sample), control=sample.control and moved(sample.control))
+        experiment.examples.layers([query.test_layer])
+    return experiment.best_layers(query.layers, 1) if query.layer == "cv" else experiment.at([query.layer])
 
 
 def _binary_metrics(
@@ -58,16 +41,15 @@ def _binary_metrics(
 ) -> dict[str, Any]:
     """From a sample for each of the evaluator's pairs."""
     query, test, ranked = experiment.query, samples[0], samples
-    gap = metrics.AUC.weighted(test).value - metrics.AUC.of(test.scores, test.labels)
-    if gap > POOLING_GAP:
+    if metrics.AUC.weighted(test).value - metrics.AUC.of(test.scores, test.labels) > POOLING_GAP:
         message = (
             "Each fold's probe has its own offset and scale on these rows, so their scores were standardised by "
             "fold for the ROC curve, the average precision and the TPRs."
         )
         cautions.append(Caution(WarningCode.FOLDS_DISAGREE, message))
-        ranked = list(map(_standardised, samples))
-    reference = ranked[0].control or ranked[0]
-    if not (n_negatives := (reference.labels == 0).sum()):
+        ranked = [sample.standardised() for sample in samples]
+    n_negatives = ((test.control or test).labels == 0).sum()
+    if not n_negatives:
         raise InputError(f"The control slice {query.control!r} has no negatives. Choose one with label 0.")
     if rough := [fpr for fpr in metrics.FALSE_POSITIVE_RATES if fpr * n_negatives < _FEW_ABOVE]:
         message = (
@@ -88,8 +70,8 @@ def _spread(snapshot: Snapshot, query: AucQuery, execution: Execution, first: fl
     values = [first]
     for seed in range(query.seed + 1, query.seed + query.repeats):
         experiment = Experiment(snapshot, query.model_copy(update={"seed": seed, "bootstrap": 0}), execution)
-        scores, _ = experiment.engine.run([experiment.pair], _layers(experiment), query.test_layer)
-        values += experiment.evaluator.values(scores).tolist()
+        (scores,), _ = experiment.engine.run([experiment.pair], _layers(experiment), query.test_layer)
+        values.append(experiment.evaluator.value(scores))
     return Spread(aucs=values, mean=float(np.mean(values)), sd=float(np.std(values, ddof=1)))
 
 
@@ -98,33 +80,26 @@ def evaluation(snapshot: Snapshot, query: AucQuery, execution: Execution) -> Eva
     experiment = Experiment(snapshot, query, execution, control_keys)
     examples, splitter, engine = experiment.examples, experiment.splitter, experiment.engine
     pair, evaluator, kind = experiment.pair, experiment.evaluator, examples.target.kind
-    if query.control and kind != "binary":
-        raise InputError(f"control sets thresholds on negatives, and the task is {kind}. Leave it out.")
-    other = None
+    control, pairs, cautions = None, evaluator.pairs, []
     if query.control:
-        other = Evaluator(
-            splitter, splitter.control_pair(pair, examples.slices[control_keys[0]]), must_vary=False
-        )
-    controls = (
-        [other.pair, *(splitter.restricted(other.pair, half) for half in evaluator.halves)] if other else []
-    )
-    layers, n_pairs = _layers(experiment, controls), len(evaluator.pairs)
-    scores, probes = engine.run([*evaluator.pairs, *controls], layers, query.test_layer)
-    scores, control_scores = scores[:n_pairs], scores[n_pairs:]
+        if kind != "binary":
+            raise InputError(f"control sets thresholds on negatives, and the task is {kind}. Leave it out.")
+        control = Evaluator(splitter, splitter.control_pair(pair, examples.slices[control_keys[0]]))
+        control.halves = evaluator.halves
+        pairs, cautions = pairs + control.pairs, list(split_cautions(splitter, [control.pair]))
+    layers, n_pairs = _layers(experiment), len(evaluator.pairs)
+    scores, probes = engine.run(pairs, layers, query.test_layer)
+    controls = [control.sample(one) for one in scores[n_pairs:]] if control else [None] * n_pairs
+    scores = scores[:n_pairs]
+    samples = [
+        replace(evaluator.sample(one), is_logit=engine.family.gives_logits, control=negatives)
+        for one, negatives in zip(scores, controls, strict=True)
+    ]
 
     fields: dict[str, Any] = {"metrics": {}, "chosen_C": experiment.chosen_C(probes)}
-    cautions = engine.cautions(controls[:1])
-    samples = [
-        replace(evaluator.sample(one, evaluator.units), is_logit=engine.family.gives_logits) for one in scores
-    ]
-    if other:
-        samples = [
-            replace(sample, control=other.sample(one, other.units))
-            for sample, one in zip(samples, control_scores, strict=True)
-        ]
     if kind != "binary":
         fields |= metrics.all_metrics(evaluator.target, samples, query.bootstrap, query.seed, query.interval)
-    elif query.metrics or controls:
+    elif query.metrics or control:
         fields |= _binary_metrics(experiment, samples, cautions)
     if kind == "binary" and not query.scores_chains and first_error.applies(examples, pair, query.metrics):
         try:
@@ -133,7 +108,7 @@ def evaluation(snapshot: Snapshot, query: AucQuery, execution: Execution) -> Eva
             message = f"First-error accuracy is left out, as its threshold cannot be set. {error}"
             cautions.append(Caution(WarningCode.METRIC_LEFT_OUT, message))
     if query.repeats > 1:
-        fields["spread"] = _spread(snapshot, query, execution, evaluator.values(scores[:1])[0])
+        fields["spread"] = _spread(snapshot, query, execution, evaluator.value(scores[0]))
         if pair.protocol == "held-out" and not np.ptp(fields["spread"].aucs):
             message = "A held-out test has no folds, so the seed does not move its result."
             cautions.append(Caution(WarningCode.OPTION_HAS_NO_EFFECT, message))
@@ -141,7 +116,7 @@ def evaluation(snapshot: Snapshot, query: AucQuery, execution: Execution) -> Eva
         cautions += without_interval(fields["metrics"])
     layer = query.layer
     if layer == "cv":
-        fields["chosen_layers"] = chosen = [list(layers[fit]) for fit in pair.fits.values()]
+        fields["chosen_layers"] = chosen = [layers[fit] for fit in pair.fits.values()]
         layer = chosen[0][0] if all(one == chosen[0] for one in chosen) else None
     return Evaluation(
         experiment.result(scores, layer, cautions, query.test_layer, **fields), evaluator, scores
@@ -154,20 +129,19 @@ def evaluate(snapshot: Snapshot, query: AucQuery, execution: Execution) -> AucRe
 
 def ensemble(snapshot: Snapshot, query: EnsembleQuery, execution: Execution) -> AucResult:
     experiment = Experiment(snapshot, query, execution)
-    examples, engine, pairs = experiment.examples, experiment.engine, experiment.evaluator.pairs
-    layers = sorted(
-        examples.candidate_layers(query.layers) if query.method == "top" else examples.layers(query.layers)
+    engine, pairs, layers = (
+        experiment.engine,
+        experiment.pairs,
+        sorted(experiment.examples.layers(query.layers)),
     )
-    chosen, chosen_C = experiment.at(layers), None
-    if query.method == "top":
-        chosen = {fit: sorted(best[: query.top]) for fit, best in engine.ranked_layers(pairs, layers).items()}
+    chosen = (
+        experiment.best_layers(query.layers, query.top) if query.method == "top" else experiment.at(layers)
+    )
+    used = [chosen[fit] for fit in experiment.pair.fits.values()]
     if query.method == "mean":
         by_layer = engine.each_layer(
             lambda layer: engine.run(pairs, experiment.at([layer]))[0], layers, pairs
         )
-        scores = list(np.mean(by_layer, axis=0))
-    else:
-        scores, probes = engine.run(pairs, chosen)
-        chosen_C = experiment.chosen_C(probes)
-    used = [chosen[fit] for fit in experiment.pair.fits.values()]
-    return experiment.result(scores, None, chosen_layers=used, chosen_C=chosen_C)
+        return experiment.result(list(np.mean(by_layer, axis=0)), None, chosen_layers=used)
+    scores, probes = engine.run(pairs, chosen)
+    return experiment.result(scores, None, chosen_layers=used, chosen_C=experiment.chosen_C(probes))

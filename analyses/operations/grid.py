@@ -24,7 +24,6 @@ class Grid(Experiment):
     def __init__(self, snapshot: Snapshot, query: SweepQuery | MatrixQuery, execution: Execution) -> None:
         super().__init__(snapshot, query, execution)
         self._recipe = (snapshot.storage.url, snapshot.commit, query)
-        self.pairs = [pair for evaluator in self.evaluators for pair in evaluator.pairs]
         self.fits = fits_of(self.pairs)
 
     def cells(self, layer: int) -> list[Cell]:

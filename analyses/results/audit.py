@@ -99,10 +99,13 @@ class AuditResult(Result):
     )
     brier: float = Field(description="Of the probe's probabilities, calibrated inside the folds.")
     worst: list[Row] = Field(description="Of each label, the rows that the probe gets most wrong.")
-    kinds: list[Row] = Field(description="With by: AUCs within each kind, and with that kind held out.")
-    within_kinds: Detector | None = Field(description="With by: the AUC over pairs of rows of one kind.")
+    kinds: list[Row] = Field([], description="With by: AUCs within each kind, and with that kind held out.")
+    within_kinds: Detector | None = Field(
+        None, description="With by: the AUC over pairs of rows of one kind."
+    )
     kinds_held_out: Detector | None = Field(
-        description="With by: the AUC of probes that never saw a row's kind. Its interval is of test rows alone."
+        None,
+        description="With by: the AUC of probes that never saw a row's kind. Its interval is of test rows alone.",
     )
 
     def _rows(self) -> list[Row]:

@@ -55,6 +55,7 @@ def datasets(run: Runner, *names: str) -> list[Row]:
             commands.append(command(run, "lens", ",".join(names), model))
         raise NotFoundError("\n  ".join([f"The study needs {listing(missing)}. Run:", *commands]))
     run.make_folder()
+    run.execution.fitted = {}
     run.read([held[name] for name in names])
     run.report.quotes_paper = names in (("cot_chains",), ("arithmetic", "capitals"))
     run.shared = PAPERS | {

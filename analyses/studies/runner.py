@@ -29,8 +29,7 @@ class Runner:
         self.report = Report(name, described(options), versions(*_PACKAGES))
         self.shared: Row = {}  # the options of all of the study's queries
         self._results: list[Result] = []  # since the last section
-        self._execution = Execution()
-        self._execution.fitted = {}
+        self.execution = Execution()
 
     def accept(self, names: Iterable[str]) -> None:
         """Refuse any other option."""
@@ -49,7 +48,7 @@ class Runner:
     def ask(self, operation: str, **options: Any) -> Any:
         if "task" in OPERATIONS[operation].query.model_fields:
             options["task"] = "binary"  # the reports are about AUCs
-        result = ask(operation, self.store, self.shared | options, execution=self._execution)
+        result = ask(operation, self.store, self.shared | options, execution=self.execution)
         known = {item["fingerprint"] for item in self.report.datasets}
         if known and any(item["fingerprint"] not in known for item in result.datasets):
             raise ConflictError("A dataset was replaced while the study ran. Run the study again.")

@@ -45,7 +45,7 @@ class Kinds:
                 pair = experiment.splitter.pair(*sides, test_varies=False)
                 for fit in pair.fits.values():
                     experiment.splitter.inner_pair(fit)
-                self._held.append(Evaluator(experiment.splitter, pair, must_vary=False))
+                self._held.append(Evaluator(experiment.splitter, pair))
             except InputError:
                 self._left_out += self._names[held].tolist()
         self.pairs = [evaluator.pair for evaluator in self._held]

@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from analyses.data.splits import Fit
-from analyses.evaluation.baselines.base import Baseline, Scorer, UnavailableError
-from analyses.evaluation.baselines.stacking import measured
+from analyses.evaluation.baselines.base import Baseline, Scorer, UnavailableError, measured
 from analyses.evaluation.experiment import Experiment
 from analyses.evaluation.metrics import AUC
 from analyses.utils.arrays import Array
@@ -37,19 +36,21 @@ class BestField(Baseline):
     remedy: str  # how to get them
 
     def __init__(self, experiment: Experiment) -> None:
-        examples, pair = experiment.examples, experiment.pair
-        rows = np.union1d(pair.train.rows, pair.rows)
+        examples, pair, rows, tested = (
+            experiment.examples,
+            experiment.pair,
+            experiment.rows,
+            experiment.tested,
+        )
         extras = [json.loads(text or "{}") for text in examples.meta["extra"].take(rows).to_pylist()]
         self._doubt: dict[str, Scorer] = {}
         n_lacking = {}
         for field, sign in self.fields.items():
             values = np.full(len(examples), np.nan)
             values[rows] = [sign * _number(extra.get(field)) for extra in extras]
-            n_lacking[field] = np.isnan(values[pair.rows]).sum()
-            if 2 * n_lacking[field] <= len(pair.rows):
-                self._doubt[field] = measured(
-                    np.nan_to_num(values, nan=np.nanmedian(values[pair.rows])), rows
-                )
+            n_lacking[field] = np.isnan(values[tested]).sum()
+            if 2 * n_lacking[field] <= len(tested):
+                self._doubt[field] = measured(np.nan_to_num(values, nan=np.nanmedian(values[tested])), rows)
         if not self._doubt:
             raise UnavailableError(f"most rows of {pair.test.name} have none of its fields. {self.remedy}")
         self._labels, means = examples.target.values, examples.meaning(pair.test.datasets[0])
@@ -64,7 +65,7 @@ class BestField(Baseline):
         self.cautions = [
             Caution(
                 WarningCode.BASELINE_INCOMPLETE,
-                f"{n_lacking[field]} of the {len(pair.rows)} test rows have no {field}, and were given the median.",
+                f"{n_lacking[field]} of the {len(tested)} test rows have no {field}, and were given the median.",
             )
             for field in self.chosen
             if n_lacking[field]

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from analyses.data.splits import Fit
-from analyses.evaluation.baselines.base import Baseline, Scorer, UnavailableError
-from analyses.evaluation.baselines.stacking import measured, stacked
+from analyses.evaluation.baselines.base import Baseline, Scorer, UnavailableError, measured, stacked
 from analyses.evaluation.experiment import Experiment
 from analyses.evaluation.texts import texts_read
 from analyses.utils.arrays import Array
@@ -19,8 +18,7 @@ class Length(Baseline):
     name = "length"
 
     def __init__(self, experiment: Experiment) -> None:
-        examples, self._engine = experiment.examples, experiment.engine
-        rows = np.union1d(experiment.pair.train.rows, experiment.pair.rows)
+        examples, rows, self._experiment = experiment.examples, experiment.rows, experiment
         meta = examples.meta.select(["token_index", "extra"]).take(rows).to_pydict()
         responses = [json.loads(extra or "{}").get("response_text") for extra in meta["extra"]]
         table = np.full((4, len(examples)), np.nan)
@@ -37,7 +35,7 @@ class Length(Baseline):
 
     def scores(self, fit: Fit, rows: Array) -> Array:
         return stacked(
-            self._engine,
+            self._experiment,
             fit.rows,
             rows,
             [(column(fit, fit.rows), column(fit, rows)) for column in self._columns],

@@ -1,6 +1,7 @@
 """A model that sees only the text up to each read point."""
 
 from collections.abc import Sequence
+from functools import cache
 
 import numpy as np
 from scipy import optimize, sparse
@@ -145,8 +146,9 @@ class Text(Baseline):
     tasks = ("binary", "classes", "number")
 
     def __init__(self, experiment: Experiment) -> None:
-        engine, pair = experiment.engine, experiment.pair
-        if (contexts := Contexts.of(engine.examples, np.union1d(pair.train_rows, pair.rows))) is None:
+        engine = experiment.engine
+        read = np.union1d(experiment.tested, np.concatenate([pair.train_rows for pair in experiment.pairs]))
+        if (contexts := Contexts.of(engine.examples, read)) is None:
             raise UnavailableError("the store has no text for some of these rows")
         self._engine, self._rows = engine, contexts.rows
         self._changes = [word_changes(contexts), character_changes(contexts)]
@@ -154,7 +156,7 @@ class Text(Baseline):
         self._numbers = np.column_stack([contexts.sizes, steps]).astype(np.float64)
         self._places = np.empty(len(engine.examples), dtype=np.int64)
         self._places[self._rows] = np.arange(len(self._rows))
-        self._scores: dict[Fit, Array] = {}
+        self._scores = cache(self._fitted)
 
     def _fitted(self, fit: Fit) -> Array:
         target, numbers, weights = (
@@ -172,7 +174,5 @@ class Text(Baseline):
         return _logistic_scores(parts, scaled, target.values[self._rows], costs)
 
     def scores(self, fit: Fit, rows: Array) -> Array:
-        if fit not in self._scores:
-            self._scores[fit] = self._fitted(fit)
-            self._engine.execution.advance(0)
-        return self._scores[fit][self._places[rows]]
+        self._engine.execution.advance(0)  # which lets the query be cancelled
+        return self._scores(fit)[self._places[rows]]

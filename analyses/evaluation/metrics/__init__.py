@@ -9,8 +9,8 @@ import numpy as np
 
 from analyses.data.targets import Target
 from analyses.evaluation.bootstrap import Resamples, Statistic, estimates, mean
+from analyses.evaluation.bootstrap import Sample as Sample
 from analyses.evaluation.metrics import binary, classes, numbers
-from analyses.evaluation.metrics.sample import Sample
 from analyses.results import Estimate
 from analyses.utils.arrays import Array
 

@@ -6,8 +6,7 @@ from functools import partial
 import numpy as np
 from scipy.special import expit
 
-from analyses.evaluation.bootstrap import Statistic, effective_count, mean
-from analyses.evaluation.metrics.sample import Sample, mean_ratio
+from analyses.evaluation.bootstrap import Sample, Statistic, effective_count, mean, mean_ratio
 from analyses.utils.arrays import Array
 
 

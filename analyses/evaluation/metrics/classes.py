@@ -3,8 +3,7 @@
 import numpy as np
 from scipy import sparse
 
-from analyses.evaluation.bootstrap import Compute, Statistic, effective_count
-from analyses.evaluation.metrics.sample import Sample, mean_ratio
+from analyses.evaluation.bootstrap import Compute, Sample, Statistic, effective_count, mean_ratio
 from analyses.utils.arrays import Array
 
 

@@ -4,8 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from analyses.evaluation.bootstrap import Compute, Statistic, effective_count, mean
-from analyses.evaluation.metrics.sample import Sample
+from analyses.evaluation.bootstrap import Compute, Sample, Statistic, effective_count, mean
 from analyses.utils.arrays import Array
 
 
