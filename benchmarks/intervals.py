@@ -12,7 +12,7 @@ import analyses
 import featurestore
 from benchmarks.harness import FOLDER, REPEATS, Line, race, running, start
 
-_WIDTH, _ROWS, _RUNS = 30, 300, 100
+_WIDTH, _ROWS, _RUNS = 30, 300, 200
 # How many standard deviations apart the classes lie in each column.
 _USUAL = 0.6 * (np.arange(_WIDTH) < 6)
 _OTHER = 1.0 * (np.arange(_WIDTH) // 10 == 1)
