@@ -28,33 +28,6 @@ _ONCE = np.broadcast_to(np.int16(1), (2**31, 1))
 
 
 @dataclass(frozen=True, eq=False)
-class Sample:
-    """Scored rows. A score above 0 predicts label 1. For classes and numbers a row has a vector of scores."""
-
-    scores: Array
-    labels: Array
-    units: Array  # for each row, what the bootstrap draws
-    is_logit: bool = False
-    control: "Sample | None" = None  # other rows, whose negatives set the thresholds
-    folds: Array | None = None  # if given, an AUC compares only rows of the same fold
-
-    @property
-    def fold_numbers(self) -> Array:
-        """Each row's fold, numbered from 0."""
-        if self.folds is None:
-            return np.zeros(len(self.labels), dtype=np.intp)
-        return np.unique(self.folds, return_inverse=True)[1]
-
-    def standardised(self, by: "Sample | None" = None) -> "Sample":
-        """Shifted and scaled so that each fold's scores in `by`, by default its own, have mean 0 and SD 1."""
-        by, scores = by or self, self.scores.copy()
-        for fold in np.unique(np.asarray(by.folds)):
-            tested, is_in_fold = by.scores[by.folds == fold], self.folds == fold
-            scores[is_in_fold] = (scores[is_in_fold] - tested.mean()) / (tested.std() or 1)
-        return replace(self, scores=scores, control=self.control and self.control.standardised(by))
-
-
-@dataclass(frozen=True, eq=False)
 class Statistic:
     """A metric of some rows, as a function of how often each of their units was drawn."""
 
@@ -91,11 +64,6 @@ def effective_count(units: Array, weights: Array | None = None) -> float:
     """Kish's effective number of units, which is small where a few of them hold most of the rows' weight."""
     masses = np.bincount(units, weights).astype(np.float64)
     return round(float(masses.sum() ** 2 / (masses @ masses)), 9) if masses.any() else 0.0
-
-
-def mean_ratio(numerators: Array, denominators: Array) -> Array:
-    """The mean along the first axis, over the ratios that are defined."""
-    return (numerators / np.maximum(denominators, 1)).sum(axis=0) / (denominators > 0).sum(axis=0)
 
 
 def mean(values: Array, units: Array, among: Array | None = None) -> Statistic:

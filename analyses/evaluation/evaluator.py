@@ -13,9 +13,9 @@ from analyses.data.examples import Examples
 from analyses.data.splits import HELD_OUT, Fit, Pair, Subset
 from analyses.data.targets import Target, require_one_value
 from analyses.evaluation import refit
-from analyses.evaluation.bootstrap import Resamples, Sample, Statistic, difference, estimates
+from analyses.evaluation.bootstrap import Resamples, Statistic, difference, estimates
 from analyses.evaluation.diagnostics import small_sample
-from analyses.evaluation.metrics import HEADLINE, numbers
+from analyses.evaluation.metrics import HEADLINE, Sample, largest_miss
 from analyses.results import SCORES, Cell, Estimate
 from analyses.utils.arrays import Array
 from featurestore.errors import Caution, InputError, WarningCode
@@ -222,7 +222,7 @@ class Evaluator:
             auc=estimate.value if is_binary else None,
             auc_within_folds=None if np.isnan(within) else within,
             auc_pooled=self.metric.of(pooled, self.labels) if is_binary else None,
-            largest_miss=numbers.largest_miss(pooled, self.labels) if self.target.kind == "number" else None,
+            largest_miss=largest_miss(pooled, self.labels) if self.target.kind == "number" else None,
             concept_left=self._concept_left(scores[0]),
             **self._facts,
         )

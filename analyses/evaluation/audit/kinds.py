@@ -14,7 +14,7 @@ from analyses.utils.arrays import Array
 from featurestore.errors import Caution, InputError, WarningCode, listing
 
 # A kind may have only a few rows in a fold, so each fold weighs as much as it has pairs.
-_AUC = metrics.Metric("auc", lambda sample: metrics.binary.auc(sample, by_pairs=True))
+_AUC = metrics.Metric("auc", lambda sample: metrics.auc(sample, by_pairs=True))
 _MOST_HELD_OUT_FITS = 10
 _MOST_LISTED = 50
 

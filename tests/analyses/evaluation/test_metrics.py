@@ -66,7 +66,7 @@ def test_within_folds_only_rows_of_one_fold_are_compared(digits):
     aucs = [reference.roc_auc_score(y, x, sample_weight=w) for y, x, w in each]
     pairs = [w[y == 1].sum() * w[y == 0].sum() for y, _, w in each]
     assert metrics.AUC.weighted(sample)(counts)[0] == pytest.approx(np.mean(aucs))
-    assert metrics.binary.auc(sample, by_pairs=True)(counts)[0] == pytest.approx(
+    assert metrics.auc(sample, by_pairs=True)(counts)[0] == pytest.approx(
         np.average(aucs, weights=pairs)
     )
 
