@@ -66,9 +66,7 @@ def test_within_folds_only_rows_of_one_fold_are_compared(digits):
     aucs = [reference.roc_auc_score(y, x, sample_weight=w) for y, x, w in each]
     pairs = [w[y == 1].sum() * w[y == 0].sum() for y, _, w in each]
     assert metrics.AUC.weighted(sample)(counts)[0] == pytest.approx(np.mean(aucs))
-    assert metrics.auc(sample, by_pairs=True)(counts)[0] == pytest.approx(
-        np.average(aucs, weights=pairs)
-    )
+    assert metrics.auc(sample, by_pairs=True)(counts)[0] == pytest.approx(np.average(aucs, weights=pairs))
 
 
 def test_the_folds_offsets_spoil_neither_the_auc_nor_the_ranking_metrics(tmp_path):
@@ -89,8 +87,11 @@ def test_the_folds_offsets_spoil_neither_the_auc_nor_the_ranking_metrics(tmp_pat
     )
     assert result.auc > 0.95 > 0.7 > pooled.auc == result.auc_pooled
     assert result.metrics["average_precision"].value > 0.95 > 0.8 > pooled.metrics["average_precision"].value
+    drawn = analyses.auc(store, **asked | {"metrics": False}).roc
+    assert reference.auc(drawn.fpr, drawn.tpr) == pytest.approx(result.auc, abs=0.01)
 
 
+@pytest.mark.slow
 def test_intervals_match_an_independent_bootstrap_of_groups_and_of_rows(tmp_path):
     rng, store = np.random.default_rng(0), featurestore.open(tmp_path, create=True)
     labels = rng.integers(0, 2, 100)

@@ -1,4 +1,4 @@
-"""interval=refit: its coverage, its halves, and every question that takes it."""
+"""interval=refit: its coverage, its halves, and every query that takes it."""
 
 import numpy as np
 import oracle
@@ -14,7 +14,7 @@ from analyses.evaluation.shuffling import LabelShuffler
 from analyses.utils.execution import Execution
 from benchmarks.intervals import CASES, Case, simulate
 from featurestore.opening import open_local
-from featurestore.query import AucQuery
+from featurestore.query import AucQuery, SweepQuery
 
 pytestmark = pytest.mark.filterwarnings("ignore::featurestore.FeatureStoreWarning")
 
@@ -68,8 +68,8 @@ def test_each_refit_chooses_its_own_layer_as_scikit_learn_would(tmp_path):
     states[:, :, 0] += np.tile(labels, 2)[:, None]
     for name, own in (("a", states[:120]), ("b", states[120:])):
         add(store, name, own, label=labels, group_id=[f"{name}{row}" for row in range(120)])
-    question = {"layer": "cv", "layers": [0, 1], "train": "a", "test": "b", "folds": 2}
-    experiment, states = experiment_of(store, **question), states.astype(float)
+    query = {"layer": "cv", "layers": [0, 1], "train": "a", "test": "b", "folds": 2}
+    experiment, states = experiment_of(store, **query), states.astype(float)
     folds, aucs, chosen = experiment.splitter.folds(experiment.pair.train), [], set()
 
     def auc(layer, train, test):
@@ -83,7 +83,7 @@ def test_each_refit_chooses_its_own_layer_as_scikit_learn_would(tmp_path):
         chosen.add(layer)
     assert chosen == {0, 1}
     training = 2.228 * np.sqrt(np.mean((np.array(aucs[::2]) - aucs[1::2]) ** 2) / 2)
-    test, refit = (analyses.auc(store, interval=interval, **question) for interval in ("test", "refit"))
+    test, refit = (analyses.auc(store, interval=interval, **query) for interval in ("test", "refit"))
     assert refit.auc - refit.ci_low == pytest.approx(np.hypot(test.auc - test.ci_low, training), abs=1e-4)
     assert refit.ci_high - refit.auc == pytest.approx(np.hypot(test.ci_high - test.auc, training), abs=1e-4)
 
@@ -97,14 +97,14 @@ def test_each_shuffle_chooses_its_own_C(tmp_path, monkeypatch):
     states[:, 0] += 0.2 * labels
     states[:, 2:] += 0.3 * other[:, None]
     add(store, "a", states, label=labels, other=other, group_id=range(240))
-    question = {"layer": 0, "train": "a", "C": "cv", "folds": 3, "interval": "test"}
-    true, shuffled = (analyses.auc(store, target=target, **question) for target in ("label", "other"))
+    query = {"layer": 0, "train": "a", "C": "cv", "folds": 3, "interval": "test"}
+    true, shuffled = (analyses.auc(store, target=target, **query) for target in ("label", "other"))
     assert min(true.chosen_C) > max(shuffled.chosen_C)
     monkeypatch.setattr(LabelShuffler, "draw", lambda *_: other)
-    assert analyses.controls(store, shuffles=1, **question).controls[0].auc == pytest.approx(shuffled.auc)
+    assert analyses.controls(store, shuffles=1, **query).controls[0].auc == pytest.approx(shuffled.auc)
 
 
-QUESTIONS = [
+QUERIES = [
     ("auc", {"layer": 3, "train": "facts", "test": "final", "C": "cv", "folds": 2}, lambda r: [r]),
     ("auc", {"layer": 3, "train": "final", "control": "facts"}, lambda r: [r, *r.metrics.values()]),
     ("auc", {"layer": 3, "train": "intermediate", "aggregate": "mean"}, lambda r: [r]),
@@ -117,28 +117,34 @@ QUESTIONS = [
 ]
 
 
-@pytest.mark.parametrize(("name", "question", "figures"), QUESTIONS)
-def test_every_question_widens_its_intervals_and_says_which_it_shows(planted, name, question, figures):
+@pytest.mark.parametrize(("name", "query", "estimates"), QUERIES)
+def test_every_query_widens_its_intervals_and_says_which_it_shows(planted, name, query, estimates):
     ask = getattr(analyses, name)
-    test, refit = ask(planted, interval="test", **question), ask(planted, **question)
-    for narrow, wide in zip(figures(test), figures(refit), strict=True):
+    test, refit = ask(planted, interval="test", **query), ask(planted, **query)
+    for narrow, wide in zip(estimates(test), estimates(refit), strict=True):
         assert wide.ci_low <= narrow.ci_low + 1e-12 <= narrow.ci_high + 1e-12 <= wide.ci_high + 2e-12
         for field in ("auc", "value", "difference"):
             assert getattr(wide, field, None) == getattr(narrow, field, None)
-    assert figures(refit)[0].ci_low < figures(test)[0].ci_low
+    assert estimates(refit)[0].ci_low < estimates(test)[0].ci_low
     for result, interval in ((test, "test"), (refit, "refit")):
         assert result.query["interval"] == interval
         assert f"interval={interval})" in str(result)
         assert f"interval={interval})" in result.plot().to_json()
-    assert ("leave out" in str(test)) == ("test" in question)
+    assert ("leave out" in str(test)) == ("test" in query)
 
 
-def test_the_questions_agree_with_each_other(planted):
-    question = {"train": "final", "test": "intermediate", "interval": "refit"}
-    alone = bounds(analyses.auc(planted, layer=3, **question))
-    controls = analyses.controls(planted, layer=3, shuffles=1, **question)
-    assert bounds(controls.probe) == bounds(analyses.sweep(planted, layers=[3], **question).cells[0]) == alone
-    narrow = analyses.controls(planted, layer=3, shuffles=1, **question | {"interval": "test"}).controls[-1]
+def test_pairs_with_one_train_slice_share_their_refits(planted):
+    query = SweepQuery(train="final", test=["final", "answer", "intermediate"])
+    assert len(fits_of(Experiment(planted.snapshot(), query, Execution()).pairs)) == 21 * 5
+
+
+@pytest.mark.slow
+def test_the_queries_agree_with_each_other(planted):
+    query = {"train": "final", "test": "intermediate", "interval": "refit"}
+    alone = bounds(analyses.auc(planted, layer=3, **query))
+    controls = analyses.controls(planted, layer=3, shuffles=1, **query)
+    assert bounds(controls.probe) == bounds(analyses.sweep(planted, layers=[3], **query).cells[0]) == alone
+    narrow = analyses.controls(planted, layer=3, shuffles=1, **query | {"interval": "test"}).controls[-1]
     assert controls.controls[-1].lead_low < narrow.lead_low
 
 
@@ -151,10 +157,10 @@ def test_compare_pairs_the_refits(planted):
 
 @pytest.mark.parametrize("narrow", [{"train_where": "row < 10"}, {"max_train": 3}])
 def test_too_little_data_gives_a_message_and_no_interval(planted, narrow):
-    question = {"train": "facts", "test": "final", "interval": "refit", "seed": 1, **narrow}
+    query = {"train": "facts", "test": "final", "interval": "refit", "seed": 1, **narrow}
     for result in (
-        analyses.auc(planted, layer=2, **question),
-        analyses.compare(planted, layer=[2, 3], **question),
+        analyses.auc(planted, layer=2, **query),
+        analyses.compare(planted, layer=[2, 3], **query),
     ):
         assert bounds(result) == (None, None)
         assert "too_few_to_refit" in result.warning_codes

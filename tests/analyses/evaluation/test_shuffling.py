@@ -64,6 +64,7 @@ def p_values(path, kind, is_equal, aggregate, n_datasets, n_layers, n_strong):
     return np.array(found)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_equal", [True, False], ids=["equal", "unequal"])
 @pytest.mark.parametrize(
     ("kind", "aggregate"), [(statements, "none"), (steps, "none"), (tokens, "none"), (tokens, "max")]
@@ -76,6 +77,11 @@ def test_it_rejects_rarely_with_no_signal_and_always_with_a_strong_one(
     assert (strong <= 0.05).all()
     assert (null <= 0.05).sum() <= binom.ppf(0.99, null.size, 0.05)
     assert null.mean() == pytest.approx(0.525, abs=0.1)  # the mean of 1/20, 2/20, … 20/20
+
+
+def test_a_signal_beats_the_shuffles_and_noise_does_not(tmp_path, one_thread):
+    ((strong, *null),) = p_values(tmp_path, steps, False, "none", n_datasets=1, n_layers=7, n_strong=1)
+    assert strong == 0.05 < 0.25 < np.mean(null)
 
 
 def wrong_from_a_quarter(is_wrong):

@@ -32,6 +32,7 @@ from featurestore.errors import InputError
 
 pytestmark = pytest.mark.filterwarnings("ignore::featurestore.FeatureStoreWarning")
 ASKED = {"train": "places", "layer": 2, "bootstrap": 0}
+PAPERS = {"interval": "test", "auc_method": "pooled"}
 
 
 @pytest.fixture(scope="module")
@@ -66,8 +67,8 @@ def test_classes_and_numbers_equal_scikit_learn(request, shape, pca, C, tuning):
     assert (np.abs(scores_of(result) - expected).max(axis=0) < 1e-3 * expected.std(axis=0)).all()
 
 
-def test_the_figures_of_classes(store):
-    result = analyses.evaluate(store, layer=2, train="places", target="kind", bootstrap=200)
+def test_the_metrics_of_classes(store):
+    result = analyses.evaluate(store, layer=2, train="places", target="kind", bootstrap=200, **PAPERS)
     true, predicted = (result.scores[name].to_pylist() for name in ("label", "predicted"))
     assert (result.task, result.metric, result.auc, result.names) == ("classes", "accuracy", None, [*KINDS])
     assert {name: own.value for name, own in result.metrics.items()} == pytest.approx(
@@ -89,9 +90,9 @@ def test_the_figures_of_classes(store):
     assert "macro_f1" in str(result) and "Predicted" in json.dumps(result.plot().to_dict())
 
 
-def test_the_figures_of_numbers(store):
+def test_the_metrics_of_numbers(store):
     result = analyses.evaluate(
-        store, layer=2, train="places", target="north,east", bootstrap=200, scores=True
+        store, layer=2, train="places", target="north,east", bootstrap=200, scores=True, interval="test"
     )
     true, predicted = np.array(result.scores["label"].to_pylist()), scores_of(result)
     assert (result.task, result.metric, result.query["probe"], result.query["C"]) == (
@@ -213,8 +214,8 @@ def test_cv_chooses_the_penalty_of_ridge_cv(wide, pca):
 
 
 @pytest.mark.parametrize(("target", "metric"), [("kind", "accuracy"), ("north", "r2")])
-def test_every_question_finds_the_layer(store, target, metric):
-    asked = {"train": "places", "target": target, "bootstrap": 100}
+def test_every_query_finds_the_layer(store, target, metric):
+    asked = {"train": "places", "target": target, "bootstrap": 100, "interval": "test"}
     one = analyses.evaluate(store, layer=2, **asked)
     sweep = analyses.sweep(store, **asked)
     frame = sweep.to_pandas()
@@ -233,7 +234,7 @@ def test_every_question_finds_the_layer(store, target, metric):
         assert metric in str(result) and "AUC" not in json.dumps(result.plot().to_dict())
     chosen = analyses.evaluate(store, layer="cv", layers="1,2", **asked)
     assert (chosen.layer, chosen.value) == (2, one.value)
-    refit = analyses.evaluate(store, layer=2, interval="refit", **asked)
+    refit = analyses.evaluate(store, layer=2, **asked | {"interval": "refit"})
     assert refit.ci_low < one.ci_low and refit.metrics[metric].ci_low == pytest.approx(refit.ci_low)
 
 
@@ -341,10 +342,10 @@ def test_refusals(store, operation, options, cause):
 def test_one_wild_row_is_pointed_out(store):
     wild = analyses.evaluate(store, target="north + 500 * (row = 7)::INT", **ASKED)
     missed = (scores_of(wild) - wild.scores["label"].to_numpy()) ** 2
-    assert f"makes {missed[7] / missed.sum():.0%} of the squared error" in message(wild, "one_row_dominates")
+    assert f"{missed[7] / missed.sum():.0%} of the squared error" in message(wild, "one_row_dominates")
     beside = analyses.evaluate(store, target="north + 500 * (row = 7)::INT, east", **ASKED)
     missed = (scores_of(beside) - np.array(beside.scores["label"].to_pylist()))[:, 0] ** 2
-    assert f"makes {missed[7] / missed.sum():.0%} of" in message(beside, "one_row_dominates")
+    assert f"{missed[7] / missed.sum():.0%} of" in message(beside, "one_row_dominates")
     assert "one_row_dominates" not in analyses.evaluate(store, target="north", **ASKED).warning_codes
 
 
@@ -394,6 +395,7 @@ def test_a_saved_probe_of_classes(tmp_path, suffix):
         assert "accuracy" in command("featurestore", "probe", *words, "--store", store.location).stdout
 
 
+@pytest.mark.slow
 def test_the_shell_and_a_server_agree_with_python(store):
     asked = {**ASKED, "target": "north"}
     chosen, given = analyses.evaluate(store, **asked), analyses.evaluate(store, C=1, **asked)

@@ -13,6 +13,7 @@ from analyses.operations.grid import Grid
 from featurestore import FeatureStoreError
 from featurestore.utils.clusters import dask_client
 
+pytestmark = pytest.mark.slow
 QUESTION = {"train": "final", "test": "intermediate", "layers": "1-4", "bootstrap": 100}
 
 

@@ -225,6 +225,7 @@ def test_the_shell_json_and_figures_agree_with_python(planted, name, tmp_path):
     assert "<table>" in result._repr_html_()
 
 
+@pytest.mark.slow
 def test_the_shell_refuses_a_flag_given_twice(planted):
     flags = [
         "--layer",
@@ -241,6 +242,7 @@ def test_the_shell_refuses_a_flag_given_twice(planted):
     assert "--test is given 2 times" in shell("featurestore", "auc", *flags, ok=False).stderr
 
 
+@pytest.mark.slow
 def test_a_figure_as_a_page_holds_its_own_scripts(planted, tmp_path):
     command(
         "featurestore",

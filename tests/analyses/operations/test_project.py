@@ -79,6 +79,7 @@ def test_layers_colour_shape_and_text(store, tmp_path):
     assert "bee" in (tmp_path / "map.svg").read_text()
 
 
+@pytest.mark.slow
 def test_a_server_draws_the_probe_that_is_saved_now(store):
     with served(store) as client:
         remote = featurestore.open(client.url)

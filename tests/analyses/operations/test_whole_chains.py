@@ -1,11 +1,11 @@
 """Every question, about whole chains."""
 
 import numpy as np
+import oracle
 import pytest
 from chain_stores import chain_store
 from serving import served
 from sklearn.linear_model import LogisticRegression
-from sklearn.metrics import roc_auc_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from support import add
@@ -17,7 +17,7 @@ from analyses.operations import audit
 from featurestore.errors import InputError
 
 pytestmark = pytest.mark.filterwarnings("ignore::featurestore.FeatureStoreWarning")
-ASKED = {"train": "chats", "bootstrap": 100, "folds": 3}
+ASKED = {"train": "chats", "bootstrap": 100, "folds": 3, "interval": "test"}
 POOLS = {"mean": lambda x: x.mean(axis=0), "max": lambda x: x.max(axis=0), "last": lambda x: x[-1]}
 TOKENS = {
     None: lambda x: x,
@@ -69,7 +69,9 @@ def test_a_sequence_is_in_token_order_and_positive_if_any_label_is(tmp_path):
     assert (found.auc, found.n_test_positive, found.n_test_negative) == (1, 10, 10)
 
 
-@pytest.mark.parametrize("way", [{"pool": "max", "probe": "lda"}, {"probe": "softmax"}])
+@pytest.mark.parametrize(
+    "way", [{"pool": "max", "probe": "lda"}, pytest.param({"probe": "softmax"}, marks=pytest.mark.slow)]
+)
 def test_the_questions_agree_with_auc(store, way, monkeypatch):
     monkeypatch.setattr("analyses.probes.descent.MOST_EPOCHS", 8)
     options = ASKED | way
@@ -78,7 +80,7 @@ def test_the_questions_agree_with_auc(store, way, monkeypatch):
     assert sweep["auc"][1].as_py() == matrix["auc"][3].as_py() == one.auc > 0.75
     assert analyses.auc(store, layer="cv", layers="0,1", **options).auc == pytest.approx(one.auc, abs=0.005)
     assert analyses.ensemble(store, **options).auc > 0.7
-    refit = analyses.auc(store, layer=1, interval="refit", **options)
+    refit = analyses.auc(store, layer=1, **options | {"interval": "refit"})
     assert refit.auc == pytest.approx(one.auc, abs=0.005)
     assert refit.ci_low < one.ci_low
     controls = analyses.controls(store, layer=1, shuffles=19, directions=9, **options)
@@ -93,11 +95,12 @@ def test_compare_pairs_chains_whatever_tokens_each_side_reads(store):
     second = analyses.auc(store, layer=1, probe="attention", test_where="role = 'user'", **ASKED)
     assert (found.paired, found.second.auc) == ("rows", second.auc)
     same = analyses.compare(store, versus="test_where=from_end < 99", **options)
-    assert (same.difference, same.ci_low, same.ci_high) == (0, 0, 0)
+    assert same.difference == 0 < same.ci_high == -same.ci_low < 0.1
     assert "levels_differ" in analyses.compare(store, versus="pool=none", **options).warning_codes
 
 
 @pytest.mark.parametrize("way", [{"pool": "mean"}, {"aggregate": "mean"}, {"probe": "softmax"}])
+@pytest.mark.slow
 def test_the_audit_judges_chains(store, way, monkeypatch):
     monkeypatch.setattr(audit, "_SHUFFLES", 1)
     monkeypatch.setattr("analyses.evaluation.refit.SPLITS", 2)
@@ -113,12 +116,13 @@ def test_the_audit_judges_chains(store, way, monkeypatch):
     assert sum(own["n"] for own in found.calibration) == 60
     alone = analyses.auc(store, layer=1, train="chats", **way).scores
     assert found.detectors["probe"].auc == pytest.approx(
-        roc_auc_score(alone["label"], alone["score"]), abs=0.03
+        oracle.within_folds(alone["label"], alone["score"], alone["fold"]), abs=0.03
     )
     for other in (found.within_kinds, found.kinds_held_out):  # the kinds are all alike
         assert other.auc == pytest.approx(found.detectors["probe"].auc, abs=0.05)
 
 
+@pytest.mark.slow
 def test_a_server_counts_chains_against_its_limit(store):
     options = {"layer": 1, "probe": "rolling", **ASKED}
     with served(store, slice_rows=100) as client:

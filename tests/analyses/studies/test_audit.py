@@ -42,6 +42,11 @@ def few_fits(monkeypatch):
     monkeypatch.setattr(operation, "_THINNED_CS", (0.01,))
 
 
+@pytest.fixture
+def two_splits(monkeypatch, one_thread):
+    monkeypatch.setattr("analyses.evaluation.refit.SPLITS", 2)
+
+
 def draws(n):
     rng = np.random.default_rng(0)
     return rng, rng.integers(0, 2, n)
@@ -57,6 +62,7 @@ def informed(tmp_path_factory):
     return store, audit(store)
 
 
+@pytest.mark.slow
 def test_beyond_baselines_names_what_was_missing(informed):
     found = informed[1].to_dict()
     assert (found["verdict"], found["missing_baselines"]) == ("beyond_baselines", ["text", "length"])
@@ -69,6 +75,7 @@ def test_beyond_baselines_names_what_was_missing(informed):
     assert [own["share"] for own in found["tables"]["learning_curve"]] == [0.25, 0.5, 0.75, 1]
 
 
+@pytest.mark.slow
 def test_the_numbers_are_scikit_learns(informed):
     store, report = informed
     sides = [oracle.Side(store, "answers", layer, where="label IS NOT NULL") for layer in (0, 1)]
@@ -118,6 +125,7 @@ def test_the_numbers_are_scikit_learns(informed):
     assert top["predicted"] == pytest.approx(np.sort(expit(chances))[-top["n"] :].mean(), abs=1e-4)
 
 
+@pytest.mark.slow
 def test_explained_where_the_states_only_repeat_the_confidence(tmp_path):
     rng, labels = draws(500)
     doubt = rng.normal(size=500) + 1.5 * labels
@@ -126,6 +134,7 @@ def test_explained_where_the_states_only_repeat_the_confidence(tmp_path):
     assert found["detectors"]["probe"]["ci_low"] > 0.7
 
 
+@pytest.mark.slow
 def test_explained_where_the_states_only_know_the_kind_of_question(tmp_path):
     rng = np.random.default_rng(0)
     kinds = rng.integers(0, 4, 900)
@@ -146,6 +155,7 @@ def test_explained_where_the_states_only_know_the_kind_of_question(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["row % 3", "row // 2 % 3"])
+@pytest.mark.slow
 def test_a_signal_that_all_kinds_share_survives_holding_them_out(tmp_path, kind):
     """The first kinds cut across the groups, and the second hold them whole."""
     _, labels = draws(240)
@@ -157,17 +167,20 @@ def test_a_signal_that_all_kinds_share_survives_holding_them_out(tmp_path, kind)
     assert tables["kinds_overall"][0]["auc"] <= max(row["auc"] for row in tables["kinds"])
 
 
+@pytest.mark.slow
 def test_no_signal_in_plenty_of_noise(tmp_path):
     found = audit(plant(tmp_path, 0, label=draws(2000)[1]), layers=[0]).to_dict()
     assert found["verdict"] == "no_signal"
 
 
+@pytest.mark.slow
 def test_reversed_where_each_state_recurs_with_the_opposite_label(tmp_path):
     store, states = featurestore.open(tmp_path, create=True), np.random.default_rng(0).normal(size=(60, 100))
     add(store, "answers", np.vstack([states, 1.01 * states]), label=np.arange(120) // 60, group_id=range(120))
     assert audit(store).to_dict()["verdict"] == "reversed"
 
 
+@pytest.mark.slow
 def test_inconclusive_with_few_rows_and_with_too_few_to_refit(tmp_path):
     labels = np.arange(50) % 2
     found = audit(plant(tmp_path / "a", 0.3 * labels, label=labels)).to_dict()
@@ -179,6 +192,7 @@ def test_inconclusive_with_few_rows_and_with_too_few_to_refit(tmp_path):
     assert "too_few_to_refit" in report.warning_codes
 
 
+@pytest.mark.slow
 def test_the_shell_writes_a_page_that_opens_with_the_verdict_and_keeps_text_as_text(tmp_path):
     _, labels = draws(80)
     texts = [f"=1+{row} <script>alert(1)</script>" for row in range(80)]
@@ -200,6 +214,7 @@ def test_the_shell_writes_a_page_that_opens_with_the_verdict_and_keeps_text_as_t
 
 
 @pytest.mark.parametrize("pool", ["none", "mean"])
+@pytest.mark.slow
 def test_unlabelled_rows_are_counted_by_reason_and_open_the_verdict_above_a_fifth(tmp_path, pool):
     """An empty response has only its prompt's row."""
     notes = [None] * 60 + ["cut_off"] * 12 + ["undecided"] * 3 + ["empty"] * 5
@@ -228,7 +243,7 @@ def test_unlabelled_rows_are_counted_by_reason_and_open_the_verdict_above_a_fift
     assert "3.2% of the rows had no label" in fewer.summary
 
 
-def test_the_command_prints_the_verdict_with_or_without_a_report(tmp_path):
+def test_the_command_prints_the_verdict_with_or_without_a_report(tmp_path, two_splits):
     """The dataset has only the field that earlier releases wrote."""
     labels = [None] * 5 + [0, 1] * 20
     store = plant(tmp_path / "store", 0, label=labels, cut_off=[True] * 2 + [False] * 43)
@@ -241,13 +256,14 @@ def test_the_command_prints_the_verdict_with_or_without_a_report(tmp_path):
     assert written["summary"] in (tmp_path / "out" / "report.html").read_text(encoding="utf-8")
 
 
+@pytest.mark.slow
 def test_a_server_gives_the_same_audit(informed):
     with served(informed[0]) as client:
         there, here = (audit(store, layers=[1]) for store in (featurestore.open(client.url), informed[0]))
     assert (there.verdict, there.to_dict()["tables"]) == (here.verdict, here.to_dict()["tables"])
 
 
-def test_a_shuffle_chooses_its_own_layer(tmp_path, monkeypatch):
+def test_a_shuffle_chooses_its_own_layer(tmp_path, monkeypatch, two_splits):
     """The shuffled labels show in the first layer, and the true ones in the second."""
     rng, labels = draws(100)
     other, states = rng.permutation(labels), rng.normal(size=(100, 2, 3))
@@ -265,6 +281,7 @@ def test_a_shuffle_chooses_its_own_layer(tmp_path, monkeypatch):
     assert tables["shuffled_labels"][0]["auc"] > 0.97
 
 
+@pytest.mark.slow
 def test_large_data_thins_the_candidates_and_says_so(tmp_path, monkeypatch):
     monkeypatch.setattr(operation, "_FLOPS", 1)
     store, states = featurestore.open(tmp_path, create=True), np.random.default_rng(0).normal(size=(40, 9, 3))
@@ -272,7 +289,8 @@ def test_large_data_thins_the_candidates_and_says_so(tmp_path, monkeypatch):
     assert "thinned to layers 0,2,4,6,8, and C among 0.01" in repr(audit(store))
 
 
-def test_bad_questions_name_the_cause(informed):
+def test_bad_queries_name_the_cause(tmp_path):
+    store = plant(tmp_path, 0, label=draws(40)[1])
     for options, words in (
         ({}, "--train"),
         ({"train": "answers", "by": "dataset"}, "one value"),
@@ -280,8 +298,8 @@ def test_bad_questions_name_the_cause(informed):
         ({"train": "answers", "test": "answers"}, "does not take --test"),
     ):
         with pytest.raises(featurestore.InputError, match=words):
-            analyses.study(informed[0], "audit", **options)
+            analyses.study(store, "audit", **options)
     with pytest.raises(featurestore.InputError, match="does not take --by"):
-        analyses.study(informed[0], "cross-position", by="kind")
+        analyses.study(store, "cross-position", by="kind")
     with pytest.raises(featurestore.InputError, match="does not take --probe"):
-        analyses.study(informed[0], "cross-format", probe="ridge")
+        analyses.study(store, "cross-format", probe="ridge")

@@ -63,6 +63,7 @@ def test_cross_position_finds_what_was_planted(planted, tmp_path):
     assert f"{report.table['auc'][0].as_py():.3f}" in page
 
 
+@pytest.mark.slow
 def test_cross_position_sets_confidence_beside_the_probe(tmp_path):
     rng, store = np.random.default_rng(0), featurestore.open(tmp_path, create=True)
     labels, positions = rng.integers(0, 2, 120), np.tile(["intermediate", "final"], 60)
