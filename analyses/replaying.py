@@ -28,7 +28,7 @@ TOLERANCE = 1e-5
 _NOT_COMPARED = ("options", "warnings", "warning_codes", "model", "summary")
 # What a result that does not name these options was computed with.
 _EARLIER_DEFAULTS = {"interval": "test", "auc_method": "pooled"}
-_BOUNDS = ("ci_low", "ci_high", "low", "high", "lead_low", "lead_high")
+_BOUNDS = {"ci_low", "ci_high", "low", "high", "lead_low", "lead_high"}
 
 
 def _model_here(item: DatasetRead, stored: Sequence[Row]) -> str:
@@ -118,13 +118,11 @@ def compared(answers: Sequence[Answer], results: Sequence[Result]) -> Replay:
         values = list(_pairs(old.values, new.values, f"answers[{place}]" if len(answers) > 1 else ""))
         if not any(type(value) in (int, float) for _, value, _ in values):
             raise InputError("This result holds a query but no numbers. Give the whole of its --json output.")
-        if old.versions.get("featurestore") == "0.2.0" and "auc_method" not in old.query:
-            moved = [
-                pair for pair in values if pair[0].rpartition(".")[2] in _BOUNDS and not _is_same(*pair[1:])
-            ]
-            values = [pair for pair in values if pair not in moved]
-            if moved:
-                changes.append("Its intervals were computed by an earlier method, so they are not compared.")
+        moved = {field.rpartition(".")[2] for field, *both in values if not _is_same(*both)}
+        is_earlier = old.versions.get("featurestore") == "0.2.0" and "auc_method" not in old.query
+        if is_earlier and moved and moved <= _BOUNDS:
+            values = [pair for pair in values if _is_same(*pair[1:])]
+            changes.append("Its intervals were computed by an earlier method, so they are not compared.")
         pairs += values
         changes += old.changes(new.datasets, new.inputs)
         changes += [

@@ -16,9 +16,9 @@ from analyses.api import ask
 from analyses.operations import OPERATIONS
 
 pytestmark = pytest.mark.filterwarnings("ignore::featurestore.FeatureStoreWarning")
-QUICK = {"bootstrap": 50, "folds": 2}
+QUICK = {"bootstrap": 50, "folds": 2, "probe": "ridge"}
 # With the layers that each figure must name. An operation that is not here is asked its model's examples.
-QUESTIONS = {
+QUERIES = {
     "auc": ({"layer": 2, "test_layer": 3, "train": "final", "test": "facts", **QUICK}, "layer 2 → 3"),
     "sweep": ({"train": ["final", "facts"], **QUICK}, "layers 0-4"),
     "matrix": ({"train": "final", "test": "facts", "stride": 2, **QUICK}, "layers 0,2,4"),
@@ -54,7 +54,7 @@ def newest(store):
 def test_every_operation_is_recorded_captioned_and_replayed(store, name):
     fields = OPERATIONS[name].query.model_fields
     usual = {key: 2 if key == "layer" else "final" for key, field in fields.items() if field.is_required()}
-    options, layers = QUESTIONS.get(name, (usual, "layer 2"))
+    options, layers = QUERIES.get(name, (usual, "layer 2"))
     result = ask(name, store, options)
     assert store.history(limit=1)["operation"].to_pylist() == [name]
     id = newest(store)
@@ -149,7 +149,8 @@ def chunks(png):
         place += size + 12
 
 
-def test_a_png_carries_its_question(store, copy, tmp_path):
+@pytest.mark.slow
+def test_a_png_carries_its_query(store, copy, tmp_path):
     result = analyses.sweep(store, train="final", train_where="even", layers="2,3", **QUICK)
     result.plot().properties(width=200).save(figure := tmp_path / "figure.png")
     assert analyses.replay(copy, figure).matches
@@ -200,11 +201,12 @@ def test_what_is_not_a_result_is_refused(store, tmp_path, content, cause):
 
 
 def test_a_classifier_from_python_is_recorded_but_never_rebuilt(store):
-    analyses.auc(store, layer=2, train="final", probe=LogisticRegression(C=2), **QUICK)
+    analyses.auc(store, layer=2, train="final", probe=LogisticRegression(C=2), bootstrap=0)
     with pytest.raises(featurestore.InputError, match=r"LogisticRegression\(C=2\)"):
         analyses.replay(store, newest(store))
 
 
+@pytest.mark.slow
 def test_models_in_folders_are_named_briefly_but_apart(tmp_path, store):
     own, rows = featurestore.open(tmp_path, create=True), store.select("facts")
     models = ["/srv/runs/base/final", "/srv/runs/tuned/final", "/srv/other"]

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::featurestore.FeatureStoreWarnin
 ROWS = np.arange(120)
 
 
-@pytest.mark.parametrize("label", [0, 1])
+@pytest.mark.parametrize("label", [0, pytest.param(1, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     ("groups", "is_few"), [(ROWS % 3, True), (np.where(ROWS < 12, ROWS, ROWS % 2), True), (ROWS % 12, False)]
 )
@@ -25,7 +25,7 @@ def test_each_class_needs_groups_of_its_own(tmp_path, label, groups, is_few):
     add(store, "seen", rng.normal(size=(240, 4)) + labels[:, None], label=labels, group_id=range(1000, 1240))
     ids = np.concatenate([ROWS + 100, groups] if label else [groups, ROWS + 100])
     add(store, "new", rng.normal(size=(240, 4)) + labels[:, None], label=labels, group_id=ids)
-    analyses.fit_probe(store, "p", train="seen", layer=0, bootstrap=0)
+    analyses.fit_probe(store, "p", train="seen", layer=0, probe="ridge", bootstrap=0)
     asked = {"train": "seen", "test": "new", "bootstrap": 100, "probe": "ridge"}
     swept, applied = analyses.sweep(store, **asked), analyses.apply_probe(store, "p", test="new")
     results = [

@@ -116,10 +116,10 @@ def test_intervals_match_an_independent_bootstrap_of_groups_and_of_rows(tmp_path
 
 
 def test_a_control_slice_sets_the_threshold(planted):
-    question = {"layer": 3, "train": "intermediate", "test": "final"}
+    question = {"layer": 3, "train": "intermediate", "test": "final", "bootstrap": 0}
     result = analyses.auc(planted, **question, control="answer", control_where="label = 0")
     control = (
-        analyses.auc(planted, layer=3, train="intermediate", test="answer")
+        analyses.auc(planted, layer=3, train="intermediate", test="answer", bootstrap=0)
         .scores.to_pandas()
         .query("label == 0")
     )
@@ -161,16 +161,19 @@ def test_first_error_accuracy_with_a_threshold_from_training_rows(tmp_path):
         chains, steps, labels = zip(*rows, strict=True)
         hidden = rng.normal(size=(160, 4)) + np.array([label == 1 for label in labels])[:, None]
         add(store, name, hidden, label=labels, chain_id=chains, step=steps)
-    inner = analyses.auc(store, layer=0, train="seen").scores.to_pandas()
+    inner = analyses.auc(store, layer=0, train="seen", bootstrap=0).scores.to_pandas()
     distinct = np.unique(inner.score)
     cuts = (distinct[1:] + distinct[:-1]) / 2
     cut = cuts[np.argmax([first_error_accuracies(inner, cut)[2] for cut in cuts])]
-    result = analyses.auc(store, layer=0, train="seen", test="new", metrics=True)
+    result = analyses.auc(store, layer=0, train="seen", test="new", metrics=True, bootstrap=0)
     names = ("first_error_accuracy_wrong", "first_error_accuracy_clean", "first_error_harmonic_mean")
     expected = first_error_accuracies(result.scores.to_pandas(), cut)
     assert [result.metrics[name].value for name in names] == pytest.approx(expected)
     assert 0.3 < expected[2] < 1
-    assert names[0] not in analyses.auc(store, layer=0, train="seen", test="new:step2", metrics=True).metrics
+    assert (
+        names[0]
+        not in analyses.auc(store, layer=0, train="seen", test="new:step2", metrics=True, bootstrap=0).metrics
+    )
 
 
 @pytest.mark.slow

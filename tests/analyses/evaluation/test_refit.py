@@ -117,7 +117,13 @@ QUERIES = [
 ]
 
 
-@pytest.mark.parametrize(("name", "query", "estimates"), QUERIES)
+@pytest.mark.parametrize(
+    ("name", "query", "estimates"),
+    [
+        pytest.param(*case, marks=pytest.mark.slow if case[0] in ("auc", "ensemble") else ())
+        for case in QUERIES
+    ],
+)
 def test_every_query_widens_its_intervals_and_says_which_it_shows(planted, name, query, estimates):
     ask = getattr(analyses, name)
     test, refit = ask(planted, interval="test", **query), ask(planted, **query)
@@ -130,7 +136,7 @@ def test_every_query_widens_its_intervals_and_says_which_it_shows(planted, name,
         assert result.query["interval"] == interval
         assert f"interval={interval})" in str(result)
         assert f"interval={interval})" in result.plot().to_json()
-    assert ("leave out" in str(test)) == ("test" in query)
+    assert "leave out" in str(test)
 
 
 def test_pairs_with_one_train_slice_share_their_refits(planted):
@@ -149,7 +155,7 @@ def test_the_queries_agree_with_each_other(planted):
 
 
 def test_compare_pairs_the_refits(planted):
-    close = analyses.compare(planted, train="final", layer=3, versus="C=1.01")
+    close = analyses.compare(planted, train="final", layer=3, probe="ridge", versus="C=1.01")
     assert close.ci_high - close.ci_low < (close.first.ci_high - close.first.ci_low) / 10
     with pytest.raises(featurestore.InputError, match="versus cannot change"):
         analyses.compare(planted, train="final", layer=3, versus="interval=test")

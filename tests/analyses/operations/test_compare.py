@@ -60,6 +60,7 @@ def width(store, groupings, **options):
 
 # The stored groups' names overlap with the topics' numbers, and not with the prefixed ones.
 @pytest.mark.parametrize("groupings", [(None, "topic"), (None, "'t' || topic"), ("topic", "group_id")])
+@pytest.mark.slow
 def test_the_coarser_of_two_nested_groupings_is_resampled(store, groupings):
     assert width(store, groupings) == pytest.approx(
         2 * student(20) * variance(store, groupings, TOPIC) ** 0.5, rel=0.08

@@ -66,6 +66,7 @@ def package_eraser(states, labels, concept):
 
 
 @pytest.mark.parametrize(("n", "width", "n_classes"), [(700, 9, 1), (700, 9, 3), (40, 60, 1), (40, 60, 2)])
+@pytest.mark.slow
 def test_the_algebra_equals_the_packages(n, width, n_classes):
     rng = np.random.default_rng(n)
     labels, concept = rng.integers(0, n_classes, n), np.eye(3)[rng.integers(0, 3, n)]
@@ -79,6 +80,7 @@ def test_the_algebra_equals_the_packages(n, width, n_classes):
     assert eraser(new) == pytest.approx(package_eraser(states, labels, concept)(new), abs=1e-6)
 
 
+@pytest.mark.slow
 def test_each_fold_has_an_eraser_of_its_training_rows(world):
     result, side = analyses.auc(world, layer=BOTH, erase="topic", **ASKED), oracle.Side(world, "world", BOTH)
     topics, folds = (
@@ -101,7 +103,7 @@ def test_each_fold_has_an_eraser_of_its_training_rows(world):
         {"erase": "size", "probe": "mass-mean"},
         {"erase": "topic", "test": "other", "pca": 0, "C": "cv"},
         {"erase": "topic = 'law'", "probe": LogisticRegression()},
-        {"erase": "topic", "probe": "mlp"},
+        pytest.param({"erase": "topic", "probe": "mlp"}, marks=pytest.mark.slow),
     ],
 )
 def test_it_removes_the_concept_and_leaves_the_label(world, options):
@@ -121,6 +123,7 @@ def test_both_worlds_for_other_targets(world, target, chance):
     assert after[LABEL] > 0.85 * before[LABEL] > 0.4
 
 
+@pytest.mark.slow
 def test_erase_on_fits_the_eraser_there_and_takes_several_concepts(world):
     result = analyses.auc(world, layer=BOTH, erase="topic, row % 7 + 0.5", erase_on="other", **ASKED)
     ours, theirs = (oracle.Side(world, name, BOTH) for name in ("world", "other"))
@@ -147,7 +150,7 @@ def test_what_an_eraser_of_too_few_rows_leaves_is_reported(world, tmp_path):
     assert clean.concept_left == 0 and "erasure_incomplete" not in clean.warning_codes
 
 
-def test_the_other_questions_erase_too(world):
+def test_the_other_queries_erase_too(world):
     asked = {**ASKED, "erase": "topic"}
     alone = analyses.auc(world, layer=CONCEPT, **asked).auc
     assert analyses.controls(world, layer=CONCEPT, shuffles=2, **asked).probe.auc == alone
@@ -158,18 +161,21 @@ def test_the_other_questions_erase_too(world):
         < analyses.ensemble(world, layers=[CONCEPT, LABEL], **ASKED).auc - 0.01
     )
     probe = analyses.fit_probe(world, "erased", layer=CONCEPT, **asked)
+    fitted = f"row IN {np.flatnonzero(oracle.fitted_rows(world, probe)).tolist()}"
     assert analyses.apply_probe(world, probe, test="other").metrics["auc"].value == pytest.approx(
-        analyses.auc(world, layer=CONCEPT, test="other", **asked).auc
+        analyses.auc(world, layer=CONCEPT, test="other", train_where=fitted, **asked).auc
     )
     world.probes.remove("erased")
 
 
-@pytest.mark.parametrize("way", [{"pool": "mean"}, {"probe": "softmax"}])
+@pytest.mark.parametrize(
+    "way", [{"pool": "mean"}, pytest.param({"probe": "softmax"}, marks=pytest.mark.slow)]
+)
 def test_chains_lose_a_concept(tmp_path, way):
     store, _ = chain_store(tmp_path, n=200, lengths=(3, 6), shift=3.0)
     asked = {"train": "chats", "layer": 1, "target": "(label = 1) != (chain_id[-3:]::INT % 7 = 0)", **way}
-    assert analyses.auc(store, **asked).auc > 0.75
-    assert analyses.auc(store, erase="label", **asked).auc == pytest.approx(0.5, abs=0.12)
+    assert analyses.auc(store, bootstrap=0, **asked).auc > 0.75
+    assert analyses.auc(store, bootstrap=0, erase="label", **asked).auc == pytest.approx(0.5, abs=0.12)
 
 
 @pytest.mark.parametrize("test", ["world", "other"])

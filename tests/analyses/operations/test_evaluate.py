@@ -349,6 +349,7 @@ def test_one_wild_row_is_pointed_out(store):
     assert "one_row_dominates" not in analyses.evaluate(store, target="north", **ASKED).warning_codes
 
 
+@pytest.mark.slow
 def test_a_default_target_needs_no_options(tmp_path):
     store, rng = featurestore.open(tmp_path, create=True), np.random.default_rng(0)
     x = rng.normal(size=(50, 3))
@@ -372,6 +373,7 @@ def test_a_default_target_needs_no_options(tmp_path):
 
 
 @pytest.mark.parametrize("suffix", [".json", ".safetensors"])
+@pytest.mark.slow
 def test_a_saved_probe_of_classes(tmp_path, suffix):
     store = places(tmp_path / "store")
     where = "row < 100 AND kind != 'bee'"

@@ -14,7 +14,7 @@ from featurestore import FeatureStoreError
 from featurestore.utils.clusters import dask_client
 
 pytestmark = pytest.mark.slow
-QUESTION = {"train": "final", "test": "intermediate", "layers": "1-4", "bootstrap": 100}
+QUERY = {"train": "final", "test": "intermediate", "layers": "1-4", "bootstrap": 100}
 
 
 @pytest.fixture(scope="module")
@@ -33,9 +33,9 @@ def client(planted):
 
 @pytest.mark.parametrize("operation", [analyses.sweep, analyses.matrix])
 def test_on_a_folder_and_on_s3(client, planted, operation):
-    alone = operation(planted, **QUESTION).cells
+    alone = operation(planted, **QUERY).cells
     for place in (planted, "s3://bucket/planted"):
-        assert operation(place, **QUESTION, scheduler=client.scheduler.address).cells == alone
+        assert operation(place, **QUERY, scheduler=client.scheduler.address).cells == alone
     assert any(
         client.run(lambda: len(importlib.import_module("analyses.operations.grid")._on_this_worker)).values()
     )
@@ -54,7 +54,7 @@ def test_a_matrix_sends_its_probes_once(client, planted, monkeypatch):
     )
     counts = []
     for layers in ("1-2", "1-4"):
-        analyses.matrix(planted, **QUESTION | {"layers": layers}, scheduler=client.scheduler.address)
+        analyses.matrix(planted, **QUERY | {"layers": layers}, scheduler=client.scheduler.address)
         counts.append(len(sent))
         sent.clear()
     assert counts[0] == counts[1] > 0
@@ -76,8 +76,8 @@ def test_a_killed_worker_changes_nothing(client, planted, tmp_path):
         grid.column = deadly
 
     client.run(arm, marker := tmp_path / "killed")
-    spread = analyses.matrix("s3://bucket/planted", **QUESTION, scheduler=client.scheduler.address)
-    assert marker.exists() and spread.cells == analyses.matrix(planted, **QUESTION).cells
+    spread = analyses.matrix("s3://bucket/planted", **QUERY, scheduler=client.scheduler.address)
+    assert marker.exists() and spread.cells == analyses.matrix(planted, **QUERY).cells
 
 
 def test_workers_that_keep_dying_are_explained(client, planted):

@@ -41,7 +41,9 @@ def test_sweep(planted, folds):
         planted, layer=1, train="final", test="intermediate", interval="test"
     ).table.to_pylist()[0]
     assert table.to_pylist()[0] == alone
-    assert analyses.sweep(planted, train=["final", "facts"], layers=2).table["test"].to_pylist() == [
+    assert analyses.sweep(planted, train=["final", "facts"], layers=2, bootstrap=0).table[
+        "test"
+    ].to_pylist() == [
         "final",
         "facts",
     ]
@@ -53,7 +55,7 @@ def test_sweep_over_models_by_relative_depth(tmp_path):
         hidden = rng.normal(size=(80, n_layers, width))
         hidden[:, n_layers // 2, 0] += 4 * labels
         add(store, "d", hidden, model=model, label=labels, group_id=range(80))
-    result = analyses.sweep(store, train="d", model=["small", "large"])
+    result = analyses.sweep(store, train="d", model=["small", "large"], bootstrap=0)
     assert [(cell.model, cell.depth) for cell in result.cells if cell.auc > 0.9] == [
         ("small", 0.5),
         ("large", 0.5),
@@ -111,7 +113,7 @@ def test_compare_is_paired(planted):
         planted, train="facts", test="final", layer=3, versus="C=0.5", resample="rows", interval="test"
     )
     first, second = (
-        analyses.auc(planted, train="facts", test="final", layer=3, C=C).scores for C in (1, 0.5)
+        analyses.auc(planted, train="facts", test="final", layer=3, C=C, bootstrap=0).scores for C in (1, 0.5)
     )
     labels, one, other = first["label"].to_numpy(), first["score"].to_numpy(), second["score"].to_numpy()
     draws = np.random.default_rng(0).integers(0, 120, (400, 120))
@@ -124,6 +126,7 @@ def test_compare_is_paired(planted):
     assert result.ci_high - result.ci_low < (result.first.ci_high - result.first.ci_low) / 5
 
 
+@pytest.mark.slow
 def test_compare_by_groups_and_unpaired(planted):
     grouped = analyses.compare(
         planted, train="intermediate", test=["final", "answer"], layer=2, resample="rows"
@@ -138,6 +141,7 @@ def test_compare_by_groups_and_unpaired(planted):
         analyses.compare(planted, train="final", layer=2)
 
 
+@pytest.mark.slow
 def test_controls_on_signal_and_on_noise(planted):
     found = analyses.controls(
         planted, train="final", test="intermediate", layer=2, shuffles=39, interval="test"
@@ -198,7 +202,7 @@ def test_shuffles_move_labels_to_clean_chains_too(tmp_path):
     assert 15 < labels[chains >= 50].sum() < 35
 
 
-QUESTIONS = {
+QUERIES = {
     "auc": {"layer": 2, "train": "final", "test": "answer", "metrics": True, "scores": True},
     "sweep": {"train": "final", "test": ["final", "facts"]},
     "matrix": {"over": "slices", "layer": 2, "train": ["final", "facts"]},
@@ -208,9 +212,11 @@ QUESTIONS = {
 }
 
 
-@pytest.mark.parametrize("name", QUESTIONS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name == "auc" else pytest.mark.slow) for name in QUERIES]
+)
 def test_the_shell_json_and_figures_agree_with_python(planted, name, tmp_path):
-    asked = QUESTIONS[name] | {"interval": "test"}
+    asked = QUERIES[name] | {"interval": "test"}
     result, flags = getattr(analyses, name)(planted, **asked), []
     for option, value in asked.items():
         for item in value if isinstance(value, list) else [value]:

@@ -60,7 +60,7 @@ def test_pooled_states_equal_scikit_learn_on_the_chosen_tokens(planted, pool, tr
 def test_a_sequence_is_in_token_order_and_positive_if_any_label_is(tmp_path):
     store, chain = featurestore.open(tmp_path, create=True), np.tile(np.arange(20), 3)
     place = np.repeat([2, 0, 1], 20)  # chains interleave, and the last token is stored first
-    states = np.column_stack([np.where(place == 2, chain % 2, 7), np.ones(60)])
+    states = np.column_stack([np.where(place == 2, chain % 2, 7), chain / 100])
     labels = [
         None if at == 2 else int(at == 0 and number % 2) for number, at in zip(chain, place, strict=True)
     ]
@@ -72,7 +72,7 @@ def test_a_sequence_is_in_token_order_and_positive_if_any_label_is(tmp_path):
 @pytest.mark.parametrize(
     "way", [{"pool": "max", "probe": "lda"}, pytest.param({"probe": "softmax"}, marks=pytest.mark.slow)]
 )
-def test_the_questions_agree_with_auc(store, way, monkeypatch):
+def test_the_queries_agree_with_auc(store, way, monkeypatch):
     monkeypatch.setattr("analyses.probes.descent.MOST_EPOCHS", 8)
     options = ASKED | way
     one = analyses.auc(store, layer=1, **options)
