@@ -1,9 +1,7 @@
 """A saved probe's scores on stored rows, and how its flags do there: by row, by chain, and at every token."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from scipy.special import expit
@@ -35,7 +33,7 @@ class Scored:
     peaks: Array  # the highest score of any of its prefixes
 
     @classmethod
-    def of(cls, examples: Examples, rows: Array, scorer: Scorer, layer: int, execution: Execution) -> Scored:
+    def of(cls, examples: Examples, rows: Array, scorer: Scorer, layer: int, execution: Execution) -> Self:
         """For a scorer of whole chains, the examples are sequences."""
         arguments = examples, examples.layers([layer]), rows, "none", execution
         if examples.sequences:
@@ -50,10 +48,10 @@ class Scored:
             examples.chains[rows], examples.groups[rows], examples.target.values[rows], lengths, scores, peaks
         )
 
-    def only(self, kept: Array) -> Scored:
+    def only(self, kept: Array) -> "Scored":
         return Scored(*(values[kept] for values in vars(self).values()))
 
-    def by_chain(self) -> Scored:
+    def by_chain(self) -> "Scored":
         """A chain has the label and the score of its highest row."""
         rows = self.only(np.argsort(self.chains, kind="stable"))
         runs = Runs(np.unique(self.chains, return_counts=True)[1])

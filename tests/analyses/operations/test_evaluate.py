@@ -11,7 +11,7 @@ from scipy.stats import spearmanr
 from serving import served
 from sklearn import metrics
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
-from sklearn.linear_model import LogisticRegression, Ridge, RidgeClassifier, RidgeCV
+from sklearn.linear_model import Ridge, RidgeClassifier, RidgeCV
 from sklearn.model_selection import LeaveOneGroupOut, cross_val_predict
 from sklearn.neighbors import KNeighborsRegressor, NearestCentroid
 from store_tools import command
@@ -149,7 +149,7 @@ def test_a_resample_equals_the_metric_of_the_rows_drawn():
             LinearDiscriminantAnalysis(solver="lsqr", shrinkage="auto", priors=[0.25] * 4),
             "predict_proba",
         ),
-        (LogisticRegression(C=0.1), LogisticRegression(C=0.1), "predict_proba"),
+        (oracle.logistic(0.1, False), oracle.logistic(0.1, False), "predict_proba"),
         ("mass-mean", None, "predict"),
     ],
 )

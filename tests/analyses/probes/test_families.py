@@ -1,5 +1,8 @@
 """Every kind of probe against scikit-learn, on real states and on each of the solver's paths."""
 
+import re
+from pathlib import Path
+
 import numpy as np
 import oracle
 import pytest
@@ -15,7 +18,10 @@ from sklearn.svm import SVC
 from support import add
 from tuned import FLOAT32, FLOAT64, STREAMED, auc, tuned
 
+import analyses
 import featurestore
+from analyses.probes import families
+from featurestore import query
 
 pytestmark = pytest.mark.filterwarnings("ignore::featurestore.FeatureStoreWarning")
 
@@ -186,6 +192,7 @@ def test_centring_by_step(planted):
     assert_scores(result, oracle.cross_fit(*sides, result.folds, lambda x, y: oracle.fitted(x, y, 0)))
 
 
+@pytest.mark.slow
 def test_C_is_chosen_inside_the_folds(planted):
     result = auc(planted, layer=3, train="final", C="cv", pca=0)
     side, choices = Side(planted, "final", 3), []
@@ -226,3 +233,16 @@ def test_layer_is_chosen_inside_the_folds(planted):
     assert result.chosen_layers == choices
     assert_scores(result, expected)
     assert auc(planted, layer="cv", train="final").layer == 2
+
+
+def test_a_new_family_takes_the_documented_file_and_its_name(tmp_path, monkeypatch):
+    page = (Path(__file__).parents[3] / "docs/architecture.md").read_text()
+    (module,) = (code for code in re.findall(r"```python\n(.*?)```", page, re.S) if "FAMILIES" in code)
+    (tmp_path / "median.py").write_text(module)
+    monkeypatch.setattr(families, "__path__", [*families.__path__, str(tmp_path)])
+    monkeypatch.setattr(query, "PROBES", (*query.PROBES, "median"))
+    store, labels = featurestore.open(tmp_path / "store", create=True), np.arange(80) % 2
+    add(store, "d", np.random.default_rng(0).normal(size=(80, 4)) + 2 * labels[:, None], label=labels)
+    saved = analyses.fit_probe(store, "p", train="d", layer=0, probe="median", bootstrap=0)
+    assert saved.metrics["auc"]["value"] > 0.95
+    assert roc_auc_score(labels, saved.score(store.select("d").array(layer=0))) > 0.95
