@@ -16,6 +16,7 @@ SHAPES = {
     "just enough": [1] * 19,
     "between ranks": [1] * 29,
     "many": [1] * 150,
+    "ones and twos": [1, 2] * 20,
     "even groups": [8] * 40,
     "uneven groups": [1, 1, 1, 2, 20] * 20,
     "few large groups": [50] * 25,
