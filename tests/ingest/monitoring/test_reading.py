@@ -91,6 +91,7 @@ def test_steps_are_found_in_any_layout():
 def test_what_cannot_be_read_as_in_training_is_refused():
     plain, tokenizer = {"kind": "statements", "read": "last"}, monitor_of().tokenizer
     spaces = {**monitor_of().probe.training, "token_kinds": {"white space": 1.0}}
+    unrecorded = {**spaces, "query": {**spaces["query"], "train_where": "position <> 'prompt'"}}
     mixed = {"warnings": ["They differ."], "warning_codes": ["template_differs"]}
     for cause, trained, data in (
         ("plain text", plain, CHAT),
@@ -107,6 +108,7 @@ def test_what_cannot_be_read_as_in_training_is_refused():
         ("topic", {**plain, "chat": True, "template": "{topic}: {text}"}, CHAT[3:]),
         ("--system none", plain, [{"text": "Paris", "system": "Be brief."}]),
         ("--steps", {"kind": "steps", "read": "span"}, [{"text": "Sums?\nOf 1 and 1?"}]),
+        ("which positions", {"kind": "responses", "fields": {"training": unrecorded}}, "Sums?\n2"),
         ("different ways", {"fields": mixed}, CHAT),
         ("white space", {**plain, "fields": {"training": spaces}}, "Paris"),
     ):
