@@ -47,7 +47,7 @@ def assemble(
             break
         except InputError as error:
             likeliest = error.readings[0] if isinstance(error, Ambiguity) and error.readings else {}
-            if added | likeliest == added or str(error) in causes:
+            if likeliest.items() <= added.items() or str(error) in causes:
                 raise InputError("\n".join(dict.fromkeys([*causes, str(error)]))) from None
             causes.append(str(error))
         added |= likeliest
@@ -166,10 +166,8 @@ class _Assembly:
 
     def _default_group(self, chain: Chain, row: Row, stock: set[str]) -> str:
         """By the question, else the text. Copies that differ only in outer spaces or accents' encoding share it."""
-        if chain.messages:
-            question = chat_question(chain, stock)
-        else:
-            question = chain.group or (self.question.of(row) if self.question else None)
+        asked = chain.group or (self.question.of(row) if self.question else None)
+        question = chat_question(chain, stock) if chain.messages else asked
         content = (chain.text or chain.input_ids) if is_empty(question) else question
         return text_hash(identifier(str(content)) or "")
 

@@ -129,7 +129,7 @@ def _decoded(file: IO[bytes], encoding: str | None, title: str, newline: str | N
 
 
 @contextmanager
-def _opened(path: Path, title: str) -> Iterator[IO[bytes]]:
+def _opened(path: Path, title: str) -> Iterator[Any]:
     """The file's bytes, to be read more than once. A failure to read or decode them becomes a message."""
     try:
         with path.open("rb") as opened, ExitStack() as stack:
