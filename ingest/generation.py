@@ -16,10 +16,8 @@ from featurestore.utils.locations import local_location
 from featurestore.utils.progress import say
 from ingest import pipeline
 from ingest.grading import graders, labels
-from ingest.layouts import own_fields
-from ingest.layouts.chains import BadRow, refuse
+from ingest.layouts.chains import POSITIONS, BadRow, Question, refuse, renaming_notes, with_fields
 from ingest.layouts.questions import read_questions
-from ingest.layouts.responses import POSITIONS, Question
 from ingest.options import GenerateOptions
 from ingest.prompts import command, plan, responses
 from ingest.prompts.question_defaults import Defaults, choose_defaults
@@ -145,8 +143,8 @@ def _generate(
     if asked.response or not asked.dry_run:
         moved: dict[str, str] = {}
         for question, fields in zip(questions, labels.grade(questions, grader, in_reasoning), strict=True):
-            question.extra = own_fields.moved_aside(question.extra or {}, fields, moved) | fields
-        source.notes += own_fields.warning(moved)
+            question.extra = with_fields(question.extra or {}, fields, moved)
+        source.notes += renaming_notes(moved)
         groups = labels.by_outcome(questions)
         counts = {outcome: len(members) for outcome, members in groups.items()}
         shown = f"{labels.examples(groups)}\n{labels.summary(counts)}"

@@ -15,7 +15,7 @@ from featurestore.errors import InputError, listing, suggestion
 from ingest.grading import choices, mathematics, words
 from ingest.grading.answers import marked_statements
 from ingest.grading.attempt import Attempt
-from ingest.layouts.responses import Question
+from ingest.layouts.chains import Question
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from featurestore.utils.display import visible
 from ingest.grading import answers
 from ingest.grading.attempt import Attempt
 from ingest.grading.graders import Grader
-from ingest.layouts.responses import Question, Response
+from ingest.layouts.chains import Question, Response
 
 # Each outcome in words. All but the first two leave a response without a label, and are its `grade_note`.
 OUTCOMES = {

@@ -131,7 +131,8 @@ class _Assembly:
                 self.table.bad.append((row.line, str(error)))
 
     def _completed(self, chains: list[Chain], row: Row, stock: set[str]) -> list[Chain]:
-        row_id, group = self._id(row), self._given_group(row) or self._default_group(chains[0], row, stock)
+        row_id, given = self._id(row), self._given_group(row) if self.groups else None
+        group = given or self._default_group(chains[0], row, stock)
         others = {column.key: column.of(row) for column in self.extra if column.key in row.cells}
         for chain in chains:
             if (length := len(chain.input_ids or chain.text)) > limits.MAX_TEXT:
@@ -162,7 +163,7 @@ class _Assembly:
         values = [as_name(column.of(row), "the group") for column in self.groups]
         if None in values and self.options.group:
             raise RowError(f"the group {self.groups[values.index(None)]} is empty")
-        return json.dumps(values, ensure_ascii=False) if len(values) > 1 else next(iter(values), None)
+        return json.dumps(values, ensure_ascii=False) if len(values) > 1 else values[0]
 
     def _default_group(self, chain: Chain, row: Row, stock: set[str]) -> str:
         """By the question, else the text. Copies that differ only in outer spaces or accents' encoding share it."""

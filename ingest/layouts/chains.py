@@ -14,6 +14,8 @@ from featurestore.storage.records import DefaultTarget
 # completions: a prompt, and after it the text that the label judges.
 # responses: a question, and a response that `ingest generate` made or graded.
 Kind = Literal["statements", "spans", "steps", "chats", "completions", "responses"]
+# Of a question and its response. The middle is read with --read every, and the reasoning's end where there is one.
+POSITIONS = ("prompt", "response_start", "response_middle", "reasoning_end", "response")
 
 
 @dataclass(slots=True)
@@ -50,6 +52,24 @@ class Chain:
     tools: list[dict[str, Any]] | None = None
     label_turns: str | None = None  # which turns take `label`: all or last. See `conversation` for None
     unmarked_label: int | None = None  # of read points outside the spans, where there is no `label`
+
+
+@dataclass(frozen=True, slots=True)
+class Response:
+    text: str  # up to any stop string
+    ids: list[int] | None = None  # the very tokens, where they are known
+    cut_off: bool = False
+
+
+@dataclass(slots=True)
+class Question(Chain):
+    """`text`, or `messages`, is the question with any passage and choices."""
+
+    stem: str = ""  # the question without them
+    references: Sequence[str] = ()
+    choices: Sequence[str] = ()
+    response: Response | None = None
+    positions: Sequence[str] = POSITIONS  # those that are read
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,3 +112,24 @@ def refuse(bad: Sequence[BadRow], most: int = 200) -> InputError:
     return InputError(
         "\n".join([f"{count} be used:", *lines, "Correct them, or pass --skip-bad to go on without them."])
     )
+
+
+def with_fields(extra: dict[str, Any], added: dict[str, Any], renamed: dict[str, str]) -> dict[str, Any]:
+    """Return a chain's `extra` with the fields that an ingest adds.
+
+    A column of the data that has one of their names, in any case, gets `own_` before it. `renamed` is told of those.
+    """
+    kept = {}
+    for name, value in extra.items():
+        free = name
+        while free.lower() in added or (free != name and free in extra):
+            free = renamed[name] = f"own_{free}"
+        kept[free] = value
+    return kept | added
+
+
+def renaming_notes(renamed: dict[str, str]) -> list[str]:
+    return [
+        f"The ingest adds a field {name.lower()}, so the data's own column {name!r} is kept as {kept}."
+        for name, kept in renamed.items()
+    ]

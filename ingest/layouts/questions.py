@@ -11,7 +11,7 @@ from typing import Any
 from featurestore.errors import InputError
 from featurestore.utils.column_names import MESSAGES, Tiers, normal
 from ingest.layouts.assembly import assemble
-from ingest.layouts.chains import Chain, Source
+from ingest.layouts.chains import Chain, Question, Response, Source
 from ingest.layouts.choices import (
     RIGHT_CHOICE,
     WAYS,
@@ -24,7 +24,6 @@ from ingest.layouts.choices import (
 from ingest.layouts.content import PASSAGE, Layout, template_columns, template_is_text, template_values
 from ingest.layouts.messages import as_messages, holds_messages, transcript, usual_role
 from ingest.layouts.registry import expected_names
-from ingest.layouts.responses import Question, Response
 from ingest.options import GenerateOptions
 from ingest.readers.cells import RowError, as_text, brief, is_empty, parse_nested
 from ingest.readers.files import read_table

@@ -55,17 +55,16 @@ def steps(table: Table, options: ReadOptions) -> Layout | None:
         if not items:
             raise RowError(f"{column} is empty")
         marks: list[int | None] = rule(label.of(row), len(items)) if label and rule else [None] * len(items)
+        if not options.independent_steps and 1 in marks:
+            marks = [mark if at <= marks.index(1) else None for at, mark in enumerate(marks)]
         text = prompt = as_text(question.of(row), "the question")
         spans = []
         for number, (item, mark) in enumerate(zip(items, marks, strict=True), 1):
             step = as_text(item, f"step {number}")
             text += f"\n{step}"
-            is_kept = options.independent_steps or 1 not in marks[: number - 1]
-            start, position = (
-                len(text) - len(step.lstrip()),
-                "final" if number == len(items) else "intermediate",
-            )
-            spans.append(Span(start, start + len(step.strip()), mark if is_kept else None, number, position))
+            start = len(text) - len(step.lstrip())
+            position = "final" if number == len(items) else "intermediate"
+            spans.append(Span(start, start + len(step.strip()), mark, number, position))
         return [Chain("", prompt, text, spans, reply_start=len(prompt) + 1)]
 
     means = "error" if options.label_means in (None, "", "true") else str(options.label_means)

@@ -22,40 +22,30 @@ from ingest.layouts.choices import (
 from ingest.layouts.content import PAIR, PASSAGE, Layout, Prompts
 from ingest.layouts.messages import as_messages, holds_messages
 from ingest.options import ReadOptions
-from ingest.readers.cells import RowError, brief, looks_nested
+from ingest.readers.cells import as_single, looks_nested
 from ingest.readers.table import Ambiguity, Column, Row, Table, is_none, survey
 
 
 def statements(table: Table, options: ReadOptions) -> Layout:
     """One label a row, of a text, a chat, or a prompt and its completion. This takes any table."""
     unlabelled = content.find_content(table, options, content.completion_column(table, options))
-    if options.task != "binary":
-        return _with_targets(unlabelled, labels.target_columns(table, options), options)
-    for column in [] if is_none(options.label) or options.label_turns else unlabelled.columns:
+    fields = {} if options.task == "binary" else labels.target_columns(table, options)
+    for column in [] if fields or is_none(options.label) or options.label_turns else unlabelled.columns:
         if holds_messages(table.first(column)):
             _refuse_labels_of_turns(table, options, column)
-    label, rule = labels.find(table, options)
+    label, rule = (next(iter(fields.values())), None) if fields else labels.find(table, options)
 
     def make(row: Row) -> list[Chain]:
         (chain,) = unlabelled.make(row)
         chain.label = rule.of(label.of(row)) if label and rule else None
+        chain.extra = {
+            name: as_single(column.of(row), f"the target {column}") for name, column in fields.items()
+        }
         return [chain]
 
-    means = labels.meaning(options, label.name if label else "")
-    return replace(unlabelled, make=make, label=label, label_means=means)
-
-
-def _with_targets(unlabelled: Layout, fields: dict[str, Column], options: ReadOptions) -> Layout:
-    def make(row: Row) -> list[Chain]:
-        (chain,) = unlabelled.make(row)
-        chain.extra = {name: column.of(row) for name, column in fields.items()}
-        for name, cell in chain.extra.items():
-            if isinstance(cell, list | dict):
-                raise RowError(f"{fields[name]} is {brief(cell)}, and a target takes one value")
-        return [chain]
-
-    target = DefaultTarget(task=options.task, fields=list(fields))
-    return replace(unlabelled, make=make, label=next(iter(fields.values())), target=target)
+    means = labels.meaning(options, label.name if label and rule else "")
+    target = DefaultTarget(task=options.task, fields=list(fields)) if fields else None
+    return replace(unlabelled, make=make, label=label, label_means=means, target=target)
 
 
 def _refuse_labels_of_turns(table: Table, options: ReadOptions, chats: Column) -> None:

@@ -11,8 +11,7 @@ from featurestore.errors import InputError
 from featurestore.probes.checks import unfamiliar_tokens
 from featurestore.storage import tables
 from ingest.forward.extractor import Extractor
-from ingest.layouts.chains import BadRow, Chain, Source
-from ingest.layouts.responses import Question
+from ingest.layouts.chains import BadRow, Chain, Question, Source
 from ingest.monitoring import drafts, inputs, records
 from ingest.monitoring.reader import STOPPED, ProbeReader
 from ingest.monitoring.results import Scored

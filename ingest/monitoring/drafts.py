@@ -11,8 +11,7 @@ import numpy as np
 
 from featurestore.errors import InputError
 from ingest.grading.answers import REASONING_END, REASONING_START
-from ingest.layouts.chains import Chain, Span
-from ingest.layouts.responses import Response
+from ingest.layouts.chains import Chain, Response, Span
 from ingest.monitoring.inputs import as_steps, line_bounds, question_and_reply, with_preamble
 from ingest.monitoring.reader import STEP_KINDS, ProbeReader
 from ingest.prompts.chats.conversation import conversation

@@ -13,10 +13,9 @@ from typing import Any
 from featurestore.errors import InputError, NotFoundError
 from ingest.layouts import registry
 from ingest.layouts.assembly import assemble
-from ingest.layouts.chains import Chain, Source, Span
+from ingest.layouts.chains import Chain, Question, Response, Source, Span
 from ingest.layouts.messages import usual_role
 from ingest.layouts.questions import read_questions
-from ingest.layouts.responses import Question, Response
 from ingest.monitoring.reader import STEP_KINDS, ProbeReader
 from ingest.options import GenerateOptions, MonitorOptions, ReadOptions, ScoreOptions
 from ingest.prompts.margins import evened, parted

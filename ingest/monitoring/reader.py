@@ -8,8 +8,8 @@ from typing import Any
 
 from featurestore.errors import InputError
 from featurestore.probes import SavedProbe
+from ingest.layouts.chains import POSITIONS
 from ingest.layouts.messages import usual_role
-from ingest.layouts.responses import POSITIONS
 from ingest.models.loading import end_tokens
 from ingest.models.shapes import shape_of
 from ingest.options import MonitorOptions

@@ -17,8 +17,7 @@ from numpy.typing import NDArray
 from featurestore.errors import InputError
 from featurestore.storage import tables
 from featurestore.utils.hashing import text_hash
-from ingest.layouts.chains import BadRow, Chain
-from ingest.layouts.responses import Question
+from ingest.layouts.chains import BadRow, Chain, Question
 from ingest.models.shapes import Shape
 from ingest.prompts.chats.template import ChatTemplate
 from ingest.prompts.read_points import Located, find_read_points, scored_tokens

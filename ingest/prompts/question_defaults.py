@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ingest.grading.answers import REASONING_END
-from ingest.layouts.responses import Question
+from ingest.layouts.chains import Question
 from ingest.options import GenerateOptions
 from ingest.prompts.settings import PromptSettings
 from ingest.readers import templates

@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 
 from ingest.grading.answers import opens_reasoning, reasoning_end
-from ingest.layouts.chains import Chain
-from ingest.layouts.responses import Question, Response
+from ingest.layouts.chains import Chain, Question, Response
 from ingest.prompts.chats.conversation import RenderedChat
 from ingest.prompts.chats.template import ChatTemplate
 from ingest.prompts.margins import parted

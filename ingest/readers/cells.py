@@ -103,11 +103,16 @@ def as_integer(value: Any, what: str) -> int:
     return int(text)
 
 
-def as_name(value: Any, what: str) -> str | None:
-    """Return a single value as the name of something, such as a group. None if it is empty."""
+def as_single(value: Any, what: str) -> Any:
+    """Return a value that is neither a list nor an object."""
     if isinstance(value, list | dict):
         raise RowError(f"{what} is {brief(value)}, not a single value")
-    return identifier(value)
+    return value
+
+
+def as_name(value: Any, what: str) -> str | None:
+    """Return a single value as the name of something, such as a group. None if it is empty."""
+    return identifier(as_single(value, what))
 
 
 def as_list(value: Any, what: str) -> list[Any]:

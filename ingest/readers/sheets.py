@@ -8,10 +8,9 @@ import string
 import warnings
 import zipfile
 import zlib
-from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime, time
-from itertools import chain, islice, pairwise
+from itertools import chain, islice, pairwise, tee
 from typing import IO, Any, NamedTuple
 
 from featurestore.errors import FeatureStoreError, InputError, listing
@@ -61,28 +60,20 @@ def read_delimited(lines: Iterator[str], table: Table) -> str:
 
 def _parsed(lines: Iterable[str], line: int, separator: str, is_padded: bool) -> Iterator[_Record]:
     """The records that are not blank. Broken quotes cost one line: the parser starts again on the next."""
-    source, again = iter(lines), deque[str]()
-    taken: list[str] = []
-
-    def feed() -> Iterator[str]:
-        while (text := again.popleft() if again else next(source, None)) is not None:
-            taken.append(text)
-            yield text
-
     while True:
+        ahead, lines = tee(lines)  # `lines` stays at the start of the record that is being parsed
+        reader, start = csv.reader(ahead, delimiter=separator, skipinitialspace=is_padded, strict=True), line
         try:
-            for cells in csv.reader(feed(), delimiter=separator, skipinitialspace=is_padded, strict=True):
+            for cells in reader:
+                written = list(islice(lines, start + reader.line_num - line))
                 if any(map(str.strip, cells)):
-                    yield _Record(line, cells, tuple(taken))
-                line += len(taken)
-                taken.clear()
+                    yield _Record(line, cells, written)
+                line += len(written)
             return
         except csv.Error:
             fault = 'a quote is not closed, or has text after it; write "" for a quote inside quotes'
-            yield _Record(line, [], taken[:1], fault)
+            yield _Record(line, [], [next(lines)], fault)
             line += 1
-            again.extendleft(reversed(taken[1:]))
-            taken.clear()
 
 
 def _merit(top: list[_Record], separator: str, table: Table) -> tuple[int, int, int]:
@@ -197,7 +188,7 @@ def _as_in_csv(value: Any) -> str:
 
 def _first_row(top: list[_Record], table: Table) -> _Record:
     """Below any title, the first full record that has an expected name; failing that, the first full one."""
-    least = 2 if Counter(len(record.cells) for record in top)[1] <= len(top) / 2 else 1
+    least = 2 if sum(len(record.cells) == 1 for record in top) <= len(top) / 2 else 1
     full = [record for record in top if sum(bool(cell.strip()) for cell in record.cells) >= least]
     return next((record for record in [*full, top[0]] if table.n_expected(record.cells)), (full or top)[0])
 

@@ -10,7 +10,8 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from sys import getsizeof, intern
+from functools import lru_cache
+from sys import getsizeof
 from typing import Any, NamedTuple
 
 from featurestore.errors import InputError, LimitError, listing, suggestion
@@ -280,7 +281,13 @@ def _cleaned(record: Any) -> dict[str, Any]:
         raise record
     if not isinstance(record, dict | Mapping):
         raise RowError(f"it is {brief(clean(record))}, not an object with named fields")
-    return {intern(clean(str(key))): clean(value, 1) for key, value in record.items()}
+    return {_cleaned_key(key): clean(value, 1) for key, value in record.items()}
+
+
+@lru_cache(maxsize=4096, typed=True)
+def _cleaned_key(key: Any) -> str:
+    """Cached, so that rows share their keys' memory too."""
+    return str(clean(str(key)))
 
 
 class _Spill:

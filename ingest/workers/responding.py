@@ -27,7 +27,7 @@ from featurestore.utils.hashing import digest
 from featurestore.utils.progress import say
 from ingest.forward.decoding import Decoder, Writer
 from ingest.forward.sampling import Sampling
-from ingest.layouts.responses import Question, Response
+from ingest.layouts.chains import Question, Response
 from ingest.models.loading import Model, end_tokens, load_config
 from ingest.options import GenerateOptions
 from ingest.prompts.plan import Plan

@@ -21,7 +21,7 @@ from featurestore.utils.hashing import digest
 from featurestore.utils.progress import say
 from featurestore.writing.dataset_writer import DatasetWriter, NewDataset
 from ingest.forward.confidence import FIELDS, Confidence
-from ingest.layouts.own_fields import moved_aside, warning
+from ingest.layouts.chains import renaming_notes, with_fields
 from ingest.models.devices import choose_device
 from ingest.prompts.plan import Plan
 from ingest.prompts.request import Request
@@ -132,7 +132,7 @@ def _with_confidence(examples: pa.Table, values: Confidence, kept: Collection[st
     def extended(text: str, row: Confidence) -> str:
         extra, fields = json.loads(text), zip(FIELDS, row.tolist(), strict=True)
         added = {name: value for name, value in fields if name not in kept or name not in extra}
-        return extra_json(moved_aside(extra, added, moved) | added)
+        return extra_json(with_fields(extra, added, moved))
 
     parts = [
         pa.array(
@@ -140,7 +140,7 @@ def _with_confidence(examples: pa.Table, values: Confidence, kept: Collection[st
         )
         for start in range(0, len(examples), 4096)
     ]
-    emit(warning(moved), 6)
+    emit(renaming_notes(moved), 6)
     return examples.set_column(examples.schema.get_field_index("extra"), "extra", pa.chunked_array(parts))
 
 

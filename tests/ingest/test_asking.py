@@ -9,7 +9,7 @@ from tiny_models import CHAT_TEMPLATE, make_tokenizer, save_model
 
 import featurestore
 import ingest
-from ingest.layouts.responses import Question
+from ingest.layouts.chains import Question
 from ingest.options import GenerateOptions
 from ingest.prompts.question_defaults import Defaults, choose_defaults
 from ingest.prompts.responses import ResponseText

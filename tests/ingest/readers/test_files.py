@@ -189,3 +189,18 @@ def test_limits(save, monkeypatch):
 def test_one_column_needs_no_quotes(save):
     source = load(save("a.csv", 'text\nyes, it is\n"no, never"\n'), label="none")
     assert [chain.text for chain in source.chains] == ["yes, it is", "no, never"]
+
+
+def test_the_states_of_an_export_are_not_read(tmp_path):
+    columns = {"text": ["a"], "layer_0": [[0.5, 1.5]], "layer_1": ["top"], "label": [1]}
+    pq.write_table(pa.table(columns), tmp_path / "a.parquet")
+    assert summary(load(tmp_path / "a.parquet")) == [("1", "a", 1, {"layer_1": "top"})]
+
+
+def test_the_rows_after_many_unclosed_quotes_keep_their_lines(save):
+    source = load(save("a.csv", "text,label\n" + '"open,1\nfine,0\n"shut" x,0\n' * 400 + "last,1\n"))
+    assert [chain.origin for chain in source.chains] == [
+        f"a.csv line {n}" for n in (*range(3, 1201, 3), 1202)
+    ]
+    with pytest.raises(LimitError, match="unmatched quotes"):
+        load(save("a.csv", "text,label\n" + '"shut" x,0\n' * 1001))
