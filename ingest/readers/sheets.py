@@ -44,11 +44,14 @@ def read_delimited(lines: Iterator[str], table: Table) -> str:
     """Fill `table` from the lines of a CSV or TSV file, and say how the file was understood."""
     csv.field_size_limit(max(csv.field_size_limit(), limits.MAX_RECORD))
     head = list(islice(lines, _HEAD_ROWS))
-    tops = {mark: [each for each in _parsed(head, 1, mark, True) if each.cells] for mark in _SEPARATORS}
-    if not any(tops.values()):
+
+    def top(separator: str) -> list[_Record]:
+        return [record for record in _parsed(head, 1, separator, is_padded=True) if record.cells]
+
+    separator = max(filter(top, _SEPARATORS), key=lambda mark: _merit(top(mark), mark, table), default="")
+    if not separator:
         raise InputError(f"{table.title} has no header near its top. Name the columns on its first line.")
-    separator = max(filter(tops.get, tops), key=lambda mark: _merit(tops[mark], mark, table))
-    header = _header(tops[separator], table)
+    header = _header(top(separator), table)
     written = "".join(header.written).rstrip().removesuffix(separator)
     is_padded = separator in written and written.count(separator) == written.count(separator + " ")
     start = max(1, header.line + len(header.written))
