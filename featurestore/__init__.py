@@ -4,8 +4,6 @@
 >>> store.select("final").array(layer=27)
 """
 
-from __future__ import annotations
-
 from typing import TYPE_CHECKING
 
 from featurestore.errors import (

@@ -1,7 +1,5 @@
 """Every error and warning that a user can cause or meet. A message gives the cause, then the remedy."""
 
-from __future__ import annotations
-
 import difflib
 import warnings
 from collections.abc import Iterable, Iterator

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import os
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
-import featurestore
 from featurestore.store import Store
 from featurestore.utils.locations import Location, default_location, is_server, local_location
 
+if TYPE_CHECKING:
+    from featurestore.remote import RemoteStore
+
 # What every function takes as its `store`: an open one, or where one is.
-StoreLike: TypeAlias = "Store | featurestore.RemoteStore | Location"
+StoreLike: TypeAlias = "Store | RemoteStore | Location"
 
 
-def open(
-    location: Location = None, *, create: bool = False, token: str | None = None
-) -> Store | featurestore.RemoteStore:
+def open(location: Location = None, *, create: bool = False, token: str | None = None) -> Store | RemoteStore:
     """Open a store.
 
     Args:
@@ -27,12 +27,14 @@ def open(
         NotFoundError: If there is no store there, or no server answers.
     """
     location = default_location(location)
-    return (
-        featurestore.RemoteStore(location, token) if is_server(location) else Store(location, create=create)
-    )
+    if not is_server(location):
+        return Store(location, create=create)
+    from featurestore.remote import RemoteStore
+
+    return RemoteStore(location, token)
 
 
-def opened(store: StoreLike) -> Store | featurestore.RemoteStore:
+def opened(store: StoreLike) -> Store | RemoteStore:
     return open(store) if store is None or isinstance(store, str | os.PathLike) else store
 
 

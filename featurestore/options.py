@@ -1,7 +1,5 @@
 """The base of every set of options, with one definition for Python, the shell and HTTP; and a store's own."""
 
-from __future__ import annotations
-
 import datetime
 import inspect
 from collections.abc import Callable, Iterable, Mapping

@@ -7,7 +7,6 @@ import os
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-import featurestore
 from featurestore.catalog import slices
 from featurestore.catalog.snapshot import Snapshot, SqlRunner
 from featurestore.errors import DamageError, InputError, NotFoundError, emit
@@ -24,7 +23,10 @@ from featurestore.utils.locations import local_location
 if TYPE_CHECKING:
     import pyarrow as pa
 
+    from featurestore.probes import Probes
+    from featurestore.selection import Selection
     from featurestore.writing.maintenance import Damage, Garbage
+    from featurestore.writing.relabelling import RelabelResult
 
 _SHOWN_COLUMNS = ["row", "chain_id", "step", "position", "label", "token"]
 
@@ -127,7 +129,7 @@ class Store:
         return self.snapshot().sql(query)
 
     @takes(SelectOptions)
-    def select(self, slice: Names = None, **options: Any) -> featurestore.Selection:
+    def select(self, slice: Names = None, **options: Any) -> Selection:
         """Select rows. No states are read until they are options for.
 
         Args:
@@ -199,9 +201,7 @@ class Store:
         self.refresh()
 
     @takes(RelabelOptions)
-    def relabel(
-        self, name: str, table: Any, *, model: str | None = None, **options: Any
-    ) -> featurestore.RelabelResult:
+    def relabel(self, name: str, table: Any, *, model: str | None = None, **options: Any) -> RelabelResult:
         """Give a dataset new labels by chain id, in one commit. Its states and its lens stay as they are.
 
         Args:
@@ -316,6 +316,8 @@ class Store:
         return copied
 
     @property
-    def probes(self) -> featurestore.Probes:
+    def probes(self) -> Probes:
         """The saved probes, by name."""
-        return featurestore.Probes(self)
+        from featurestore.probes import Probes
+
+        return Probes(self.storage, self.snapshot, self.refresh)

@@ -1,7 +1,5 @@
 """The application: the routes and the pages, behind the guards."""
 
-from __future__ import annotations
-
 import gzip
 import subprocess
 import sys

@@ -1,7 +1,5 @@
 """`featurestore serve`."""
 
-from __future__ import annotations
-
 import os
 import socket
 import sys

@@ -1,7 +1,5 @@
 """What one server allows."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 MB = 1_000_000

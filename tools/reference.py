@@ -117,10 +117,12 @@ def _entry(name, value, usual=()):
     if options:
         shown.append(inspect.Parameter("options", inspect.Parameter.VAR_KEYWORD))
     returned = inspect.get_annotations(value).get("return", "Any")
-    returned = re.sub("Floats|Doubles", "ndarray", str(getattr(returned, "__name__", returned)))
+    returned = returned if isinstance(returned, str) else inspect.formatannotation(returned)
+    returned = re.sub(r"Floats|Doubles|(numpy.ndarray|NDArray)\[.*\]", "ndarray", returned)
+    returned = re.sub(r"\b(\w+\.)+", "", returned).replace("'", "")  # without modules
     head = f"- **`{name}{inspect.Signature(shown)}`**"
     if returned not in ("Any", "None"):
-        head += f" → `{returned.replace('featurestore.', '')}`"
+        head += f" → `{returned}`"
     lines = [head, *([f"  {_wrapped(prose, '  ')}"] if prose else [])]
     details = [detail for detail in _details(name, value) if detail not in usual]
     return "\n".join(lines + [f"  {_wrapped(f'- {detail}', '    ')}" for detail in details])

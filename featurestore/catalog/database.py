@@ -1,7 +1,5 @@
 """`catalog.duckdb`: derived from a commit, rebuilt whenever it does not match, and only ever read."""
 
-from __future__ import annotations
-
 import json
 import os
 import re

@@ -1,7 +1,5 @@
 """Writing a selection to a file, a batch at a time. docs/store.md describes each layout."""
 
-from __future__ import annotations
-
 import csv
 import io
 import json
@@ -11,14 +9,13 @@ import uuid
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Protocol
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-import featurestore
 from featurestore.errors import ConflictError, InputError, listing
 
 _META_ROWS = 1024  # of metadata, converted at once
@@ -26,7 +23,17 @@ _PADDED_CHARACTERS = 2**22  # of a NumPy array of text, made at once
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
-def export(rows: featurestore.Selection, path: str | os.PathLike[str], replace: bool) -> Path:
+class Exportable(Protocol):
+    """What an export needs of a selection."""
+
+    meta: pa.Table
+    layers: list[int]
+    width: int
+
+    def batches(self) -> Iterator[tuple[NDArray[np.float32], pa.Table]]: ...
+
+
+def export(rows: Exportable, path: str | os.PathLike[str], replace: bool) -> Path:
     """The file appears whole or not at all."""
     path = Path(path).expanduser()
     write = _WRITERS.get(path.suffix.lower())
@@ -54,22 +61,22 @@ def _check_free(path: Path, replace: bool) -> None:
         raise ConflictError(f"{path} exists. Pass --replace (replace=True), or choose another name.")
 
 
-def _shape(rows: featurestore.Selection) -> tuple[int, int, int]:
+def _shape(rows: Exportable) -> tuple[int, int, int]:
     return len(rows.meta), len(rows.layers), rows.width
 
 
-def _states(rows: featurestore.Selection) -> Iterator[NDArray[Any]]:
+def _states(rows: Exportable) -> Iterator[NDArray[Any]]:
     return (np.ascontiguousarray(states, dtype="<f4") for states, _ in rows.batches())
 
 
-def _integers(rows: featurestore.Selection) -> dict[str, NDArray[Any]]:
+def _integers(rows: Exportable) -> dict[str, NDArray[Any]]:
     """`layers` and the whole-number columns, with -1 for null: these formats have no null."""
     names = [field.name for field in rows.meta.schema if pa.types.is_integer(field.type)]
     columns = {name: rows.meta[name].fill_null(-1).to_numpy().astype("<i8") for name in names}
     return {"layers": np.array(rows.layers, dtype="<i8"), **columns}
 
 
-def _npz(rows: featurestore.Selection, file: BinaryIO) -> None:
+def _npz(rows: Exportable, file: BinaryIO) -> None:
     with zipfile.ZipFile(file, "w") as archive:
 
         def member(name: str, dtype: str, shape: tuple[int, ...], parts: Iterable[NDArray[Any]]) -> None:
@@ -100,7 +107,7 @@ def _strings(column: pa.ChunkedArray, size: int = _META_ROWS) -> Iterator[pa.Chu
         yield column.slice(start, size).cast(pa.large_string()).fill_null("")
 
 
-def _safetensors(rows: featurestore.Selection, file: BinaryIO) -> None:
+def _safetensors(rows: Exportable, file: BinaryIO) -> None:
     """Written by hand, since the library wants every tensor in memory."""
     integers = _integers(rows)
 
@@ -126,7 +133,7 @@ def _safetensors(rows: featurestore.Selection, file: BinaryIO) -> None:
     file.writelines(meta_lines())
 
 
-def _parquet(rows: featurestore.Selection, file: BinaryIO) -> None:
+def _parquet(rows: Exportable, file: BinaryIO) -> None:
     import pyarrow.parquet as pq
 
     vector = pa.list_(pa.float32(), rows.width)
@@ -147,7 +154,7 @@ def inert(value: Any) -> Any:
     return f"'{value}" if start in _FORMULA_STARTS or value.startswith(("\t", "\r")) else value
 
 
-def _csv(rows: featurestore.Selection, file: BinaryIO) -> None:
+def _csv(rows: Exportable, file: BinaryIO) -> None:
     text = io.TextIOWrapper(file, encoding="utf-8", newline="")
     # All text is quoted, or a spreadsheet that splits on semicolons would find a formula in `a;=1+1`.
     writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
@@ -157,7 +164,7 @@ def _csv(rows: featurestore.Selection, file: BinaryIO) -> None:
     text.detach()
 
 
-_WRITERS: dict[str, Callable[[featurestore.Selection, BinaryIO], None]] = {
+_WRITERS: dict[str, Callable[[Exportable, BinaryIO], None]] = {
     ".npz": _npz,
     ".safetensors": _safetensors,
     ".parquet": _parquet,

@@ -1,7 +1,5 @@
 """Tables as pandas DataFrames."""
 
-from __future__ import annotations
-
 import json
 from typing import Any
 

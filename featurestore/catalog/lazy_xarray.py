@@ -1,7 +1,5 @@
 """A selection as a lazy xarray."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

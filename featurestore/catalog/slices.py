@@ -1,7 +1,5 @@
 """From a slice's name to the datasets and rows that it means."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Sequence

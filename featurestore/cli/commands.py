@@ -1,7 +1,5 @@
 """The commands that read and maintain a store."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from dataclasses import asdict
 from pathlib import Path
@@ -9,13 +7,13 @@ from typing import Annotated, Any
 
 import typer
 
-import featurestore
 from featurestore.cli.common import JsonOption, ModelOption, StoreOption, print_json
 from featurestore.cli.flags import with_flags
 from featurestore.errors import DamageError, InputError, listing
 from featurestore.history.records import FOLDER
-from featurestore.opening import open_local
+from featurestore.opening import open_local, opened
 from featurestore.options import HistoryOptions, SelectOptions
+from featurestore.store import Store
 from featurestore.utils.column_names import distinct_names
 from featurestore.utils.display import columns_text, human_bytes, option_words, text_table, visible
 from featurestore.utils.layer_lists import format_layers
@@ -24,7 +22,7 @@ from featurestore.utils.progress import say
 
 def ls(store: StoreOption = None, json: JsonOption = False) -> None:
     """List the datasets."""
-    datasets = featurestore.open(store).datasets()
+    datasets = opened(store).datasets()
     if json:
         return print_json(datasets)
     if not datasets:
@@ -47,7 +45,7 @@ def ls(store: StoreOption = None, json: JsonOption = False) -> None:
 
 def show(name: str, model: ModelOption = None, store: StoreOption = None, json: JsonOption = False) -> None:
     """Show a dataset's settings, the command that made it, its slices, first examples and skipped rows."""
-    facts = featurestore.open(store).show(name, model=model)
+    facts = opened(store).show(name, model=model)
     if json:
         return print_json(facts)
     lists = {key: facts.pop(key) for key in ("slices", "examples", "skipped")}
@@ -66,13 +64,13 @@ def show(name: str, model: ModelOption = None, store: StoreOption = None, json: 
 
 def sql(query: str, store: StoreOption = None, json: JsonOption = False) -> None:
     """Run one SELECT on the tables examples, chains and datasets."""
-    opened = featurestore.open(store)
-    if isinstance(opened, featurestore.Store):  # without pyarrow, which is slow to import
-        names, rows = opened.snapshot().catalog.query(
+    source = opened(store)
+    if isinstance(source, Store):  # without pyarrow, which is slow to import
+        names, rows = source.snapshot().catalog.query(
             query, lambda relation: (relation.columns, relation.fetchall())
         )
     else:
-        table = opened.sql(query)
+        table = source.sql(query)
         names, rows = table.column_names, list(zip(*(c.to_pylist() for c in table.columns), strict=True))
     if json:
         keys = distinct_names(names)
@@ -95,7 +93,7 @@ def export(
     **options: Any,
 ) -> None:
     """Write a slice's states and metadata to a file."""
-    rows = featurestore.open(store).select(slice, **options)
+    rows = opened(store).select(slice, **options)
     rows.export(out, replace=replace, text=text)
     if json:
         return print_json(
@@ -115,15 +113,15 @@ def history(
     **options: Any,
 ) -> None:
     """List past results, newest first."""
-    filters, opened = HistoryOptions.of(options), featurestore.open(store)
+    filters, source = HistoryOptions.of(options), opened(store)
     if id is not None:
         if options:
             raise InputError("An id names one result, so there is nothing to filter. Give the id alone.")
-        answer = opened.answer(id)
+        answer = source.answer(id)
         return print_json(answer) if json else _show(answer)
     if json:
-        return print_json(opened.history_rows(filters))
-    rows = opened.history_rows(filters.model_copy(update={"limit": filters.limit or _SHOWN + 1}))
+        return print_json(source.history_rows(filters))
+    rows = source.history_rows(filters.model_copy(update={"limit": filters.limit or _SHOWN + 1}))
     if not rows:
         return say("No past result fits." if options else "No result has been recorded in this store yet.")
     shown = rows[: filters.limit or _SHOWN]

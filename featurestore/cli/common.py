@@ -1,7 +1,5 @@
 """What all commands share: `--store`, `--json`, grouped help, and errors without tracebacks."""
 
-from __future__ import annotations
-
 import copy
 import io
 import json
@@ -92,7 +90,7 @@ class Commands(TyperGroup):
 
 
 class _App(typer.Typer):
-    def command(self, name: str | None = None, **settings: Any) -> Any:  # type: ignore[override]
+    def command(self, name: str | None = None, **settings: Any) -> Any:
         return super().command(name, cls=GroupedCommand, **settings)
 
 

@@ -4,8 +4,6 @@ In `--help`, a flag comes under the group that its field names (see `featurestor
 `title` of the class that declares the field.
 """
 
-from __future__ import annotations
-
 import functools
 import inspect
 from collections.abc import Callable

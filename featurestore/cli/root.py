@@ -1,7 +1,5 @@
 """The `featurestore` command. Other packages add subcommands through entry points, imported on use."""
 
-from __future__ import annotations
-
 from functools import cache
 from typing import Annotated, Any
 

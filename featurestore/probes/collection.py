@@ -1,15 +1,15 @@
 """The probes that a store holds."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
-import featurestore
 from featurestore.catalog.snapshot import Snapshot
 from featurestore.errors import NotFoundError, listing, suggestion
 from featurestore.probes.checks import check_space, direction_of, space_of
 from featurestore.probes.saved_probe import SavedProbe, from_bytes, to_bytes
 from featurestore.storage import commits
+from featurestore.storage.objects import Storage
 from featurestore.storage.records import ProbeRecord
 from featurestore.writing.small_entries import free_probe_name, write_entry
 
@@ -43,11 +43,13 @@ def read_probe(snapshot: Snapshot, name: str) -> SavedProbe:
 class Probes:
     """`store.probes`: iterate for the names, index for a probe."""
 
-    def __init__(self, store: "featurestore.Store") -> None:
-        self._store = store
+    def __init__(
+        self, storage: Storage, snapshot: Callable[[], Snapshot], refresh: Callable[[], None]
+    ) -> None:
+        self._storage, self._snapshot, self._refresh = storage, snapshot, refresh
 
     def __iter__(self) -> Iterator[str]:
-        return iter(probe_entries(self._store.snapshot()))
+        return iter(probe_entries(self._snapshot()))
 
     def __repr__(self) -> str:
         return f"<Probes: {listing(self)}>"
@@ -56,7 +58,7 @@ class Probes:
         return sum(1 for _ in self)
 
     def __getitem__(self, name: str) -> SavedProbe:
-        return read_probe(self._store.snapshot(), name)
+        return read_probe(self._snapshot(), name)
 
     def add(self, probe: SavedProbe, *, name: str | None = None, replace: bool = False) -> SavedProbe:
         """Save a probe in the store.
@@ -74,25 +76,25 @@ class Probes:
         """
         named = probe.model_copy(update={"name": name or probe.name})
         write_entry(
-            self._store.storage,
+            self._storage,
             f"probe {named.name!r}",
             ProbeRecord(name=named.name, created=commits.now()),
             {_FILE: to_bytes(named)},
             lambda commit: free_probe_name(commit, named.name, replace),
         )
-        self._store.refresh()
+        self._refresh()
         return named
 
     def remove(self, name: str) -> None:
         """Remove a probe, and its steering measurement."""
-        probe_entry(self._store.snapshot(), name)
+        probe_entry(self._snapshot(), name)
         commits.append(
-            self._store.storage,
+            self._storage,
             f"remove probe {name!r}",
             lambda commit: free_probe_name(commit, name, True),
             frees=True,
         )
-        self._store.refresh()
+        self._refresh()
 
     def cosine(self, first: str, second: str) -> float:
         """The cosine between the directions of the probes with these names.

@@ -1,7 +1,5 @@
 """Requests to a server: their formats, the token, retries, and its errors as the exceptions they were."""
 
-from __future__ import annotations
-
 import os
 import random
 import re

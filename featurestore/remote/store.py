@@ -1,7 +1,5 @@
 """A store behind `featurestore serve`, with its selections and saved probes."""
 
-from __future__ import annotations
-
 import io
 import json
 import time
@@ -13,7 +11,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-import featurestore
 from featurestore.errors import FeatureStoreError, InputError, LimitError
 from featurestore.history import records
 from featurestore.history.records import as_table
@@ -72,13 +69,13 @@ class RemoteStore:
         return self.connection.table("sql", q=query)
 
     @takes(SelectOptions)
-    def select(self, slice: Names = None, **options: Any) -> featurestore.Selection:
+    def select(self, slice: Names = None, **options: Any) -> Selection:
         parameters = dict(SelectOptions.of({"slice": slice, **options}))
         parameters["layers"] = parameters["layers"] and format_layers(parameters["layers"])
         return RemoteSelection(self.connection, self.connection.table("examples", **parameters))
 
     @property
-    def probes(self) -> featurestore.Probes:
+    def probes(self) -> Probes:
         return RemoteProbes(self.connection)
 
     add = relabel = remove = gc = verify = copy_to = _needs_files

@@ -1,7 +1,5 @@
 """Files in a folder or under an S3 prefix. Every write is atomic, and durable once it returns."""
 
-from __future__ import annotations
-
 import errno
 import os
 import shutil

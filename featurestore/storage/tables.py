@@ -1,7 +1,5 @@
 """Columns of `examples.parquet` and `chains.parquet`, and the summary of them that a commit carries."""
 
-from __future__ import annotations
-
 import json
 import math
 import re

@@ -1,7 +1,5 @@
 """Starting or joining a Dask cluster."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager

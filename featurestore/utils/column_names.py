@@ -3,8 +3,6 @@
 Each is a list of tiers: an earlier tier wins, and two names in one tier clash.
 """
 
-from __future__ import annotations
-
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence

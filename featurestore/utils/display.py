@@ -1,7 +1,5 @@
 """Rows for people to read. Text from datasets stays text, in a terminal and in HTML."""
 
-from __future__ import annotations
-
 import html
 import re
 import shlex

@@ -1,7 +1,5 @@
 """Stable hashes of values and of texts."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 from typing import Any

@@ -1,7 +1,5 @@
 """Labels as people spell them."""
 
-from __future__ import annotations
-
 import math
 import re
 import unicodedata

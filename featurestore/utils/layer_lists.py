@@ -1,7 +1,5 @@
 """Lists of layers as people write them: `0-8,27`."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable
 from typing import Any

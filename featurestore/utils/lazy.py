@@ -1,7 +1,5 @@
 """Public names that are imported on first use, so that `ls` and `--help` start quickly."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable
 from importlib import import_module

@@ -1,7 +1,5 @@
 """Where a store is: a folder, `s3://…`, or a server's address."""
 
-from __future__ import annotations
-
 import os
 from typing import Protocol, runtime_checkable
 

@@ -1,7 +1,5 @@
 """What this machine offers: cores, and a folder for caches."""
 
-from __future__ import annotations
-
 import os
 import sys
 from pathlib import Path

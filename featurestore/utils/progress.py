@@ -1,7 +1,5 @@
 """Messages and progress, on standard error."""
 
-from __future__ import annotations
-
 import io
 import sys
 from collections.abc import Callable, Iterator

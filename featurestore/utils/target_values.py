@@ -1,7 +1,5 @@
 """A column's values as classes or as numbers, with whatever had to be assumed to read them."""
 
-from __future__ import annotations
-
 import math
 import re
 import unicodedata

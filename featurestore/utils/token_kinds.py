@@ -1,7 +1,5 @@
 """The kind of a token, by which two sets of read points are compared."""
 
-from __future__ import annotations
-
 
 def token_kind(token: str) -> str:
     last = token.strip()[-1:]

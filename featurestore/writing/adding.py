@@ -1,11 +1,8 @@
 """`store.add`: states that were made elsewhere. Columns are found by the names that `ingest` reads."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 from collections import defaultdict
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, get_args
@@ -22,7 +19,7 @@ from featurestore.storage.states import BLOCK_ROWS, Floats, require_finite
 from featurestore.utils import column_names, labels
 from featurestore.utils.column_names import Names, normal, several, usual_column
 from featurestore.utils.hashing import text_hash
-from featurestore.utils.layer_lists import parse_layers
+from featurestore.utils.layer_lists import Layers, parse_layers
 from featurestore.utils.machine import cpu_count
 from featurestore.utils.progress import say
 from featurestore.utils.target_values import Task, survey
@@ -38,7 +35,7 @@ def add(
     meta: Any,
     *,
     model: str,
-    layers: Sequence[int] | None,
+    layers: Layers,
     label_means: str,
     task: str,
     target: Names,

@@ -1,7 +1,5 @@
 """The containers that people keep states in, as arrays."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Writing a dataset: states by block, then metadata, then the one commit that makes both visible."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 from collections import deque

@@ -1,7 +1,5 @@
 """`verify` and `gc`: finding damage, restoring commits, and deleting the files that nothing uses."""
 
-from __future__ import annotations
-
 import datetime
 import time
 from concurrent.futures import ThreadPoolExecutor

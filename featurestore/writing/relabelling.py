@@ -1,7 +1,5 @@
 """`store.relabel`: new labels for a stored dataset. Only its metadata entry is replaced."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Writing entries that take one step: tables, probes, and measurements derived from another entry."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable
 

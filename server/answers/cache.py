@@ -1,7 +1,5 @@
 """Answers on disk, outside the store. A key names the query, the data and the code, so none goes stale."""
 
-from __future__ import annotations
-
 import hashlib
 import os
 import threading
@@ -18,13 +16,14 @@ from featurestore.catalog import slices
 from featurestore.catalog.snapshot import Snapshot
 from featurestore.errors import FeatureStoreError
 from featurestore.history.answer import listed
+from featurestore.options import inner_types
 from featurestore.query import AnyTarget, CompareQuery, ProjectQuery
 from featurestore.storage.datasets import Dataset
 from featurestore.storage.records import DerivedRecord, ProbeRecord
 from featurestore.utils.hashing import digest
 from featurestore.utils.version import versions
 
-_SQL_OPTIONS = ("train_where", "test_where", "control_where", "group_by", "by", "erase")
+_SLICES = ("train", "test", "control")
 
 
 @cache
@@ -39,17 +38,22 @@ def code_version() -> str:
 
 
 def _readable(snapshot: Snapshot, query: Any) -> list[Dataset]:
-    """The datasets that the slices name. In any doubt, all of them: SQL can look at the whole catalog."""
+    """The datasets that the slices name. With any other text, all of them: SQL can read the whole catalog."""
     if isinstance(query, CompareQuery):
         return [item for side in query.sides() for item in _readable(snapshot, side)]
     options = dict(query)
-    if any(options.get(name) for name in (*_SQL_OPTIONS, "flip")) or options.get("target") != "label":
+    free_text = [
+        name
+        for name, field in type(query).model_fields.items()
+        if str in inner_types(field.annotation) and options[name] != field.default
+    ]
+    if not set(free_text) <= {*_SLICES, "dataset", "model"}:
         return list(snapshot.datasets)
     try:
         return [
             term.dataset
             for model in listed(query.model) or [None]
-            for role in ("train", "test", "control")
+            for role in _SLICES
             for name in listed(options.get(role))
             for term in slices.resolve(slices.narrow(snapshot.datasets, query.dataset, model), name)
         ]

@@ -1,7 +1,5 @@
 """What the store holds: `/datasets`, `/show`, `/sql`, and the saved probes."""
 
-from __future__ import annotations
-
 import json
 from typing import Any, Literal
 

@@ -1,7 +1,5 @@
 """Results and their plots: of new queries, of jobs, and of the history."""
 
-from __future__ import annotations
-
 import asyncio
 import re
 from typing import Any, Literal

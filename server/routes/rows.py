@@ -1,7 +1,5 @@
 """`/examples` and `/activations`: selections as JSON, `.npy` and Arrow, a batch at a time."""
 
-from __future__ import annotations
-
 import hashlib
 import io
 import itertools

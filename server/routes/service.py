@@ -1,7 +1,5 @@
 """The parts that the routes share."""
 
-from __future__ import annotations
-
 import threading
 
 from featurestore.store import Store

@@ -4,8 +4,6 @@ It holds a copy of the catalog in memory, so DuckDB knows no path to show. Each 
 kernel holds to its limits, and which takes with it whatever the query changed: some table functions do.
 """
 
-from __future__ import annotations
-
 import json
 import math
 import os

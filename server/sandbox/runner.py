@@ -1,7 +1,5 @@
 """Users' SQL runs in child processes, because only a process can be held to a time and a memory limit."""
 
-from __future__ import annotations
-
 import json
 import os
 import queue

@@ -1,7 +1,5 @@
 """What every request passes first: the Host header, the token and the size limits; and errors as answers."""
 
-from __future__ import annotations
-
 import asyncio
 import hmac
 import ipaddress

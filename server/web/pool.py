@@ -1,7 +1,5 @@
 """A few threads with a short queue. What does not fit is refused, never piled up."""
 
-from __future__ import annotations
-
 import asyncio
 import threading
 from collections.abc import Callable

@@ -3,8 +3,6 @@
 FastAPI's own parsing keeps the last of a repeated parameter, and words its errors unlike Python's and the shell's.
 """
 
-from __future__ import annotations
-
 import inspect
 import json
 from collections.abc import Callable, Container, Iterable

@@ -1,7 +1,5 @@
 """The bodies of requests and answers, other than the results of `analyses`."""
 
-from __future__ import annotations
-
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
