@@ -1,7 +1,5 @@
 """The dose-response curve of a probe's steering."""
 
-from __future__ import annotations
-
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc

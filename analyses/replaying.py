@@ -1,26 +1,20 @@
 """`replay`: running a past query again, and comparing the numbers."""
 
-from __future__ import annotations
-
 import math
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from analyses.api import ask
 from analyses.applying import apply_probe
 from analyses.dose_response import steering
 from analyses.operations import OPERATIONS
 from analyses.results import Replay, Result
+from analyses.results.base import Row
 from featurestore.errors import FeatureStoreWarning, InputError, NotFoundError, listing
 from featurestore.history import records
 from featurestore.history.answer import Answer, DatasetRead, Source, answers_of, listed
 from featurestore.opening import StoreLike, opened
-
-if TYPE_CHECKING:
-    from featurestore import RemoteStore, Store
-
-Row = dict[str, Any]
 
 # Another processor or BLAS rounds differently. This is of a number's size, or of 1 if that is larger.
 TOLERANCE = 1e-5
@@ -66,7 +60,7 @@ def options_of(answer: Answer, stored: Sequence[Row]) -> Row:
     return options
 
 
-def _run_again(store: Store | RemoteStore, answer: Answer) -> Result:
+def _run_again(store: Any, answer: Answer) -> Result:
     if answer.operation == "steering":
         return steering(store, str(answer.probe))
     if answer.operation == "apply":

@@ -159,7 +159,7 @@ class Engine:
         )
 
     def _shared_grams(self, features: Features, fits: Iterable[Fit]) -> dict[Fit, SharedGram]:
-        grams = {}
+        grams: dict[Fit, SharedGram] = {}
         for train, sharing in grouped(filter(self._may_share, fits), lambda fit: fit.train).items():
             if SharedGram.suits(len(train.rows), features.width, self.execution.tuning):
                 grams |= dict.fromkeys(sharing, SharedGram(features, train.rows, self.execution))
@@ -264,7 +264,7 @@ class Engine:
                 features, batch, lambda inner: self.train(features, dict.fromkeys(inner, Cs), bases)
             )
             for job, path in paths.items():
-                best = np.argmax([self._validation_score(job, scores) for scores in path])
+                best = int(np.argmax([self._validation_score(job, scores) for scores in path]))
                 yield job, Cs[best], path[best].copy()
 
     def fit_jobs(self, features: Features, jobs: Sequence[Job]) -> Trained:
@@ -351,7 +351,7 @@ class Engine:
     ) -> tuple[list[Array], dict[Fit, Probe]]:
         """Each pair's scores, and the probes. Each fit has its own `layers`, side by side."""
         shape = score_shape(self.examples.target)
-        scores, probes = [np.empty((len(pair.rows), *shape)) for pair in pairs], {}
+        scores, probes = [np.empty((len(pair.rows), *shape)) for pair in pairs], dict[Fit, Probe]()
         self.execution.expect(len(fits_of(pairs)))
         for chosen, fits in grouped(fits_of(pairs), lambda fit: tuple(layers[fit])).items():
             parts = [pair.only(fits) for pair in pairs]

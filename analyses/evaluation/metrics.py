@@ -60,7 +60,7 @@ def auc(sample: Sample, by_pairs: bool = False) -> Statistic:
     """
     labels, folds = sample.labels, sample.fold_numbers
     sizes = np.array([np.bincount(folds, labels == label) for label in (0, 1)], dtype=np.intp)
-    is_mixed = sizes.all(axis=0)
+    is_mixed = sizes.min(axis=0) > 0
     keys = folds * len(labels) + np.unique(sample.scores, return_inverse=True)[1]
     order = np.argsort(keys)
     negatives, positives = (order[(labels[order] == label) & is_mixed[folds[order]]] for label in (0, 1))

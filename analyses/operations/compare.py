@@ -75,8 +75,8 @@ def _paired_difference(sides: Sequence[Evaluation], query: CompareQuery) -> tupl
         groupings = [_codes([_keys(table, "group_id") for table in tables])]
     else:  # equal names mean nothing between two groupings
         groupings = [_grouped_as(side, tables) for side in (0, 1)]
-    share_groups = np.isin(*groupings[0]).any()
-    by_rows = query.resample == "rows" and (np.isin(*rows).any() or not share_groups)
+    share_groups = np.isin(groupings[0][0], groupings[0][1]).any()
+    by_rows = query.resample == "rows" and (np.isin(rows[0], rows[1]).any() or not share_groups)
     paired = "no" if not share_groups else "rows" if by_rows else "groups"
     if by_rows or len(groupings) == 1:
         return _difference(sides, rows if by_rows else groupings[0], query), paired

@@ -58,7 +58,7 @@ def _binary_metrics(
             f"It takes about {_FEW_ABOVE / max(rough):.0f} negatives."
         )
         cautions.append(Caution(WarningCode.FEW_NEGATIVES, message))
-    estimates = {}
+    estimates: dict[str, Any] = {}
     for metric in metrics.EXTRA["binary"]:
         whole, *halves = samples if metric.name in _OF_RAW_SCORES else ranked
         refits = halves if experiment.evaluator.refits else None

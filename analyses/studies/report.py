@@ -3,6 +3,7 @@
 import base64
 import csv
 import json
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -36,7 +37,7 @@ class Section:
     is_brief: bool  # its findings and figures say it all, so its tables are shown on request
 
     @property
-    def questions(self) -> list[Row]:
+    def queries(self) -> list[Row]:
         return [{"operation": answer["operation"], **answer["query"]} for answer in self.answers]
 
 
@@ -90,7 +91,7 @@ class Report:
     def to_dict(self) -> dict[str, Any]:
         """What `results.json` holds."""
         keys = ("study", "model", "created", "datasets", "options", "versions", "warnings", "warning_codes")
-        parts = ("title", "method", "findings", "cautions", "questions")
+        parts = ("title", "method", "findings", "cautions", "queries")
         return {
             **self.results,
             **{key: getattr(self, key) for key in keys},
@@ -120,7 +121,7 @@ class Report:
             table=lambda rows: html_table([_shown(row, rows) for row in rows]),
         )
 
-    def save(self, folder: str | Path) -> None:
+    def save(self, folder: str | os.PathLike[str]) -> None:
         """Write report.html, results.json, tables/*.csv, and figures/*.png and *.pdf into the folder."""
         folder, results = Path(folder), self.to_dict()
         for name in ("tables", "figures"):

@@ -1,6 +1,7 @@
 """An AUC within each kind of row, and with whole kinds held out."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -57,58 +58,58 @@ class Kinds:
         )
         return [Caution(WarningCode.METRIC_LEFT_OUT, message)] if self._left_out else []
 
-    def _auc(
-        self, rows: Array, labels: Array, probes: Array, scores: Sequence[Array], refits: bool
-    ) -> Detector | None:
-        """Over the pairs of rows that have the same number in `probes`. None if there is no such pair."""
-        query, groups = self._experiment.query, self._experiment.examples.groups[rows]
-        if not len(rows):
+    def _auc(self, sample: metrics.Sample, kept: Any, halves: Sequence[Array] | None) -> Detector | None:
+        """Of the `kept` rows, over pairs that have the same fold. None if there is no such pair."""
+        query, folds = self._experiment.query, sample.fold_numbers[kept]
+        if not len(folds):
             return None
-        whole, *halves = (metrics.Sample(one, labels, groups, folds=probes) for one in scores)
-        estimate = metrics.estimate(
-            [_AUC], whole, query.bootstrap, query.seed, halves if refits else None
-        ).get("auc")
-        return estimate and Detector.of(estimate)
+        whole = metrics.Sample(sample.scores[kept], sample.labels[kept], sample.units[kept], folds=folds)
+        refits = None if halves is None else [replace(whole, scores=scores[kept]) for scores in halves]
+        estimates = metrics.estimate([_AUC], whole, query.bootstrap, query.seed, refits)
+        return Detector.of(estimates["auc"]) if estimates else None
+
+    def _held_out(self, scores: Sequence[Array]) -> tuple[metrics.Sample, Array]:
+        """All held-out rows as one sample, in which each probe has a fold of its own, and each row's kind."""
+        query = self._experiment.query
+        parts = [
+            np.array([one.pooled(of_rows), one.rows, one.labels, one.folds + (query.folds + 1) * number])
+            for number, (one, of_rows) in enumerate(zip(self._held, scores, strict=True))
+        ]
+        table = np.hstack([np.empty((4, 0)), *parts])
+        rows, labels, folds = table[1:].astype(np.int64)
+        groups, compared = (
+            self._experiment.examples.groups[rows],
+            None if query.auc_method == "pooled" else folds,
+        )
+        return metrics.Sample(table[0], labels, groups, folds=compared), self._of[rows]
 
     def result_fields(
         self, detectors: Mapping[str, Sequence[Array]], held_out: Sequence[Array]
     ) -> dict[str, Any]:
         """From each detector's scores on the evaluator's pairs, and the probe's on `pairs`."""
-        evaluator, query = self._experiment.evaluator, self._experiment.query
-        rows, labels, kinds = evaluator.rows, evaluator.labels, self._of[evaluator.rows]
-        pooled = {
-            name: np.array([evaluator.pooled(one) for one in scores]) for name, scores in detectors.items()
-        }
-        folds = evaluator.sample(detectors["probe"][0]).fold_numbers
-        # Each held-out row's example, label, probe and score.
-        columns = [
-            (one.rows, one.labels, one.folds + (query.folds + 1) * i) for i, one in enumerate(self._held)
-        ]
-        held_rows, held_labels, probes = np.hstack([np.empty((3, 0), dtype=int), *map(np.array, columns)])
-        probes = np.zeros_like(probes) if query.auc_method == "pooled" else probes
-        held_scores = np.concatenate([[], *map(Evaluator.pooled, self._held, held_out)])
+        evaluator, (apart, apart_kinds) = self._experiment.evaluator, self._held_out(held_out)
+        kinds, everything = self._of[evaluator.rows], slice(None)
+        samples = {name: evaluator.sample(scores[0]) for name, scores in detectors.items()}
+        probe, halves = samples["probe"], list(map(evaluator.pooled, detectors["probe"][1:]))
 
         def summary(kind: int) -> dict[str, Any]:
-            here, apart = kinds == kind, self._of[held_rows] == kind
-            aucs = {
-                name: self._auc(rows[here], labels[here], folds[here], list(pooled[name][:, here]), True)
-                for name in ("probe", "text", "confidence")
-                if name in pooled
+            here = kinds == kind
+            others = {"held_out": self._auc(apart, apart_kinds == kind, None)} | {
+                name: self._auc(samples[name], here, None)
+                for name in ("text", "confidence")
+                if name in samples
             }
-            probe = aucs.pop("probe") or Detector()
-            aucs = {
-                "held_out": self._auc(
-                    held_rows[apart], held_labels[apart], probes[apart], [held_scores[apart]], False
-                ),
-                **aucs,
+            return {
+                "kind": self._names[kind],
+                "n": int(here.sum()),
+                "n_positive": int(probe.labels[here].sum()),
+                **dict(self._auc(probe, here, halves) or Detector()),
+                **{f"auc_{name}": one.auc if one else None for name, one in others.items()},
             }
-            counts = {"kind": self._names[kind], "n": int(here.sum()), "n_positive": int(labels[here].sum())}
-            return (
-                counts | probe.model_dump() | {f"auc_{name}": one and one.auc for name, one in aucs.items()}
-            )
 
+        within = replace(probe, folds=kinds * self._experiment.query.folds + probe.fold_numbers)
         return {
             "kinds": [summary(kind) for kind in self._present[:_MOST_LISTED]],
-            "within_kinds": self._auc(rows, labels, kinds * query.folds + folds, list(pooled["probe"]), True),
-            "kinds_held_out": self._auc(held_rows, held_labels, probes, [held_scores], False),
+            "within_kinds": self._auc(within, everything, halves),
+            "kinds_held_out": self._auc(apart, everything, None),
         }

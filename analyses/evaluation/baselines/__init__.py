@@ -12,7 +12,7 @@ BASELINES: list[type[Baseline]] = [Text, Length, Confidence]
 
 def available(experiment: Experiment) -> tuple[dict[str, Baseline], list[Caution]]:
     """The baselines that the data allows, by name, and what there is to say of them and of the others."""
-    baselines, cautions = {}, []
+    baselines, cautions = {}, list[Caution]()
     for kind in BASELINES:
         if experiment.examples.target.kind not in kind.tasks:
             continue

@@ -85,8 +85,8 @@ def test_a_studys_reuse_of_probes_changes_no_number(planted):
     report = analyses.study(planted, "cross-position", dataset="chains", bootstrap=100, seed=2)
     for section in report.sections:
         if section.title == "Centring":
-            for question, row in zip(section.questions, section.tables["centred"], strict=True):
-                options = {key: value for key, value in question.items() if key != "operation"}
+            for query, row in zip(section.queries, section.tables["centred"], strict=True):
+                options = {key: value for key, value in query.items() if key != "operation"}
                 alone = analyses.auc(planted, **options)
                 assert (alone.auc, alone.ci_low) == (row["auc"], row["ci_low"])
     capped = analyses.auc(
