@@ -3,6 +3,7 @@
 import os
 import shlex
 from collections.abc import Mapping, Sequence
+from itertools import product
 from typing import Any
 
 import altair as alt
@@ -129,13 +130,15 @@ def layer_grid(run: Runner, published: Mapping[tuple[str, str], tuple[float | No
             if cells[0].protocol == "cross-fit"
             else {"auc": ""}
         )
-        for key, kind in kinds.items():
-            maps.append(charts.heat_map(chart_rows(cells), "layers", key, f"{train} → {test}{kind}"))
-            for where, paper in zip(("diagonal", "off-diagonal"), papers, strict=True):
-                among = [one for one in rows if (one["layer"] == one["test_layer"]) == (where == "diagonal")]
-                if top := max(among, key=lambda one: one[key] or 0, default=None):
-                    name = f"{train} → {test}, {where}{kind}"
-                    best.append({"best cell": name, **top, PUBLISHED: paper if key == "auc" else None})
+        maps += [
+            charts.heat_map(chart_rows(cells), "layers", key, f"{train} → {test}{kinds[key]}")
+            for key in kinds
+        ]
+        for (where, paper), key in product(zip(("diagonal", "off-diagonal"), papers, strict=True), kinds):
+            among = [one for one in rows if (one["layer"] == one["test_layer"]) == (where == "diagonal")]
+            if top := max(among, key=lambda one: one[key] or 0, default=None):
+                name = f"{train} → {test}, {where}{kinds[key]}"
+                best.append({"best cell": name, **top, PUBLISHED: paper if key == "auc" else None})
     run.section(
         "Train layer × test layer",
         "The train layer's scaler and weights on the test layer's states. On another layer each fold's probe has its "
