@@ -59,7 +59,7 @@ def _state_hashes(array: StatesArray, layer: int) -> Array:
         rows = np.array(array.rows_of(block))
         states = np.empty((len(rows), array.width), dtype=np.float32)
         array.read(rows, layer, states)
-        hashes += [hashlib.sha256(state).digest()[:8] for state in states]
+        hashes += [hashlib.sha256(state.data).digest()[:8] for state in states]
     return np.frombuffer(b"".join(hashes), "<i8")
 
 

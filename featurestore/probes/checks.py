@@ -50,5 +50,5 @@ def unfamiliar_tokens(probe: SavedProbe, tokens: Sequence[str]) -> list[str]:
         return []
     return [
         f"{len(strange)} of the {len(tokens)} tokens read, such as {strange[0]!r}, are of a kind that the probe "
-        f"was hardly trained on: it read mostly {max(known, key=known.get)}. Their scores may mean nothing."
+        f"was hardly trained on: it read mostly {max(known, key=known.__getitem__)}. Their scores may mean nothing."
     ]
