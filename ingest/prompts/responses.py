@@ -135,8 +135,8 @@ def _joined(prompt: Prompt, response: Response, tokenizer: Any) -> tuple[str, To
         is_apart = prompt.is_chat or prompt.text[-1].isspace() or reply[0].isspace()
         whole = prompt.text + ("" if is_apart else " ") + reply
         (tokens,) = open_ended([replace(prompt, text=whole)], tokenizer)
-        own = np.flatnonzero(tokens.ends > len(prompt.text))
-        return whole, tokens, int(own[0]) if len(own) else len(tokens.ids)
+        in_reply = np.flatnonzero(tokens.ends > len(prompt.text))
+        return whole, tokens, int(in_reply[0]) if len(in_reply) else len(tokens.ids)
     (tokens,) = open_ended([prompt], tokenizer)
     text = ResponseText(tokenizer, tokens.ids.tolist())
     for token in response.ids or ():
