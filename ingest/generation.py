@@ -141,13 +141,7 @@ def _generate(
     counts: dict[str, int] = {}
     shown = "Nothing is generated in a dry run, so only each chain's row at `prompt` is counted."
     if asked.response or not asked.dry_run:
-        moved: dict[str, str] = {}
-        for question, fields in zip(questions, labels.grade(questions, grader, in_reasoning), strict=True):
-            question.extra = with_fields(question.extra or {}, fields, moved)
-        source.notes += renaming_notes(moved)
-        groups = labels.by_outcome(questions)
-        counts = {outcome: len(members) for outcome, members in groups.items()}
-        shown = f"{labels.examples(groups)}\n{labels.summary(counts)}"
+        counts, shown = _grade(request, questions, grader, in_reasoning)
     references = {question.id: list(question.references) for question in questions if asked.dry_run}
     generation = {"grader": grader.name, "defaults": asdict(defaults)}
     result = pipeline.ingested(
@@ -161,6 +155,19 @@ def _generate(
         generated=written.n_generated,
         references=references,
     )
+
+
+def _grade(
+    request: Request, questions: list[Question], grader: graders.Grader, in_reasoning: bool
+) -> tuple[dict[str, int], str]:
+    """Label the questions. Returns the count of each outcome, and what to show of them."""
+    moved: dict[str, str] = {}
+    for question, fields in zip(questions, labels.grade(questions, grader, in_reasoning), strict=True):
+        question.extra = with_fields(question.extra or {}, fields, moved)
+    request.source.notes += renaming_notes(moved)
+    groups = labels.by_outcome(questions)
+    counts = {outcome: len(members) for outcome, members in groups.items()}
+    return counts, f"{labels.examples(groups)}\n{labels.summary(counts)}"
 
 
 def _defaults(request: Request, asked: GenerateOptions, grader: graders.Grader) -> Defaults:

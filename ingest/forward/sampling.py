@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
+from functools import cache
 from typing import Any
 
 import torch
@@ -29,16 +30,18 @@ class Sampling:
 
     def drawer(self, seed: int, prompt: Sequence[int]) -> Callable[[Any], int]:
         """Return a function from one response's logits, of shape (vocabulary,), to its next token."""
-        seen, generators = set(prompt), {}
+        seen, generator_on = set(prompt), cache(lambda device: torch.Generator(device).manual_seed(seed))
 
         def draw(logits: Any) -> int:
             if self.repetition_penalty != 1:
                 at = torch.tensor(list(seen), device=logits.device)
                 factors = torch.where(logits[at] < 0, self.repetition_penalty, 1 / self.repetition_penalty)
                 logits = logits.index_put((at,), logits[at] * factors)
-            if self.temperature and not generators:
-                generators[0] = torch.Generator(logits.device).manual_seed(seed)
-            token = self._sample(logits, generators[0]) if self.temperature else int(logits.argmax())
+            token = (
+                self._sample(logits, generator_on(logits.device))
+                if self.temperature
+                else int(logits.argmax())
+            )
             seen.add(token)
             return token
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import hashlib
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatch
@@ -38,7 +38,7 @@ _REMEDIES = (
     ({"SafetensorError"}, "A weights file is damaged: save or download it again."),
 )
 
-Source = dict[str, Any]  # model, revision, adapter, adapter_revision
+Source = Mapping[str, Any]  # model, revision, adapter, adapter_revision
 Known = Sequence[tuple[str, Source | None]]  # the `weights_id` and the source of stored states, or of a probe
 
 
@@ -63,7 +63,7 @@ def places(source: Source) -> list[tuple[str, str | None]]:
     return [(place, commit) for place, commit in both if place]
 
 
-def source_of(model: str, revision: str | None = None) -> Source:
+def source_of(model: str, revision: str | None = None) -> dict[str, Any]:
     return {"model": model, "revision": revision, "adapter": None, "adapter_revision": None}
 
 

@@ -127,12 +127,12 @@ def load_for_probe(probe: SavedProbe, model: Any, tokenizer: Any, device: str | 
     """The model and its tokenizer, refused unless the weights are those that the probe was fitted on."""
     from ingest.models import loading
 
-    source, known = probe.source or {}, [(probe.weights_id, probe.source)]
+    source: identity.Source = probe.source or {}
     if model is None or (model == source.get("model") and tokenizer is None):
         ref = identity.recorded(probe.model, probe.source, probe.weights_id)
     else:
         adapter = source.get("adapter") if isinstance(model, str | os.PathLike) else None
-        ref = resolve(model, tokenizer, known, adapter=adapter, name=probe.model)
+        ref = resolve(model, tokenizer, [(probe.weights_id, probe.source)], adapter=adapter, name=probe.model)
     if ref.loaded and str(model.dtype).removeprefix("torch.") != probe.dtype:
         raise InputError(
             f"Probe {probe.name!r} was fitted on states in {probe.dtype}, and this model is in {model.dtype}. "

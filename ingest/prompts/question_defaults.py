@@ -35,7 +35,7 @@ class Defaults:
     instruction: str | None = None
     stop: list[str] | None = None
     max_new_tokens: int = 64
-    sampling: dict[str, float] = field(default_factory=dict)
+    sampling: dict[str, Any] = field(default_factory=dict)
     reads_reasoning_end: bool = False
 
     def applied(self, settings: PromptSettings, asked: GenerateOptions) -> PromptSettings:
@@ -48,7 +48,7 @@ def choose_defaults(
     questions: Sequence[Question],
     instruction: str | None,
     tokenizer: Any,
-    sampling: dict[str, float],
+    sampling: dict[str, Any],
 ) -> Defaults:
     """Today's defaults. `instruction` is the grader's, and `sampling` the model's."""
     some, template = questions[:_SURVEYED], str(tokenizer.chat_template or "")

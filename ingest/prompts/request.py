@@ -154,9 +154,8 @@ class Request:
             self.options.confidence,
         )
         source.bad = sorted(source.bad + plan.bad, key=BadRow.place)
-        emit(
-            source.warnings + plan.warnings, _CALLER
-        )  # before a refusal too, whose cause one of them may name
+        # Before a refusal too, whose cause one of them may name.
+        emit(source.warnings + plan.warnings, _CALLER)
         if source.bad and not (self.options.skip_bad and len(plan.examples)):
             raise refuse(source.bad)
         self.tell()

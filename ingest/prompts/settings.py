@@ -87,9 +87,7 @@ class Prompt:
     is_chat: bool = False
     parts: Sequence[Part] = ()  # in order
     label_from: int = 0  # the chain's label judges nothing that ends before this character
-    remarks: Sequence[
-        str
-    ] = ()  # what the user should know, each as the end of a sentence "In some chains, …"
+    remarks: Sequence[str] = ()  # for the user, each as the end of a sentence "In some chains, …"
     response: ResponseStart | None = None  # if it is a question and its response
 
     def part_at(self, end: int) -> Part | None:

@@ -49,10 +49,10 @@ class Lockstep(Batcher):
         }
         slots = {text: slot for slot, text in enumerate(dict.fromkeys(texts.values()))}
         before = [self._slots.get(row) for row in self.running]
-        if self._cache and before != list(range(self._n_slots)):
+        if self._cache and before != sorted(set(self._slots.values())):
             for cache in self._cache.values():
                 cache.reorder_cache(torch.tensor(before, device=self.anatomy.device))
-        self._slots, self._n_slots = {row: slots[text] for row, text in texts.items()}, len(slots)
+        self._slots = {row: slots[text] for row, text in texts.items()}
         count = length - start
         spans = [Span(row, start, slice(at * count, (at + 1) * count)) for row, at in self._slots.items()]
         ids = torch.tensor([ids for ids, _ in slots], device=self.anatomy.device)
