@@ -52,9 +52,9 @@ def clean(value: Any, depth: int = 0) -> Any:
         raise RowError(TOO_DEEP)
     if hasattr(value, "tolist"):
         value = value.tolist()
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         return [clean(item, depth + 1) for item in value]
-    if isinstance(value, Mapping):
+    if isinstance(value, (dict, Mapping)):  # the first is quicker to check
         return {clean(str(key)): clean(item, depth + 1) for key, item in value.items()}
     if isinstance(value, bytes):  # some writers of Parquet store text so
         try:

@@ -109,8 +109,10 @@ def _lines(text: IO[str], title: str) -> Iterator[str]:
     """The lines from the beginning, without a byte-order mark."""
     text.seek(0)
     for number, line in enumerate(iter(lambda: text.readline(limits.MAX_RECORD + 1), ""), 1):
-        unit = f"characters on line {number}"
-        limits.check(title, len(line), limits.MAX_RECORD, unit, "Save it as JSON Lines, a row on each line.")
+        if len(line) > limits.MAX_RECORD:
+            limits.check(
+                title, len(line), limits.MAX_RECORD, f"characters on line {number}", "Save it as JSON Lines."
+            )
         yield line.lstrip("\ufeff") if number == 1 else line
 
 

@@ -177,7 +177,8 @@ class Table:
             if self.is_sampled and memory > limits.SPILL_BYTES:
                 cells = {key: spill.kept(value) for key, value in cells.items()}
             memory += _ROW_BYTES + getsizeof(cells) + sum(map(limits.memory_of, cells.values()))
-            self.check_size(memory, "bytes in memory", limits.MAX_BYTES)
+            if memory > limits.MAX_BYTES:
+                self.check_size(memory, "bytes in memory", limits.MAX_BYTES)
             shapes[tuple(cells)] = None
             self.rows.append(Row(number, line, cells))
         self._name_columns(shapes)
@@ -279,7 +280,7 @@ class Table:
 def _cleaned(record: Any) -> dict[str, Any]:
     if isinstance(record, RowError):
         raise record
-    if not isinstance(record, dict | Mapping):
+    if not isinstance(record, (dict, Mapping)):
         raise RowError(f"it is {brief(clean(record))}, not an object with named fields")
     return {_cleaned_key(key): clean(value, 1) for key, value in record.items()}
 
