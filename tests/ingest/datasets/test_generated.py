@@ -42,6 +42,7 @@ def test_results_are_the_models_own_and_labels_check_the_arithmetic(smol, tmp_pa
     assert int(re.search(r"(\d+) of 10 chains were left out", note)[1]) == 10 - len(rows) // 4
 
 
+@pytest.mark.slow
 def test_sampling_is_seeded(smol):
     decode = Decoder(smol[0], None, print).run
     texts = [[c.text for c in cot_generated(decode, smol[1], 2, 0, heat).chains] for heat in (0.6, 0.6, 0)]
