@@ -23,7 +23,7 @@ def ours(store: str) -> Callable[[Any], Any]:
 
     def run(task: Any) -> Any:
         with warnings.catch_warnings(action="ignore"):
-            found = ask(store, train="chats", layer=_LAYER, **task).scores
+            found = ask(store, train="chats", layer=_LAYER, interval="test", **task).scores
         return lambda: {"scores": found["score"].to_numpy(), "labels": found["label"].to_numpy()}
 
     return run

@@ -119,7 +119,7 @@ def question(store):
     opened = cache(featurestore.open)
 
     def run(task):
-        result = getattr(analyses, task.pop("operation"))(opened(store), **task)
+        result = getattr(analyses, task.pop("operation"))(opened(store), interval="test", **task)
         return lambda: {"auc": result.auc}
 
     return run

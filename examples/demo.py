@@ -21,17 +21,16 @@ def own_mistakes(store: featurestore.Store, model: str | None) -> tuple[str, str
     print(
         "The model answers 304 questions, and we ask whether its states show when it is wrong.\n", flush=True
     )
-    made = ingest.generate(
-        QUESTIONS, store=store, model=model, template=TEMPLATE, stop="\n", max_new_tokens=8
-    )
+    made = ingest.generate(QUESTIONS, store=store, model=model, template=TEMPLATE, stop="\n")
     report = analyses.study(store, "audit", train=ANSWERS, by="topic", out="reports/audit", model=made.model)
     right, wrong = made.responses["right"], made.responses["wrong"]
     lines = [
         f"{made.model} got {right} answers right and {wrong} wrong. The AUC of each detector of wrong ones:\n"
     ]
-    for name, own in report.to_dict()["detectors"].items():
-        bar = "█" * round(max(0, own["auc"] - 0.5) * 60)
-        lines.append(f"  {name:11} {own['auc']:.3f} ({own['ci_low']:.3f} to {own['ci_high']:.3f})  {bar}")
+    for name, detector in report.to_dict()["detectors"].items():
+        if detector["auc"] is not None:
+            bar = "█" * round(max(0, detector["auc"] - 0.5) * 60)
+            lines.append(f"  {name:11} {analyses.Detector(**detector)}  {bar}")
     return made.model, "\n".join([*lines, "", report.verdict])
 
 
