@@ -38,7 +38,7 @@ def values(metrics):
 
 @pytest.fixture(scope="module")
 def planted(tmp_path_factory):
-    store, _ = chain_store(tmp_path_factory.mktemp("chains"), n=140, shift=1)
+    store, _ = chain_store(tmp_path_factory.mktemp("chains"), n=210, shift=1)
     return store, add_chains(store, "new", n=40, shift=1, seed=1)
 
 

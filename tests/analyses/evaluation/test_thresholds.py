@@ -75,6 +75,7 @@ def test_the_calibration_is_scikit_learns(gap):
     assert ours == pytest.approx((-platt.a_, -platt.b_), abs=0.05)
 
 
+@pytest.mark.slow
 def test_a_saved_probe_keeps_its_word_on_fresh_rows(tmp_path, one_thread):
     outcome = simulate(tmp_path, "logistic", 40)
     assert 0.04 < outcome.mean_rates[0] < 0.06
