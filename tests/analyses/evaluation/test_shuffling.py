@@ -94,7 +94,8 @@ def stored(path, columns):
     return store
 
 
-@pytest.mark.parametrize("follows_length", [pytest.param(False, marks=pytest.mark.slow), True])
+@pytest.mark.parametrize("follows_length", [False, True])
+@pytest.mark.slow
 def test_labels_move_between_chains_that_all_differ_in_length(tmp_path, follows_length):
     store = stored(
         tmp_path, wrong_from_a_quarter(lambda size: size >= 70 if follows_length else size % 2 == 0)

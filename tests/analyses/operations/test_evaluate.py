@@ -213,7 +213,9 @@ def test_cv_chooses_the_penalty_of_ridge_cv(wide, pca):
     assert scores_of(result)[folds == 0] == pytest.approx(models[0].predict(x[folds == 0]))
 
 
-@pytest.mark.parametrize(("target", "metric"), [("kind", "accuracy"), ("north", "r2")])
+@pytest.mark.parametrize(
+    ("target", "metric"), [pytest.param("kind", "accuracy", marks=pytest.mark.slow), ("north", "r2")]
+)
 def test_every_query_finds_the_layer(store, target, metric):
     asked = {"train": "places", "target": target, "bootstrap": 100, "interval": "test"}
     one = analyses.evaluate(store, layer=2, **asked)
@@ -254,6 +256,7 @@ def test_classes_choose_C_inside_the_folds_and_split_by_rows(store):
     assert (counts.max(axis=1) - counts.min(axis=1) <= 1).all()
 
 
+@pytest.mark.slow
 def test_pooled_states_and_scores(tmp_path):
     store, chains = chain_store(tmp_path, n=60, shift=1.0)
     asked = {"train": "chats", "layer": 1, "bootstrap": 0, "target": "label * 2.5", "C": 1}

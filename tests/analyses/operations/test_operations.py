@@ -108,6 +108,7 @@ def test_ensembles(planted, pca):
         assert result.scores["score"].to_numpy() == pytest.approx(own, abs=2e-3), method
 
 
+@pytest.mark.slow
 def test_compare_is_paired(planted):
     result = analyses.compare(
         planted, train="facts", test="final", layer=3, versus="C=0.5", resample="rows", interval="test"
