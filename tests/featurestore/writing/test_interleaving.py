@@ -152,7 +152,7 @@ def interleave(lab, patch, rounds):
     return committed
 
 
-@pytest.mark.parametrize(("lab", "rounds"), [("folder", 25), ("s3", 4)], indirect=["lab"])
+@pytest.mark.parametrize(("lab", "rounds"), [("folder", 25), ("s3", 8)], indirect=["lab"])
 @pytest.mark.slow
 def test_no_interleaving_loses_data(lab, monkeypatch, rounds):
     committed = interleave(lab, monkeypatch, rounds)
