@@ -80,6 +80,9 @@ def _pairs(old: Any, new: Any, field: str) -> Iterator[tuple[str, Any, Any]]:
             if key not in _NOT_COMPARED:
                 yield from _pairs(old[key], new.get(key), f"{field}.{key}" if field else key)
     elif isinstance(old, list) and isinstance(new, list):
+        if field.rpartition(".")[2] == "controls":  # by name, since there may be more baselines now
+            names = [item.get("control") for item in old if isinstance(item, dict)]
+            new = [item for item in new if item["control"] in names]
         if len(old) != len(new):
             yield f"length of {field}", len(old), len(new)
         else:
