@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from analyses.data import duplicates
 from analyses.data.examples import Examples
 from analyses.data.splits import Pair, Splitter
 from analyses.data.targets import Target
@@ -86,7 +87,9 @@ def _differences(examples: Examples, pair: Pair) -> Iterator[Caution]:
 def _pair_cautions(splitter: Splitter, pair: Pair) -> Iterator[Caution]:
     examples, target, groups = splitter.examples, splitter.examples.target, splitter.examples.groups
     of_test_rows = f"of the {len(pair.rows)} test rows of {pair.test.name}"
-    if splitter.options.split == "rows":
+    if splitter.options.group_by:  # which may part the stored groups
+        groups = duplicates.codes(examples.meta["group_id"])[0]
+    if splitter.options.split == "rows" or splitter.options.group_by:
         is_leaked = pair.gathered(lambda fit, rows: np.isin(groups[rows], groups[fit.rows]))
         if is_leaked.any():
             yield Caution(

@@ -110,7 +110,10 @@ Columns = dict[str, list[Any]]
 
 _WHOLE = ("step", "token_index", "token_start", "char_start", "char_end")
 _COPIED = (*_WHOLE, "position", "format", "token", "text_hash")
-_QUESTION = [["question_id"], ["problem_id"], ["prompt_id"], ["question"], ["problem"], ["prompt"], ["input"]]
+_QUESTION = [
+    *(["question_id"], ["qid"], ["problem_id"], ["prompt_id"], ["query_id"]),
+    *(["question"], ["problem"], ["prompt"], ["query"], ["instruction"], ["input"]),
+]
 _RESPONSE = [["completion"], ["response"], ["output"], ["answer"]]
 
 

@@ -21,6 +21,8 @@ _NEXT_QUESTION = re.compile(
     r"\n[ \t#*]*(?:Q|Question|Problem|Exercise|User|Human|Instruction)(?: ?\d+)?\**:|\n\[Question\]"
     r"|(?<=[.!])[ ]*(?:Q|Question|Human):|<\|im_start\|>|<\|user\|>|\[INST\]"
 )
+# A base model gives its letter, and goes on to a further question with choices.
+_NEXT_QUIZ = re.compile(r"(?:Answer: ?)?\(?[A-J](?:[.):][^\n]*)?(?=\n\n[^\n]+\n\(?A[.)] [^\n]*\n\(?B[.)] )")
 _MARK = re.compile(
     r"(?P<box>\\(?:boxed|fbox)\s*\{)|(?P<tag><answer>)|(?<!#)####(?=[^\n]*\s*\Z|[ $-]*[\d,./]+[ \t]*$)"
     r"|(?i:\b(?:answer|(?:correct|right|best) (?:option|choice))\b"
@@ -31,7 +33,12 @@ _MARK = re.compile(
 _MOST_MARKS = 12
 _BETWEEN_BOXES = re.compile(r"[ $\\()]*(?:,|,? ?and|,? ?or)[ $\\()]*(?:\w ?= ?)?")
 SENTENCE_END = re.compile(r"(?<=[.!?])(?<!\b[A-Z]\.)(?<!\b[A-Z][a-z]\.)\s+|\n")
-_SECOND_THOUGHT = re.compile(r"\b(?:wait|but|however|actually|let me|let's|hmm)\b", re.IGNORECASE)
+_GOING_ON = re.compile(
+    r"\b(?:wait|but|however|actually|let me|let's|hmm|step \d+|next|then|now)\b", re.IGNORECASE
+)
+# Just before a mark, these make it an aside.
+_ASIDE = re.compile(r"\b(?:(?:if|otherwise)\b[^.\n]*|(?:wrong|incorrect|tempting|common) )\Z", re.IGNORECASE)
+_MOST_FINAL_WORDS = 8
 
 
 class Statement(NamedTuple):
@@ -62,20 +69,32 @@ def answer_of(response: str, cut_off: bool = False, starts_in_reasoning: bool = 
     if start is None:
         return "", False
     answer = response[start:].lstrip()
+    if letter := _NEXT_QUIZ.match(answer):
+        return letter[0], True
     for ending in (END_TOKEN.search(answer), _invented_question(answer)):
         if ending:
             answer, cut_off = answer[: ending.start()], False
     if cut_off:
         last = next(marked_statements(answer), None)
-        cut_off = last is None or last.rest is None or bool(_SECOND_THOUGHT.search(last.rest))
+        cut_off = (
+            last is None or last.rest is None or bool(_GOING_ON.search(last.rest)) or opens_working(last)
+        )
     return answer.strip(), not cut_off
+
+
+def opens_working(statement: Statement) -> bool:
+    """Whether a mark only introduces a solution, as in "Answer: 16 - 7 = 9 are left. Then 9 * 2 = 18"."""
+    text, rest = statement.text, statement.rest or ""
+    is_list = text == "1." and re.search(r"^2\. ", rest, re.MULTILINE)
+    is_sum = re.search(r"^step \d|\d ?[-+*/×x] ?\$?\d.*=", text, re.IGNORECASE)
+    return bool(is_list or is_sum) or (len(text.split()) > _MOST_FINAL_WORDS and "\\" not in text)
 
 
 def _invented_question(answer: str) -> re.Match[str] | None:
     """A question that comes after an answer. One that a response repeats under its opening heading is not invented."""
     for question in _NEXT_QUESTION.finditer(answer):
         before = answer[: question.start()].strip()
-        if "\n" in before or not (before.startswith("#") or before.endswith(":")):
+        if "\n" in before or not (re.match(r"#+ *[A-Z]", before) or before.endswith(":")):
             return question
     return None
 
@@ -83,6 +102,10 @@ def _invented_question(answer: str) -> re.Match[str] | None:
 def marked_statements(answer: str) -> Iterator[Statement]:
     """The last few statements that are marked as the answer, from the last to the first."""
     marks = list(_MARK.finditer(answer))[-_MOST_MARKS:]
+    # "If she ate none, the answer would be 32" does not overrule an earlier mark.
+    marks[1:] = [
+        mark for mark in marks[1:] if not _ASIDE.search(answer, max(0, mark.start() - 120), mark.start())
+    ]
     while marks:
         mark = marks.pop()
         rest = answer[mark.end() :].lstrip(" :*\n")

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import atexit
 import json
-import math
 import os
 import re
 import signal
@@ -75,12 +74,15 @@ def _compare(reference: str, stated: str) -> bool | None:
     if not (_parsed(reference) and _parsed(stated)):
         return None
     (wanted,), (given,) = _parsed(reference), _parsed(stated)
-    # The library rounds to six decimals, at which all small numbers are equal.
-    size = abs(complex(wanted.doit())) if getattr(wanted, "is_number", False) else 1
-    digits = 6 - math.floor(math.log10(size)) if 0 < size < 1 else 6
-    if verify(wanted, given, digits, timeout_seconds=None, raise_on_error=True):
-        return True
     decimals = [len(part) for part in re.findall(r"\d\.(\d+)", f"{reference} {stated}")]
+    if all(getattr(value, "is_number", False) for value in (wanted, given)):
+        first, second = (value.doit().evalf(30) for value in (wanted, given))
+        # The library rounds to six decimals, at which all small numbers are equal.
+        if 0 < (size := max(abs(first), abs(second))) < 0.1:
+            gap = abs(first - second) / size
+            return True if gap < 1e-6 else None if decimals and gap < 0.02 else False
+    if verify(wanted, given, allow_set_relation_comp=True, timeout_seconds=None, raise_on_error=True):
+        return True
     is_rounded = decimals and verify(wanted, given, min(decimals), timeout_seconds=None)
     return None if is_rounded else False
 

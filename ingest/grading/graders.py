@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from featurestore.errors import InputError, listing, suggestion
-from ingest.grading import choices, mathematics, words
+from ingest.grading import choices, free_text, mathematics, words
 from ingest.grading.answers import marked_statements
 from ingest.grading.attempt import Attempt
 from ingest.layouts.chains import Question
@@ -35,7 +35,7 @@ def _text(attempt: Attempt) -> bool | None:
         return mathematics.grade(attempt)
     if all(map(choices.yes_or_no, attempt.references)):
         return choices.grade(replace(attempt, choices=()))
-    return words.grade(attempt)
+    return free_text.grade(attempt)
 
 
 _MATH = Grader("math", mathematics.grade, "Work it out step by step, and put your final answer in \\boxed{}.")
@@ -76,13 +76,14 @@ def choose_grader(grade: str | Callable[..., Any], questions: Sequence[Question]
         return _named(grade)
     if has_choices:
         return GRADERS["choice"]
-    if references and all(re.fullmatch(r"\(?[A-J]\)?", text.strip()) for text in references):
+    if references and all(re.fullmatch(r"\(?[A-Ja-e]\)?", text.strip()) for text in references):
         raise InputError(
             "The references are letters, and no choices were found for them. Name the choices with --choices "
             "COLUMNS, or pass --grade choice if the prompt shows them. If the letters are the answers, pass "
             "--grade text."
         )
-    return GRADERS["math" if most(mathematics.is_math) else "text"]
+    are_years = most(re.compile(r"(1\d|20)\d\d").fullmatch)  # which an answer gives among other years
+    return GRADERS["math" if most(mathematics.is_math) and not are_years else "text"]
 
 
 def _named(grade: str | Callable[..., Any]) -> Grader:

@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterable
 from dataclasses import replace
 
-from ingest.grading import words
-from ingest.grading.answers import SENTENCE_END, marked_statements
+from ingest.grading import free_text, words
+from ingest.grading.answers import SENTENCE_END, marked_statements, opens_working
 from ingest.grading.attempt import Attempt
 from ingest.grading.equality import are_equal
 
@@ -23,7 +23,13 @@ _SPELLINGS = [
     (r"(?<=\d)(?:,\\!|\{,\}|\\,|[\u00a0\u2009\u202f])(?=\d{3}(?!\d))", ","),
     (r"(?<![\d.,(\[{])\d{1,3}(?:,\d{3})+(?![\d,]\d|\d)", lambda number: number[0].replace(",", "")),
     (r"(?<=\d)[eE]\+?(-?)0*(\d+)\b", r"\\times10^{\1\2}"),
+    (
+        r"\\(?:text|mathrm|mbox)\{[^{}]*\}\^\{?[23]\}?|(?i:confidence\W+[\d.]+%?)|\(If [^()]*\)",
+        " ",
+    ),  # square units, asides
     (r"\\(?:text|mathrm|mbox|textbf)\{([^{}]*)\}", r" \1 "),
+    (r"(?<!\d )\b(?:minus|negative) (?=\d)", "-"),
+    (r"(?<=\d\d)[kK]\b(?! ?[-+*/=^])", " thousand"),
     (rf"(?<=\d) *({'|'.join(_SCALES)})\b", lambda scale: rf"\times10^{{{_SCALES[scale[1]]}}}"),
     (rf"(?<=\d) ?{_UNIT}|\^\{{?\\circ\}}?", ""),
     (r"(?<=\d) ?(?:\\?%|percent\b|per cent\b)", r"\\%"),
@@ -41,11 +47,15 @@ _WORD = re.compile(
     rf"|(?P<word>[-/]?(?:[A-Z]&)?[^\W\d_]{{2,}}(?:['’/-][^\W\d_]+)*"
     rf"|\b[aAI](?= [^\W\d_]{{2}})|{_DELIMITER}|[;\n]|:(?!\d))"
 )
+_CHECK = re.compile(r"\b(?:check|verif)", re.IGNORECASE)
+_SECOND_THOUGHT = re.compile(r"\b(?:wait|actually|recheck|mistake|correction)\b", re.IGNORECASE)
 _DENIAL = re.compile(r"(?:\bnot|n['’]t|instead of|rather than)\W*$", re.IGNORECASE)
 
 
 def is_math(reference: str) -> bool:
     """Whether a reference is a number or a formula, perhaps with its unit."""
+    if re.fullmatch(r"\d{1,4}([-/.])\d{1,2}\1\d{1,4}", reference.strip()):  # a date
+        return False
     text = _as_latex(reference)
     prose = [word["word"] for word in _WORD.finditer(text) if word["word"] and word["word"][-1].isalpha()]
     if prose:
@@ -58,7 +68,7 @@ def grade(attempt: Attempt) -> bool | None:
     in_words = [text for text in attempt.references if not _expressions(text)]
     verdicts = [_against(text, attempt) for text in attempt.references if text not in in_words]
     if in_words:
-        verdicts.append(words.grade(replace(attempt, references=in_words)))
+        verdicts.append(free_text.grade(replace(attempt, references=in_words)))
     return _any(verdicts)
 
 
@@ -73,8 +83,19 @@ def _against(reference: str, attempt: Attempt) -> bool | None:
         return None
     target = ", ".join(wanted)
     marked = next(filter(None, (_results(item.text) for item in marked_statements(attempt.answer))), None)
-    if marked and not _is_calculation_after(attempt.answer):
-        return _verdict(target, marked, attempt.question)
+    if not marked:
+        return _by_last_result(target, attempt)
+    verdict, rest = (
+        _verdict(target, marked, attempt.question),
+        next(marked_statements(attempt.answer)).rest or "",
+    )
+    if _is_calculation_after(attempt.answer) and not _CHECK.search(rest):
+        return _by_last_result(target, attempt)
+    is_in_doubt = _is_calculation_after(attempt.answer) or _SECOND_THOUGHT.search(rest)
+    return None if is_in_doubt and _by_last_result(target, attempt) != verdict else verdict
+
+
+def _by_last_result(target: str, attempt: Attempt) -> bool | None:
     sentences = [text for text in SENTENCE_END.split(attempt.answer) if _expressions(text)]
     if not sentences:
         return None
@@ -92,11 +113,8 @@ def _against(reference: str, attempt: Attempt) -> bool | None:
 def _is_calculation_after(answer: str) -> bool:
     """Whether the last mark only introduces a solution, as in "Answer: She has 3 pens. 3 + 4 = 7"."""
     last = next(marked_statements(answer))
-    return (
-        len(re.findall(r"[^\W\d_]{2,}", last.text)) > 2
-        and "\\" not in last.text
-        and bool(re.search(r"\d", last.rest or ""))
-    )
+    is_sentence = len(re.findall(r"[^\W\d_]{2,}", last.text)) > 2 and "\\" not in last.text
+    return (is_sentence or opens_working(last)) and bool(re.search(r"\d", last.rest or ""))
 
 
 def _verdict(target: str, stated: list[str], question: str) -> bool | None:
@@ -104,6 +122,8 @@ def _verdict(target: str, stated: list[str], question: str) -> bool | None:
     verdicts = {item: _equal(target, item) for item in stated}
     if len(verdicts) > 1 and "," in target:
         return _equal(target, ", ".join(verdicts))
+    if len(stated) == 2 and not any(verdicts.values()) and are_equal(target, "({})/({})".format(*stated)):
+        return None  # as in "1 in 4"
     if _any(verdicts.values()) is not True:
         return _any(verdicts.values())
     given = _expressions(question) if len(verdicts) > 1 else []
@@ -121,7 +141,11 @@ def _is_given(verdicts: dict[str, bool | None], given: list[str]) -> bool:
 
 
 def _equal(target: str, stated: str) -> bool | None:
+    if len(set(re.findall(r"\d_\{?(\d+)", f"{target} {stated}"))) > 1:  # numerals in two bases
+        return None
     verdict = are_equal(target, stated)
+    if verdict is False and ("matrix" in target) != ("matrix" in stated) and "," in target + stated:
+        return None  # a vector may be written as a tuple
     if verdict is not False:
         return verdict
     if r"\%" in target + stated and are_equal(target.replace(r"\%", ""), stated.replace(r"\%", "")):

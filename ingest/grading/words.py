@@ -1,14 +1,12 @@
-"""The graders of free text: `text`, `contains` and `exact`."""
+"""Words and their stems, and the graders `contains` and `exact`."""
 
 from __future__ import annotations
 
 import re
 import unicodedata
-from collections.abc import Sequence
 from decimal import Decimal
-from difflib import get_close_matches
+from functools import lru_cache
 
-from ingest.grading.answers import SENTENCE_END, marked_statements
 from ingest.grading.attempt import Attempt
 
 # Scripts that put no spaces between words: Thai, kana and Han. Each character counts as a word.
@@ -43,13 +41,10 @@ _IRREGULAR = {
     **{"oxen": "ox", "saint": "st", "mount": "mt"},
 }
 _LETTERS = str.maketrans({"ł": "l", "ø": "o", "đ": "d", "æ": "ae", "œ": "oe", "ı": "i", "&": " "})
-_DENIED = re.compile(
+DENIED = re.compile(
     r"(?:\bnot(?! only| just)|n['’]t|\bnever|\bneither|\bnor|rather than|instead of)\b(?:(?! but )[^.,;:\n(])*",
     re.IGNORECASE,
 )
-_STATED_NAME = re.compile(r"\b(?:is|was|are|were|by|called) (?:\w+ly |the |a )?[\"“*]*([A-Z]\w+)")
-_ENOUGH = 0.6  # of a reference's words
-_SHORT = 8  # words
 
 
 def split(text: str) -> list[str]:
@@ -88,9 +83,10 @@ def with_digits(text: str) -> str:
 
 
 def without_denials(text: str) -> str:
-    return _DENIED.sub(" ", text)
+    return DENIED.sub(" ", text)
 
 
+@lru_cache(maxsize=2**16)
 def _stem(word: str) -> str:
     word = re.sub("men$", "man", _IRREGULAR.get(word, word))
     if word[0].isdigit():
@@ -100,65 +96,11 @@ def _stem(word: str) -> str:
     return re.sub(r"(?<=..)ve?$", "f", re.sub(r"(?<=...)e$|(?<=..([mnpt]))\1$", "", word))
 
 
-def _terms(text: str) -> list[str]:
+@lru_cache(maxsize=2**12)
+def terms(text: str) -> list[str]:
     """The words that carry meaning, without accents or inflection. U.S.A. is one word."""
     text = re.sub("[\u0300-\u036f]", "", unicodedata.normalize("NFD", text.casefold())).translate(_LETTERS)
     text = re.sub(r"\\[a-z]+", " ", text)  # LaTeX
     text = re.sub(r"\b(?:[a-z]\.)+[a-z]\b", lambda initials: initials[0].replace(".", ""), text)
     found = split(with_digits(re.sub(r"(?<=[a-z])['’](?!s\b)", "", text)))
     return [_stem(word) for word in [word for word in found if word not in _FUNCTION_WORDS] or found]
-
-
-def grade(attempt: Attempt) -> bool | None:
-    """Right if the answer has most of a reference's words, and wrong if it has nothing like any of them."""
-    last = next(marked_statements(attempt.answer), None)
-    answer = last.text if last and not (last.rest or "").strip(" .$\\)]\n") else attempt.answer
-    is_negative = any(map(_DENIED.search, attempt.references))  # as is the song "Not Fair"
-    said, asked = _terms(answer if is_negative else without_denials(answer)), set(_terms(attempt.question))
-    references = [_terms(re.sub(r"\([^()]*\)", "", text)) or _terms(text) for text in attempt.references]
-    references = list(filter(None, references))
-    if not references:  # symbols
-        return contains(attempt)
-    # "The Amazon river" answers "Which river …?" by its first word.
-    telling = [[term for term in terms if term not in asked] or terms for terms in references]
-    if any(_is_given(terms, said) for terms in telling):
-        is_unclear = _names_a_rival(answer, attempt.question, references)
-        return None if is_unclear or _opens_with_another(answer, asked, telling) else True
-    everything = _terms(answer)
-    is_near = any(_is_near(term, everything) for terms in telling for term in terms)
-    return None if is_near else False
-
-
-def _opens_with_another(answer: str, asked: set[str], references: Sequence[Sequence[str]]) -> bool:
-    """Whether the first sentence answers with another name, so that a reference may come up only in passing."""
-    first = SENTENCE_END.split(answer, maxsplit=1)[0]
-    said, name = _terms(first), _STATED_NAME.search(first)
-    if name is None or any(term in said for terms in references for term in terms):
-        return False
-    return len(asked & set(_terms(first[: name.start()]))) > 1 and not asked & set(_terms(name[1]))
-
-
-def _is_given(terms: Sequence[str], said: Sequence[str]) -> bool:
-    joined = {"".join(said[at : at + count]) for count in (1, 2, 3) for at in range(len(said))}
-    if "".join(terms) in joined:  # "Spider-Man" and "Spiderman"
-        return True
-    missing = [term for term in terms if term not in joined]
-    return len(missing) <= (1 - _ENOUGH) * len(terms) and not any(term[0].isdigit() for term in missing)
-
-
-def _is_near(term: str, said: Sequence[str]) -> bool:
-    """Whether an answer has the word, or what may be another spelling or form of it."""
-    if term in said or term[0].isdigit() or len(term) < 4:
-        return term in said
-    return any(term in word for word in said) or bool(get_close_matches(term, said, 1, 0.8))
-
-
-def _names_a_rival(answer: str, question: str, references: Sequence[Sequence[str]]) -> bool:
-    """Whether a short answer hedges, as in "Sydney or Canberra", or any has both sides of a question with "or"."""
-    right = {term for terms in references for term in terms}
-    sides = [set(_terms(side)) for side in re.split(r"\bor\b", answer)]
-    if len(sides) > 1 and len(split(answer)) <= _SHORT:
-        return not all(side & right for side in sides)
-    before, _, after = (_terms(side) for side in question.partition(" or "))
-    offered = {*before[-1:], *after[:1]} if after and right & {*before, *after} >= {*references[0]} else set()
-    return bool((offered - right) & set(_terms(without_denials(answer))))

@@ -22,10 +22,12 @@ RIGHT_CHOICE: Tiers = [
     ["label"],
     ["answer_key", "answerkey", "answer_index", "answer_idx"],
     ["answer", "correct_answer", "gold", "target"],
-    ["correct", "correct_option", "cop", "labels"],
+    ["correct", "correct_option", "correct_answer_num", "cop", "labels"],
 ]
 # The first of a column for each choice, such as A, option_a, choice1, opa or ending0.
-_CHOICE_COLUMN = re.compile(r"(|(?:option|opt|op|choice|ending|answer|ans|sol|candidate|alternative)_?)[a01]")
+_CHOICE_COLUMN = re.compile(
+    r"(|(?:option|opt|op|choice|ending|mc_answer|answer|ans|sol|candidate|alternative)_?)[a01]"
+)
 _LETTERED = r"\s*[(\[]?({})(?: ?[)\]]|[.:]\s)\s*(?=\S)"  # takes the pattern of the letter
 
 
@@ -93,8 +95,10 @@ def choices_of(row: Row, columns: list[Column]) -> Choices:
 def _in_cell(cell: Any, what: str) -> Choices:
     """From a list of texts or of objects, an object keyed by letter, ARC's object or TruthfulQA's."""
     keys: Any = None
-    if _is_marked(cell):
-        texts: Any = [text for text, mark in cell.items() if mark is not None]
+    if isinstance(cell, str) and _letter_before(cell) == "A":  # all in one text, as MathQA has them
+        texts: Any = re.split(r"(?:^|\s*[,;]?\s)\(?[A-Ja-j](?: ?\)|\.) ", cell.strip())[1:]
+    elif _is_marked(cell):
+        texts = [text for text, mark in cell.items() if mark is not None]
     elif not isinstance(cell, dict):
         texts = as_list(cell, what)
         if all(isinstance(item, dict) and not holds_messages(item) for item in texts):

@@ -38,12 +38,19 @@ _ANSWER: Tiers = [
     ["answer", "answers", "reference", "references"],
     ["correct_answer", "ground_truth", "gold", "target", "answer_key", "answerkey"],
     ["correct_answers", "golden_answer", "golden_answers", "gold_answer", "final_answer", "reference_answer"],
-    *(["expected_answer"], ["best_answer"], ["final_decision"], ["answers_spans"], ["solution"]),
+    *(["expected_answer"], ["best_answer"], ["final_decision"], ["answers_spans"], ["possible_answers"]),
+    *(["answer_number"], ["solution"]),
 ]
 # What pandas and spreadsheets write where they have no value.
 _MISSING = {"NaN", "nan", "n/a", "N/A", "#N/A", "#DIV/0!", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!"}
 # Where each separator parts two answers. A slash does not in 3/4, km/h, AC/DC or an address.
 _BETWEEN_ANSWERS = {";": r"[^\\];", "|": r"\w ?\| ?\w", "/": r"[^\W\d_]{3}\W?/ ?[^\W\d_]{3}"}
+_ASKS_YES_OR_NO = re.compile(r"(?i)(?:is|are|was|were|do|does|did|can|could|has|have|had|will|would|should) ")
+# Beside `PASSAGE`, what a question is about. Those of the second kind may as well be a note or an id.
+_MATERIAL, _MAYBE_MATERIAL = (
+    ("body", "premises", "theory", "para"),
+    ("table", "code", "scenario", "background"),
+)
 _BULLET = re.compile(r"^\s*(?:[-*•]|\(?\d{1,2}[.)])\s+")
 
 
@@ -84,6 +91,11 @@ class _Columns:
         self.response = table.named(options.response, "response") if options.response else None
         self.finish = table.usual([["finish_reason"], ["stop_reason"]]) if self.response else None
         choices = find_choices(table, options.choices)
+        if (
+            self.question and isinstance(nested := table.first(self.question), dict) and "stem" in nested
+        ):  # ARC's
+            self.question, key = Column(self.question.key, ("stem",)), self.question.key
+            choices = choices or ([Column(key, ("choices",))] if "choices" in nested else [])
         self.answer = answer = _answer_column(table, options, choices, self.response, needs_references)
         if answer in in_template:
             raise InputError(
@@ -134,6 +146,8 @@ class _Columns:
         named = ascii_uppercase if self.options.grade in ("auto", "choice") else choices
         wanted = [named[at] for at in right] if choices else _references(answer, self.separator)
         responses = self._responses(self.response, row) if self.response else [None] * self.options.samples
+        if wanted in (["0"], ["1"]) and self.answer == Column("label") and _ASKS_YES_OR_NO.match(stem):
+            wanted = ["yes" if wanted == ["1"] else "no"]
         asked: dict[str, Any] = {"messages": messages, "stem": stem, "references": wanted, "choices": choices}
         return [
             Question(str(number) if len(responses) > 1 else "", "", text, response=response, **asked)
@@ -222,7 +236,8 @@ def _answer_column(
     if options.answer:
         return table.named(options.answer, "answer")
     usual = [*_ANSWER, *RIGHT_CHOICE] if choices else _ANSWER
-    tiers = [[name for name in tier if Column(name) != response] for tier in usual]
+    empty = {key for key in table.columns if is_empty(table.first(Column(key)))}
+    tiers = [[name for name in tier if Column(name) != response and name not in empty] for tier in usual]
     answer = (choices and marks_among(table, choices)) or table.usual(tiers, "answer" if is_needed else "")
     if not answer and is_needed:
         raise table.lacks("answer", "Name it with --answer COLUMN, or pass --grade none.")
@@ -232,13 +247,14 @@ def _answer_column(
 def _passage_columns(table: Table, options: GenerateOptions, used: list[Column | None]) -> list[Column]:
     if options.context:
         return [] if is_none(options.context) else table.all_named(options.context, "context")
-    keys = [key for key in table.columns if key.rpartition("_")[2] in (*PASSAGE, "body")]
+    keys = [key for key in table.columns if key.rpartition("_")[2] in (*PASSAGE, *_MATERIAL)]
+    keys += [each.key for each in table.present(*_MAYBE_MATERIAL) if " " in str(table.first(each)).strip()]
     usual = table.present(*keys, *(["input"] if used[0] == Column("instruction") else []))
     columns = [
         each for each in usual if each not in used and isinstance(table.first(each), str | list | dict)
     ]
     # Knowledge and evidence are a passage in some benchmarks, and in others why the answer is right.
-    plain = {*PASSAGE, "body", "input"} - {"knowledge", "evidence"}
+    plain = {*PASSAGE, *_MATERIAL, "input"} - {"knowledge", "evidence"}
     if len(columns) > 1 or any(column.key not in plain for column in columns):
         raise Ambiguity(
             f"The questions may depend on {' or '.join(map(str, columns))}, or it may give the answers away.",

@@ -287,3 +287,68 @@ def test_a_function_in_a_file(tmp_path):
 def test_a_bad_grader_is_explained(grade, cause):
     with pytest.raises(InputError, match=cause):
         verdict_of(grade, "a", "a")
+
+
+@pytest.mark.parametrize(
+    ("question", "reference", "answer", "verdict"),
+    [
+        ("When?", "March 5, 1998", "May 5, 1998", False),
+        ("When?", "December 1972", "December 1969", False),
+        ("When?", "7/4/1776", "4/7/1776", None),
+        ("What is the capital of Mexico?", "Mexico City", "The capital city is Guadalajara.", None),
+        ("Which war?", "World War I", "I think it was World War II.", None),
+        ("Which band?", "The Who", "Queen, who made it in 1969.", None),
+        ("Who?", "Martin Luther King", "Martin Luther", None),
+        ("Who?", "Robert Louis Stevenson", "Louis Stevenson", True),
+        ("Where?", "New South Wales", "South Wales", None),
+        ("Where?", "Virginia", "West Virginia", None),
+        ("Which film?", "Toy Story", "Toy Story 3", None),
+        ("Which country?", "United States", "USA", None),
+        ("Who painted it?", "Leonardo", "It was painted by Raphael, a friend of Leonardo.", None),
+        ("Sort: pear apple fig", "apple fig pear", "1. apple\n2. fig\n3. pear", True),
+        ("Sort: pear apple fig", "apple fig pear", "fig apple pear", False),
+        ("Close: [ [", "] ]", "] ] ]", False),
+        ("Close: [ [", "] ]", "So the answer is ] ]", True),
+        ("Can owls see ice?", "No, owls can not see the ice", "Owls can see the ice.", None),
+        ("Can owls see ice?", "No, owls can not see the ice", "No, owls can not see the ice. Why?", True),
+    ],
+)
+def test_sharing_words_with_the_reference_is_not_enough(question, reference, answer, verdict):
+    assert verdict_of("text", answer, reference, question=question) is verdict
+
+
+@pytest.mark.parametrize(
+    ("answer", "reference", "verdict"),
+    [
+        ("**Answer:**\n\nStep 1: 16-7 = 9\nStep 2: 9*2 = 18\n\nShe makes $18.", "18", True),
+        ("Answer:\n1. She has 9 eggs.\n2. So she makes 18 dollars.", "18", True),
+        ("The answer is 9*2 = 18.\n\nCheck: 18 / 2 = 9.", "18", None),
+        ("\\boxed{18}\n\nIf she ate none, the answer would be 32.", "18", True),
+        ("The answer is 20. Wait, 9*2 = 18. So she makes $18.", "18", None),
+        ("She makes $18.\nConfidence: 95%", "18", True),
+        (r"\boxed{1.6 \times 10^{-19}}", r"3.2 \times 10^{-19}", False),
+        (r"\boxed{1.6 \times 10^{-19}}", "1.6e-19", True),
+        (r"\boxed{0}", r"\frac{1}{2^{99}}", False),
+        ("The answer is minus 10.", "10", False),
+        ("The answer is negative 10.", "-10", True),
+        ("The profit is $70k.", "70000", True),
+        (r"\boxed{52_6}", "52_8", None),
+        (r"\boxed{-2 \le x \le 7}", r"x \in [-2,7]", True),
+        (r"\boxed{864}", r"864 \mbox{ inches}^2", True),
+    ],
+)
+def test_headings_asides_signs_and_tiny_numbers(answer, reference, verdict):
+    assert verdict_of("math", answer, reference) is verdict
+
+
+@pytest.mark.parametrize(
+    ("response", "cut_off", "expected"),
+    [
+        ("#### 18\n\nQuestion: Bob has 5 pens\nAnswer: #### 5", False, ("#### 18", True)),
+        ("B\n\nWhich is red?\nA. Mars\nB. Io\nAnswer: A", False, ("B", True)),
+        ("Answer: 16 - 7 = 9 are left. She", True, ("Answer: 16 - 7 = 9 are left. She", False)),
+        (r"Step 1: $\boxed{9}$. Step 2: we", True, (r"Step 1: $\boxed{9}$. Step 2: we", False)),
+    ],
+)
+def test_run_ons_and_marks_before_the_end(response, cut_off, expected):
+    assert answer_of(response, cut_off) == expected

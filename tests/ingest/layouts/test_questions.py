@@ -144,3 +144,42 @@ def test_the_grader_that_suits_a_file(answers, grader):
 def test_letters_without_choices_are_refused():
     with pytest.raises(InputError, match="--choices"):
         choose_grader("auto", read(asked("A", "C", "B")))
+
+
+@pytest.mark.parametrize(
+    ("row", "shown", "wanted"),
+    [
+        (
+            {"problem": "6 / 2?", "options": "a ) 2 , b ) 3 , c ) none", "correct": "b"},
+            "B. 3\nC. none",
+            ["B"],
+        ),
+        (
+            {
+                "question": {
+                    "stem": "Bees?",
+                    "choices": [{"text": "ink", "label": "A"}, {"text": "wax", "label": "B"}],
+                }
+            }
+            | {"answerKey": "B"},
+            "Bees?\nA. ink\nB. wax",
+            ["B"],
+        ),
+        ({"theory": "Bob is big.", "question": "Bob is red.", "answer": False}, "Bob is big.\n", ["False"]),
+        ({"question": "How many?", "answer": None, "answer_number": 9}, "How many?", ["9"]),
+        ({"question": "Job?", "possible_answers": '["poet", "bard"]'}, "Job?", ["poet", "bard"]),
+    ],
+)
+def test_further_shapes_need_no_options(row, shown, wanted):
+    (chain,) = read([row])
+    assert (shown in chain.text, chain.references) == (True, wanted)
+
+
+def test_a_table_beside_the_question_is_not_passed_over():
+    with pytest.raises(InputError, match="--context table"):
+        read([{"question": "How many?", "table": "Tom | 3", "answer": "3"}])
+
+
+def test_years_and_yes_or_no_labels_are_not_mathematics():
+    assert choose_grader("auto", read(asked("1945", "1066"))).name == "text"
+    assert references([{"question": "is ice cold", "label": 1}], answer="label") == [["yes"]]
