@@ -170,6 +170,24 @@ def load_model(ref: ModelRef, device: str | None, dtype: str, attention: str | N
     return model.eval()
 
 
+def load_classifier(ref: ModelRef, device: str | None) -> Any:
+    """A sequence classifier in float32, ready for inference."""
+    with _loading(ref) as source:
+        model, report = transformers.AutoModelForSequenceClassification.from_pretrained(
+            source["model"],
+            revision=source["revision"],
+            dtype=torch.float32,
+            **devices.placement(devices.choose_device(device)),
+            trust_remote_code=False,
+            output_loading_info=True,
+        )
+    if lacking := sorted(report["missing_keys"]):
+        raise InputError(
+            f"{ref.name} lacks weights ({listing(lacking, 3)}), which would be random. Save it whole."
+        )
+    return model.eval()
+
+
 def _auto_class(config: Any) -> Any:
     """A vision-language checkpoint may have no class for text alone. Given no image, only its text side runs."""
     is_wrapped = (
