@@ -11,12 +11,13 @@ from typing import Any, cast
 from featurestore.errors import InputError, NotFoundError, needs_extra
 from featurestore.opening import StoreLike
 from featurestore.options import takes
+from featurestore.utils.column_names import renaming_notes, with_fields
 from featurestore.utils.hashing import digest
 from featurestore.utils.locations import local_location
 from featurestore.utils.progress import say
 from ingest import pipeline
 from ingest.grading import graders, labels
-from ingest.layouts.chains import POSITIONS, BadRow, Question, refuse, renaming_notes, with_fields
+from ingest.layouts.chains import POSITIONS, BadRow, Question, refuse
 from ingest.layouts.questions import read_questions
 from ingest.options import GenerateOptions
 from ingest.prompts import command, plan, responses

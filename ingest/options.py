@@ -34,6 +34,23 @@ Attention = Annotated[
     ),
 ]
 
+BatchTokens = Annotated[
+    int | None,
+    Field(
+        ge=1,
+        json_schema_extra=_RUNNING,
+        description="Tokens in one forward pass, lowered if memory runs out. Default: 768 on a CPU, else 2,048.",
+    ),
+]
+Workers = Annotated[
+    int | None,
+    Field(ge=1, json_schema_extra=_RUNNING, description="Start this many Dask workers, one for each GPU."),
+]
+Scheduler = Annotated[
+    str | None,
+    Field(json_schema_extra=_RUNNING, description="Use the workers of the Dask scheduler at this address."),
+]
+
 
 def _split(value: Any) -> Any:
     """`a,b` as a list. A repeated flag gives several such texts."""
@@ -216,18 +233,9 @@ class IngestOptions(_TableOptions):
         json_schema_extra=_MODEL,
         description="Default: as already stored for the model, else bfloat16 on a GPU that has it, else float32.",
     )
-    batch_tokens: int | None = Field(
-        None,
-        ge=1,
-        json_schema_extra=_RUNNING,
-        description="Tokens in one forward pass, lowered if memory runs out. Default: 768 on a CPU, else 2,048.",
-    )
-    workers: int | None = Field(
-        None, ge=1, json_schema_extra=_RUNNING, description="Start this many Dask workers, one for each GPU."
-    )
-    scheduler: str | None = Field(
-        None, json_schema_extra=_RUNNING, description="Use the workers of the Dask scheduler at this address."
-    )
+    batch_tokens: BatchTokens = None
+    workers: Workers = None
+    scheduler: Scheduler = None
     replace: bool = Field(
         False,
         json_schema_extra=COMMON,
@@ -363,6 +371,28 @@ class GenerateOptions(IngestOptions):
             not self.template if self.chat is None else self.chat
         )  # until the model's template is seen
         return RunOptions(confidence=True).model_copy(update=shared)
+
+
+class BaselineOptions(Options):
+    model_config = ConfigDict(title="Baselines")
+
+    only: Annotated[list[Literal["p_true", "consistency", "embedding"]] | None, BeforeValidator(_split)] = (
+        Field(None, min_length=1, description="The baselines to add. Default: all that the dataset allows.")
+    )
+    samples: int = Field(5, ge=2, description="For consistency, the fresh samples of each question.")
+    temperature: float = Field(1.0, gt=0, description="Their sampling temperature.")
+    seed: int = Field(0, ge=0, description="Their seed.")
+    entailment: str = Field(
+        "facebook/bart-large-mnli", description="The model that compares answers where no grader can."
+    )
+    encoder: str = Field(
+        "sentence-transformers/all-MiniLM-L6-v2", description="The text encoder of the embedding baseline."
+    )
+    replace: bool = Field(False, description="Replace a stored baseline that had other settings.")
+    device: Device = None
+    batch_tokens: BatchTokens = None
+    workers: Workers = None
+    scheduler: Scheduler = None
 
 
 class SteerOptions(Options):

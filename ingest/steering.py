@@ -29,6 +29,7 @@ from ingest.options import SteerOptions
 from ingest.prompts.plan import portions
 from ingest.prompts.settings import Prompt
 from ingest.prompts.tokens import tokenise, tokens_hash
+from ingest.prompts.yes_no import answer_tokens
 from ingest.workers.responding import stored_ids
 
 _TOKENS_AT_ONCE = 2048
@@ -69,7 +70,7 @@ def steer(*, store: StoreLike = None, model: Any = None, tokenizer: Any = None, 
         )
     selection, pushes = _rows(snapshot, probe, asked), _pushes(probe, asked)
     weights, tokenizer = resolver.load_for_probe(probe, model, tokenizer, asked.device)
-    anatomy, answers = Anatomy(weights), _answer_tokens(tokenizer)
+    anatomy, answers = Anatomy(weights), answer_tokens(tokenizer)
     if (anatomy.depth(probe.layer) if probe.site == "residual" else probe.layer) == anatomy.last_layer:
         raise InputError(
             f"Layer {probe.layer} is an output of the model's last decoder layer, so no later token can see "
@@ -144,23 +145,6 @@ def _add_row(
         return rows
 
     return decoder.add(writer(), [Hook(probe.layer, probe.site, change)])
-
-
-def _answer_tokens(tokenizer: Any) -> list[list[int]]:
-    """The tokens with which the usual spellings of yes begin, and those of no."""
-    yes, no = _first_tokens(tokenizer, "yes"), _first_tokens(tokenizer, "no")
-    if yes <= no or no <= yes:
-        raise InputError(
-            "This tokenizer begins yes and no with the same tokens, so the answer cannot be read."
-        )
-    return [sorted(yes - no), sorted(no - yes)]
-
-
-def _first_tokens(tokenizer: Any, word: str) -> set[int]:
-    spellings = [space + form for space in ("", " ") for form in (word, word.title(), word.upper())]
-    firsts = {tokenizer(text, add_special_tokens=False)["input_ids"][0] for text in spellings}
-    whole = {token for token in firsts if tokenizer.decode([token]).strip().lower() == word}
-    return whole or {token for token in firsts if tokenizer.decode([token]).strip()}
 
 
 def _rows(snapshot: Snapshot, probe: SavedProbe, asked: SteerOptions) -> LocalSelection:

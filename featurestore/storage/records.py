@@ -70,6 +70,14 @@ class Origin(_Stored):
     request: str | None
 
 
+class BaselineRecord(_Stored):
+    """A detector's scores of a dataset's rows."""
+
+    settings: dict[str, Any]  # all that decided them, with the `model` that gave them and its `weights_id`
+    cost: float  # extra model tokens for one example
+    fields: list[str]  # of `extra`
+
+
 class MetadataRecord(Record):
     type: Literal["metadata"] = "metadata"
     fingerprint: str
@@ -89,10 +97,17 @@ class MetadataRecord(Record):
     skipped: list[dict[str, str]] = []
     relabelled: Origin | None = None
     excerpt_of: str | None = None  # the fingerprint of the dataset that this holds some layers of
+    baselines: dict[str, BaselineRecord] = {}
+    before_baselines: str | None = None  # the fingerprint without them, if it has any
 
-    def as_written(self, replace: bool) -> MetadataRecord | Origin:
+    @property
+    def origin(self) -> Origin:
+        """What it is apart from its baselines."""
+        return Origin(fingerprint=self.before_baselines or self.fingerprint, request=self.request)
+
+    def as_written(self, replace: bool) -> Origin:
         """What a repeat of the command that wrote it must match. Only `replace` undoes a relabel."""
-        return self if replace else self.relabelled or self
+        return self.origin if replace else self.relabelled or self.origin
 
 
 class ProbeRecord(Record):

@@ -6,6 +6,7 @@ Each is a list of tiers: an earlier tier wins, and two names in one tier clash.
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from featurestore.errors import InputError, listing
 
@@ -56,3 +57,24 @@ def distinct_names(names: Sequence[str]) -> list[str]:
                 name = f"{name}_{place}"
         distinct.append(name)
     return distinct
+
+
+def with_fields(extra: dict[str, Any], added: dict[str, Any], renamed: dict[str, str]) -> dict[str, Any]:
+    """Return a chain's `extra` with the fields that an ingest adds.
+
+    A column of the data that has one of their names, in any case, gets `own_` before it. `renamed` is told of those.
+    """
+    kept = {}
+    for name, value in extra.items():
+        free = name
+        while free.lower() in added or (free != name and free in extra):
+            free = renamed[name] = f"own_{free}"
+        kept[free] = value
+    return kept | added
+
+
+def renaming_notes(renamed: dict[str, str]) -> list[str]:
+    return [
+        f"The ingest adds a field {name.lower()}, so the data's own column {name!r} is kept as {kept}."
+        for name, kept in renamed.items()
+    ]

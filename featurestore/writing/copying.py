@@ -110,6 +110,7 @@ def _dataset_parts(
             excerpt_of=dataset.whole,
             request=None,
             relabelled=None,
+            before_baselines=None,
             notes=[*dataset.metadata.notes, note],
         ),
     ]

@@ -14,13 +14,14 @@ from featurestore.errors import ConflictError
 from featurestore.storage import commits
 from featurestore.storage.commits import Commit, now
 from featurestore.storage.datasets import Dataset, find_dataset
-from featurestore.storage.entries import Claim, delete_entries, entry_key, file_fault, mend_files, to_parquet
+from featurestore.storage.entries import Claim, delete_entries, entry_key, file_fault, mend_files
 from featurestore.storage.objects import Storage
 from featurestore.storage.records import MetadataRecord, Record, StatesRecord
 from featurestore.storage.states import BLOCK_ROWS, Floats, StatesArray, states_array
 from featurestore.storage.tables import summarise
 from featurestore.utils.hashing import digest
 from featurestore.utils.machine import cpu_count
+from featurestore.writing.baseline_scores import Scores, metadata_entry
 from featurestore.writing.small_entries import admit, publish
 
 
@@ -80,10 +81,6 @@ class NewDataset:
         content = digest(self.states.fingerprint, content_hash(*tables), self.label_means, *target)
         return digest(content, self.confidence) if self.confidence and with_confidence else content
 
-    def tables(self) -> dict[str, bytes]:
-        """The files of its metadata entry."""
-        return {"examples.parquet": to_parquet(self.examples), "chains.parquet": to_parquet(self.chains)}
-
 
 class DatasetWriter:
     """One attempt to store a dataset. It takes over the finished blocks of any equal attempt or entry."""
@@ -108,7 +105,7 @@ class DatasetWriter:
     def matches(self, old: Dataset) -> bool:
         """Whether `old` is this dataset, but for any new labels that are to stay."""
         return self.fingerprint in (
-            old.metadata.fingerprint,
+            old.metadata.origin.fingerprint,
             old.metadata.as_written(self.replace).fingerprint,
         )
 
@@ -117,7 +114,7 @@ class DatasetWriter:
         new, old = self.new, find_dataset(commit, self.new.name, self.new.model)
         if old is None or self.matches(old):
             return old
-        if self.replace or old.metadata.fingerprint == new.fingerprint(with_confidence=False):
+        if self.replace or old.metadata.origin.fingerprint == new.fingerprint(with_confidence=False):
             return None
         keys = ("weights_id", "dtype", "site", "layers", "prompt", "n_rows")
         changed = [key for key in keys if getattr(old.states, key) != getattr(new.states, key)]
@@ -149,7 +146,10 @@ class DatasetWriter:
             delete_entries(self.storage, {self.array.entry})
 
     def commit(
-        self, examples: pa.Table | None = None, beside_states: Mapping[str, bytes] | None = None
+        self,
+        examples: pa.Table | None = None,
+        beside_states: Mapping[str, bytes] | None = None,
+        scores: Mapping[str, Scores] | None = None,
     ) -> bool:
         """Make the dataset visible. False if it already was, perhaps through another writer.
 
@@ -171,6 +171,7 @@ class DatasetWriter:
             **({"confidence": new.confidence} if new.confidence else {}),
             **new.notes,
         )
+        metadata, tables = metadata_entry(metadata, new.examples, new.chains, scores or {})
         landed = False
 
         def place(commit: Commit, metadata_id: str) -> bool:
@@ -188,7 +189,7 @@ class DatasetWriter:
             return is_wanted
 
         # If this is refused, the states stay claimed, so that --replace need not compute them again.
-        publish(self.storage, self._about, metadata, new.tables(), place)
+        publish(self.storage, self._about, metadata, tables, place)
         self._claim.release()
         return landed
 
@@ -197,7 +198,7 @@ class DatasetWriter:
             file_fault(self.storage.get(entry_key(old.metadata_id, name)), checksum)
             for name, checksum in old.metadata.files.items()
         )
-        if not is_whole and old.metadata.fingerprint != self.fingerprint:
+        if not is_whole and old.metadata.origin.fingerprint != self.fingerprint:
             raise ConflictError(
                 f"{old.title} was relabelled, and its tables are damaged. Copy it from a backup, or pass "
                 "--replace to bring back the source's labels and then relabel it again."

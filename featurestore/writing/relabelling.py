@@ -10,8 +10,8 @@ from featurestore.errors import ConflictError, InputError
 from featurestore.options import RelabelOptions
 from featurestore.storage.commits import Commit, now
 from featurestore.storage.datasets import Dataset, find_dataset
-from featurestore.storage.records import Origin
 from featurestore.storage.tables import summarise
+from featurestore.writing.baseline_scores import held_scores, metadata_entry, without_scores
 from featurestore.writing.dataset_writer import NewDataset
 from featurestore.writing.label_table import LabelTable, match
 from featurestore.writing.small_entries import publish
@@ -103,6 +103,7 @@ def relabel(snapshot: Snapshot, dataset: Dataset, given: Any, options: RelabelOp
     n_changed = sum(before != after for before, after in zip(old, new, strict=True))
     is_changed = bool(n_changed) or means != meant
     if is_changed:
+        examples = without_scores(snapshot, dataset)
         place = examples.schema.get_field_index("label")
         examples = examples.set_column(place, "label", pa.array(new, examples["label"].type))
         note = f"Relabelled {n_chains} chains from the column {column!r} at {now()}. Label 1 means {means}."
@@ -129,21 +130,19 @@ def _commit(snapshot: Snapshot, old: Dataset, examples: pa.Table, means: str, no
     record = old.metadata.model_copy(
         update={
             **summarise(examples),
-            # It is still an excerpt, but of no other dataset.
-            **({"excerpt_of": fingerprint} if old.metadata.excerpt_of else {}),
             "fingerprint": fingerprint,
             "label_means": means,
             "notes": [*old.metadata.notes, note],
             # The ingest's request does not describe these labels, so a repeat with --replace has work to do.
             "request": None,
-            "relabelled": old.metadata.relabelled
-            or Origin(fingerprint=old.metadata.fingerprint, request=old.metadata.request),
+            "relabelled": old.metadata.relabelled or old.metadata.origin,
         }
     )
+    record, files = metadata_entry(record, examples, new.chains, held_scores(snapshot, old))
 
     def place(commit: Commit, entry: str) -> bool:
         live = find_dataset(commit, old.name, old.model)
-        if live and live.metadata.fingerprint == fingerprint:  # an equal relabel got in first
+        if live and live.metadata.fingerprint == record.fingerprint:  # an equal relabel got in first
             return False
         if live is None or live.metadata_id != old.metadata_id:
             raise ConflictError(
@@ -153,4 +152,4 @@ def _commit(snapshot: Snapshot, old: Dataset, examples: pa.Table, means: str, no
         commit.put_dataset(old.name, old.model, live.states_id, entry)
         return True
 
-    publish(storage, f"labels of {old.name!r}", record, new.tables(), place)
+    publish(storage, f"labels of {old.name!r}", record, files, place)

@@ -112,24 +112,3 @@ def refuse(bad: Sequence[BadRow], most: int = 200) -> InputError:
     return InputError(
         "\n".join([f"{count} be used:", *lines, "Correct them, or pass --skip-bad to go on without them."])
     )
-
-
-def with_fields(extra: dict[str, Any], added: dict[str, Any], renamed: dict[str, str]) -> dict[str, Any]:
-    """Return a chain's `extra` with the fields that an ingest adds.
-
-    A column of the data that has one of their names, in any case, gets `own_` before it. `renamed` is told of those.
-    """
-    kept = {}
-    for name, value in extra.items():
-        free = name
-        while free.lower() in added or (free != name and free in extra):
-            free = renamed[name] = f"own_{free}"
-        kept[free] = value
-    return kept | added
-
-
-def renaming_notes(renamed: dict[str, str]) -> list[str]:
-    return [
-        f"The ingest adds a field {name.lower()}, so the data's own column {name!r} is kept as {kept}."
-        for name, kept in renamed.items()
-    ]

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import hashlib
+import json
 import threading
+import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
+from featurestore.catalog.snapshot import Snapshot
 from featurestore.errors import FeatureStoreError, InputError
 from featurestore.storage.entries import Claim, entry_key, file_fault
 from featurestore.storage.objects import Storage, connect
@@ -18,13 +21,18 @@ from featurestore.utils.clusters import dask_client
 from featurestore.utils.hashing import digest
 from featurestore.utils.progress import progress, say
 from ingest.models.devices import worker_environments
-from ingest.prompts.request import Request
+from ingest.models.identity import ModelRef
 
 T = TypeVar("T")
 Say = Callable[[str], None]
 Advance = Callable[[int], None]
 # Does some tasks. A worker keeps it, and so its model, between them.
 Job = Callable[[Iterable[Any], Advance, Say], T]
+# Is given items by their keys. Yields each key with its result, which JSON can hold, in any order.
+Compute = Callable[[dict[str, Any], Say], Iterable[tuple[str, Any]]]
+
+_TASK_ITEMS = 512
+_SAVED_EVERY_SECONDS = 2
 
 _lock = threading.Lock()  # a worker may have several threads, but it has one model
 _current: dict[
@@ -69,8 +77,73 @@ class Checkpoints:
         storage.delete(self.key)
 
 
+class Work(Protocol):
+    """Where a job runs, with which model, and for which store."""
+
+    @property
+    def options(self) -> Any: ...  # with `device`, `workers` and `scheduler`
+    @property
+    def ref(self) -> ModelRef | None: ...
+    @property
+    def before(self) -> Snapshot: ...
+
+
+@dataclass(frozen=True)
+class _Saving:
+    """A job whose results are saved every few seconds, and when it is interrupted."""
+
+    compute: Compute
+    checkpoints: Checkpoints
+
+    def __call__(self, tasks: Iterable[dict[str, Any]], advance: Advance, say: Say) -> dict[str, Any]:
+        items = {key: item for task in tasks for key, item in task.items()}
+        values, unsaved, saved_at = dict[str, Any](), dict[str, Any](), time.monotonic()
+
+        def save() -> None:
+            if unsaved:
+                self.checkpoints.put(digest(min(unsaved)), json.dumps(unsaved).encode())
+                unsaved.clear()
+
+        try:
+            for key, value in self.compute(items, say):
+                values[key] = unsaved[key] = value
+                if time.monotonic() - saved_at >= _SAVED_EVERY_SECONDS:
+                    save()
+                    saved_at = time.monotonic()
+                advance(1)
+        finally:
+            save()
+        return values
+
+
+def resumed(
+    request: Work, compute: Compute, items: dict[str, Any], checkpoints: Checkpoints, title: str, unit: str
+) -> dict[str, Any]:
+    """Each item's result by its key, from an interrupted run or else from `compute`. Neighbours share a task."""
+    saved = {key: value for data in checkpoints.read().values() for key, value in json.loads(data).items()}
+    values = {key: saved[key] for key in items if key in saved}
+    if values:
+        say(f"Resuming: {len(values)} {unit} are already finished.")
+    missing = [key for key in items if key not in values]
+
+    def tasks(workers: int) -> Iterator[dict[str, Any]]:
+        size = min(_TASK_ITEMS, -(-len(missing) // workers))
+        for start in range(0, len(missing), size):
+            yield {key: items[key] for key in missing[start : start + size]}
+
+    try:
+        job = _Saving(compute, checkpoints)
+        for part in results(request, job, tasks, title, len(missing), unit) if missing else ():
+            values |= part
+    except FeatureStoreError:
+        if not checkpoints.read():
+            checkpoints.release()
+        raise
+    return values
+
+
 def results(
-    request: Request, job: Job[T], tasks: Callable[[int], Iterator[Any]], title: str, total: int, unit: str
+    request: Work, job: Job[T], tasks: Callable[[int], Iterator[Any]], title: str, total: int, unit: str
 ) -> list[T]:
     """What the job makes of its tasks, in any order. `tasks` is given the number of workers."""
     options = request.options
@@ -78,7 +151,7 @@ def results(
         with progress(title, total, unit) as advance:
             if not (options.workers or options.scheduler):
                 return [job(tasks(1), advance, say)]
-            if request.ref.loaded or (options.workers and options.scheduler):
+            if (request.ref and request.ref.loaded) or (options.workers and options.scheduler):
                 raise InputError(
                     "Give --workers or --scheduler, not both, and a model that workers can load by name."
                 )

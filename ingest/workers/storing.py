@@ -17,11 +17,12 @@ from featurestore.errors import DamageError, InputError, NotFiniteError, NotFoun
 from featurestore.storage.records import Origin, StatesRecord
 from featurestore.storage.tables import extra_json
 from featurestore.store import Store
+from featurestore.utils.column_names import renaming_notes, with_fields
 from featurestore.utils.hashing import digest
 from featurestore.utils.progress import say
+from featurestore.writing.baseline_scores import Scores, held_scores, without_scores
 from featurestore.writing.dataset_writer import DatasetWriter, NewDataset
 from ingest.forward.confidence import FIELDS, Confidence
-from ingest.layouts.chains import renaming_notes, with_fields
 from ingest.models.devices import choose_device
 from ingest.prompts.plan import Plan
 from ingest.prompts.request import Request
@@ -50,7 +51,7 @@ def store(
     examples = (
         None if confidence is None else _with_confidence(new.examples, confidence, request.source.measured)
     )
-    landed = writer.commit(examples, files)
+    landed = writer.commit(examples, files, {} if was_whole else _held_scores(request, new))
     if checkpoints:
         checkpoints.release()
     return "stored" if landed else "repaired" if was_stored and not was_whole else "unchanged", computed
@@ -121,7 +122,7 @@ def _new_dataset(request: Request, plan: Plan, states: StatesRecord, notes: dict
     origin = Origin(fingerprint=new.fingerprint(), request=request.key)
     notes = notes | {"request": None, "notes": old.metadata.notes, "relabelled": origin}
     return replace(
-        new, examples=request.before.examples(old), label_means=old.metadata.label_means, notes=notes
+        new, examples=without_scores(request.before, old), label_means=old.metadata.label_means, notes=notes
     )
 
 
@@ -142,6 +143,16 @@ def _with_confidence(examples: pa.Table, values: Confidence, kept: Collection[st
     ]
     emit(renaming_notes(moved), 6)
     return examples.set_column(examples.schema.get_field_index("extra"), "extra", pa.chunked_array(parts))
+
+
+def _held_scores(request: Request, new: NewDataset) -> dict[str, Scores]:
+    """Baselines see no labels, so a dataset keeps them for as long as it has the same rows."""
+    old, before = request.old, request.before
+    if old and old.states.fingerprint == new.states.fingerprint:
+        with suppress(DamageError, NotFoundError):  # then they are lost
+            if before.examples(old)["text_hash"].equals(new.examples["text_hash"]):
+                return held_scores(before, old)
+    return {}
 
 
 def _held_confidence(request: Request, key: str | None) -> Confidence | None:

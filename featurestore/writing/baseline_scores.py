@@ -1,0 +1,144 @@
+"""Baselines' scores of a dataset's rows. They lie in its metadata entry, so adding them rewrites no states."""
+
+import json
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import pyarrow as pa
+
+from featurestore.catalog.snapshot import Snapshot
+from featurestore.errors import ConflictError, InputError, emit
+from featurestore.storage import commits
+from featurestore.storage.commits import Commit
+from featurestore.storage.datasets import Dataset, find_dataset
+from featurestore.storage.entries import to_parquet
+from featurestore.storage.records import BaselineRecord, MetadataRecord
+from featurestore.storage.tables import extra_json, extra_types
+from featurestore.utils.column_names import renaming_notes, with_fields
+from featurestore.utils.hashing import digest
+from featurestore.writing.small_entries import publish
+
+_ROWS_AT_ONCE = 4096
+
+
+@dataclass(frozen=True)
+class Scores:
+    """One baseline's. See `BaselineRecord`."""
+
+    settings: dict[str, object]
+    cost: float
+    fields: Mapping[str, Sequence[float | None]] = field(default_factory=dict)  # a value for each row
+    tensors: bytes | None = None  # kept as the file `NAME.safetensors`
+
+
+class _Overtaken(Exception):
+    """Another writer has changed the dataset."""
+
+
+def held_scores(snapshot: Snapshot, dataset: Dataset) -> dict[str, Scores]:
+    """Those of each of the dataset's baselines."""
+    scores, metadata = {}, dataset.metadata
+    if not metadata.baselines:
+        return {}
+    extras = list(map(json.loads, snapshot.examples(dataset)["extra"].to_pylist()))
+    for name, record in metadata.baselines.items():
+        file, fields = f"{name}.safetensors", {key: [row[key] for row in extras] for key in record.fields}
+        tensors = snapshot.file(dataset.metadata_id, file, dataset.title) if file in metadata.files else None
+        scores[name] = Scores(record.settings, record.cost, fields, tensors)
+    return scores
+
+
+def without_scores(snapshot: Snapshot, dataset: Dataset) -> pa.Table:
+    """The dataset's `examples`, without the fields of its baselines."""
+    dropped = [name for record in dataset.metadata.baselines.values() for name in record.fields]
+    return _with_extras(snapshot.examples(dataset), dropped, {})
+
+
+def metadata_entry(
+    record: MetadataRecord, examples: pa.Table, chains: pa.Table, scores: Mapping[str, Scores]
+) -> tuple[MetadataRecord, dict[str, bytes]]:
+    """The record and files of a metadata entry. `record.fingerprint` and `examples` are without any baselines."""
+    files = {f"{name}.safetensors": item.tensors for name, item in scores.items() if item.tensors}
+    fields = {name: values for item in scores.values() for name, values in item.fields.items()}
+    for name in record.target.fields if record.target else ():
+        if name.lower() in fields:
+            raise InputError(
+                f"The dataset's target, {name!r}, has the name of a baseline's field. Rename that column and store "
+                "the dataset again, or leave the baseline out with --only."
+            )
+    if scores:
+        examples = _with_extras(examples, [], fields)
+        # Rounding moves the scores, so what decides them stands for them.
+        fingerprint = digest(record.fingerprint, {name: item.settings for name, item in scores.items()})
+        baselines = {
+            name: BaselineRecord(settings=item.settings, cost=item.cost, fields=list(item.fields))
+            for name, item in scores.items()
+        }
+        record = record.model_copy(
+            update={
+                "baselines": baselines,
+                "before_baselines": record.fingerprint,
+                "fingerprint": fingerprint,
+                "extra_types": extra_types(examples["extra"].unique().to_pylist()),
+            }
+        )
+    if record.excerpt_of:  # it is still an excerpt, but of no other dataset
+        record = record.model_copy(update={"excerpt_of": record.fingerprint})
+    return record, {"examples.parquet": to_parquet(examples), "chains.parquet": to_parquet(chains), **files}
+
+
+def _with_extras(
+    examples: pa.Table, dropped: Sequence[str], added: Mapping[str, Sequence[float | None]]
+) -> pa.Table:
+    if not (dropped or added):
+        return examples
+    renamed: dict[str, str] = {}
+
+    def changed(row: int, text: str) -> str:
+        extra = {name: value for name, value in json.loads(text).items() if name not in dropped}
+        return extra_json(with_fields(extra, {name: values[row] for name, values in added.items()}, renamed))
+
+    parts = []
+    for start in range(0, len(examples), _ROWS_AT_ONCE):
+        texts = examples["extra"][start : start + _ROWS_AT_ONCE].to_pylist()
+        parts.append(pa.array([changed(row, text) for row, text in enumerate(texts, start)], pa.string()))
+    emit(renaming_notes(renamed), 6)
+    return examples.set_column(examples.schema.get_field_index("extra"), "extra", pa.chunked_array(parts))
+
+
+def add_scores(snapshot: Snapshot, dataset: Dataset, name: str, scores: Scores) -> None:
+    """Commit a baseline's scores, in place of any earlier ones. New labels or baselines meanwhile are kept.
+
+    Raises:
+        ConflictError: If the dataset no longer has the rows that were scored.
+    """
+    texts = snapshot.examples(dataset)["text_hash"]
+    while True:
+        newest = Snapshot(snapshot.storage, commits.latest(snapshot.storage))
+        live = newest.find(dataset.name, dataset.model)
+        is_same = live and live.states.fingerprint == dataset.states.fingerprint
+        if not (live and is_same and newest.examples(live)["text_hash"].equals(texts)):
+            raise ConflictError(
+                f"{dataset.title} was replaced or removed meanwhile, so its {name} baseline was not stored. "
+                "Run this again."
+            )
+        with suppress(_Overtaken):
+            return _commit(newest, live, name, scores)
+
+
+def _commit(snapshot: Snapshot, old: Dataset, name: str, scores: Scores) -> None:
+    def place(commit: Commit, entry: str) -> bool:
+        live = find_dataset(commit, old.name, old.model)
+        if live is None or live.metadata_id != old.metadata_id:
+            raise _Overtaken
+        commit.put_dataset(old.name, old.model, live.states_id, entry)
+        return True
+
+    record, files = metadata_entry(
+        old.metadata.model_copy(update={"fingerprint": old.metadata.origin.fingerprint}),
+        without_scores(snapshot, old),
+        snapshot.chains(old),
+        held_scores(snapshot, old) | {name: scores},
+    )
+    publish(snapshot.storage, f"the {name} baseline of {old.name!r}", record, files, place)

@@ -1,0 +1,103 @@
+"""A stored dataset as a detector sees it, and what a detector has to do."""
+
+import json
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from featurestore.catalog.snapshot import Snapshot
+from featurestore.errors import InputError
+from featurestore.storage.datasets import Dataset
+from featurestore.utils.hashing import digest
+from featurestore.writing.baseline_scores import Scores
+from ingest.models import identity
+from ingest.models.loading import Model
+from ingest.options import BaselineOptions
+from ingest.workers import jobs
+
+
+class InapplicableError(Exception):
+    """The dataset lacks what a detector needs. The message completes "There is no such baseline, because …"."""
+
+
+@dataclass
+class Subject:
+    """The dataset that is being scored."""
+
+    snapshot: Snapshot
+    dataset: Dataset
+    options: BaselineOptions
+    given: identity.ModelRef | None = None  # its model, if the caller has it loaded
+
+    @cached_property
+    def rows(self) -> list[dict[str, Any]]:
+        """Those of `examples`, each with its chain's row under `chain`. `extra` is parsed."""
+        chains = {chain["chain_id"]: chain for chain in self.snapshot.chains(self.dataset).to_pylist()}
+        examples = self.snapshot.examples(self.dataset).drop_columns("label").to_pylist()
+        return [
+            {**row, "extra": json.loads(row["extra"]), "chain": chains[row["chain_id"]]} for row in examples
+        ]
+
+    @cached_property
+    def model(self) -> Model:
+        """The one that made its states."""
+        dataset, states = self.dataset, self.dataset.states
+        if not (self.given or states.source):
+            raise InapplicableError("the store cannot load the model that made these states")
+        if states.hooks:
+            raise InapplicableError("these states were made under hooks, which the store does not have")
+        ref = self.given or identity.recorded(dataset.model, states.source, states.weights_id)
+        if ref.weights_id != states.weights_id:
+            raise InputError(
+                f"The weights of {dataset.model} have changed since {dataset.name} was stored. Ingest it again."
+            )
+        return Model(ref, states.dtype, self.options.device, None, self.options.batch_tokens)
+
+
+class _Work(NamedTuple):
+    options: BaselineOptions
+    ref: identity.ModelRef | None
+    before: Snapshot
+
+
+class Detector(ABC):
+    """Making one loads no weights. It sets `settings`, or raises `InapplicableError`.
+
+    Attributes:
+        settings: All that decides the scores, as JSON holds it. Stored scores with equal settings are kept.
+    """
+
+    name: str
+    settings: dict[str, Any]
+
+    def __init__(self, subject: Subject) -> None:
+        self.subject = subject
+        self._checkpoints: list[jobs.Checkpoints] = []
+
+    @abstractmethod
+    def measure(self) -> Scores:
+        """The scores of all the subject's rows."""
+
+    def resumed(
+        self, compute: jobs.Compute, items: dict[str, Any], ref: identity.ModelRef | None, unit: str
+    ) -> dict[str, Any]:
+        """Each item's result, with progress and checkpoints. With workers, `compute` is pickled for them.
+
+        Args:
+            compute: Is given the items that no interrupted run has finished.
+            items: By a key that, with the settings, decides the result.
+            ref: The model that `compute` loads, if any.
+            unit: What the items are. Each step of a detector needs its own.
+        """
+        snapshot, dataset = self.subject.snapshot, self.subject.dataset
+        mark = digest(dataset.states.fingerprint, self.name, self.settings, unit)
+        checkpoints = jobs.Checkpoints.claim(snapshot.storage, f"{self.name} of {dataset.name!r}", mark)
+        self._checkpoints.append(checkpoints)
+        work = _Work(self.subject.options, ref, snapshot)
+        return jobs.resumed(work, compute, items, checkpoints, self.name, unit)
+
+    def release(self) -> None:
+        """Delete its checkpoints, once its scores are committed."""
+        for checkpoints in self._checkpoints:
+            checkpoints.release()
