@@ -92,6 +92,7 @@ class Store:
 
         Returns:
             Its row of `datasets`, with `origin`, `versions`, `slices`, first `examples`, `skipped` rows and `notes`.
+            Where a model made labels, `labels` says so, and `judges` has each one's `model`, `rubric` and `n_rows`.
         """
         snapshot = self.snapshot()
         dataset = slices.one_dataset(snapshot.datasets, name, model)
@@ -99,6 +100,10 @@ class Store:
             **dataset.summary(),
             "versions": dataset.states.versions,
             "origin": dataset.metadata.made_by,
+            "labels": dataset.metadata.model_labelled,
+            "judges": [
+                {"labelled_by": key, **judge.stored()} for key, judge in dataset.metadata.judges.items()
+            ],
             "examples": snapshot.examples(dataset).select(_SHOWN_COLUMNS).slice(0, 5).to_pylist(),
             "skipped": dataset.metadata.skipped,
             "notes": dataset.metadata.notes,

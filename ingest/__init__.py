@@ -8,6 +8,7 @@ from featurestore.utils.lazy import lazy_names
 
 if TYPE_CHECKING:
     from ingest.generation import GenerateResult, generate
+    from ingest.labelling import JudgeResult, judge
     from ingest.logit_lens import lens
     from ingest.machine_check import Check, CheckResult, check
     from ingest.monitor import Monitor, score
@@ -25,6 +26,7 @@ __all__ = [
     "GenerateResult",
     "Generation",
     "IngestResult",
+    "JudgeResult",
     "LiveChain",
     "Monitor",
     "Passage",
@@ -34,6 +36,7 @@ __all__ = [
     "Watch",
     "check",
     "generate",
+    "judge",
     "lens",
     "run",
     "score",
@@ -48,6 +51,8 @@ __getattr__, __dir__ = lazy_names(
     GenerateResult="generation",
     run="pipeline",
     generate="generation",
+    judge="labelling",
+    JudgeResult="labelling",
     lens="logit_lens",
     score="monitor",
     Monitor="monitor",

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import datetime
 import json
+import os
 import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, field_validator, model_validator
@@ -371,6 +373,43 @@ class GenerateOptions(IngestOptions):
             not self.template if self.chat is None else self.chat
         )  # until the model's template is seen
         return RunOptions(confidence=True).model_copy(update=shared)
+
+
+_JUDGE = "A Hugging Face instruct or entailment model, or the base URL of an OpenAI-compatible server."
+_OR_PATH = BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value)
+
+
+class _AskingOptions(Options):
+    model_config = ConfigDict(title="The judge")
+
+    judge_model: str | None = Field(
+        None,
+        description="The server's model. Default: the only one that it lists. Its key is read from OPENAI_API_KEY.",
+    )
+    rubric: str | Path | None = Field(
+        None,
+        description="A question whose answer is yes for label 1, or a file with one. Default: is the text right?",
+    )
+    concurrency: int = Field(8, ge=1, le=256, description="Requests to a server that are under way at once.")
+    ask_again: bool = Field(
+        False,
+        description="Ignore the judge's cached verdicts, as when a server has a new model under the same name.",
+    )
+
+
+class JudgeOptions(_AskingOptions):
+    model_config = ConfigDict(title="Labels")
+
+    judge: Annotated[str, _OR_PATH] = Field(min_length=1, description=_JUDGE)
+    undecided: bool = Field(
+        False,
+        description="Ask only about the responses that the grader left undecided. A rubric then says what is right.",
+    )
+    label_means: Annotated[str, Field(min_length=1), AfterValidator(meaning)] | None = Field(
+        None, description="What label 1 means: error, true, or your own words."
+    )
+    model: str | None = Field(None, description="The dataset's model, where the store has several.")
+    device: Device = None
 
 
 class BaselineOptions(Options):

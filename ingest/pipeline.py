@@ -94,7 +94,7 @@ def repeated(request: Request) -> IngestResult | None:
         raise refuse(request.source.bad)
     say(f"{old.title} is already stored, with the same content and settings. Nothing to do.")
     if old.metadata.relabelled:
-        say("It keeps the labels that `relabel` gave it. --replace brings back the source's.")
+        say("It keeps the labels that `relabel` or a judge gave it. --replace brings back the source's.")
     open_local(request.before.storage.url).refresh()
     return _result(request, old.states, old.metadata.n_chains, "unchanged")
 

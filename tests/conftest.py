@@ -7,7 +7,7 @@ from support import SMOL, planted_store
 
 # Tests run side by side, and torch's threads stall when they have to share cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
-for name in ("FEATURESTORE", "FEATURESTORE_TOKEN"):
+for name in ("FEATURESTORE", "FEATURESTORE_TOKEN", "OPENAI_API_KEY"):
     os.environ.pop(name, None)
 # No test may find the developer's AWS account, or ask a cloud machine for its role.
 for name in [name for name in os.environ if name.startswith("AWS_")]:
@@ -26,6 +26,13 @@ def _no_waiting_for_the_disk():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(os, "fsync", os.fstat)  # which also refuses a closed file
         yield
+
+
+@pytest.fixture
+def empty_cache(tmp_path, monkeypatch):
+    """For tests of judges, whose servers may get a port that an earlier one had."""
+    monkeypatch.setenv("FEATURESTORE_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
 
 
 @pytest.fixture

@@ -49,10 +49,14 @@ def show(name: str, model: ModelOption = None, store: StoreOption = None, json: 
     if json:
         return print_json(facts)
     lists = {key: facts.pop(key) for key in ("slices", "examples", "skipped")}
-    notes, origin = facts.pop("notes"), facts.pop("origin") or {}
+    notes, origin, judges = facts.pop("notes"), facts.pop("origin") or {}, facts.pop("judges", ())
     facts["layers"] = format_layers(facts["layers"])
     facts["versions"] = ", ".join(f"{package} {number}" for package, number in facts["versions"].items())
-    lines = [*facts.items(), ("command", origin.get("command"))]
+    lines = list(facts.items())
+    for judge in judges:
+        place = f" at {judge['server']}" if judge.get("server") else ""
+        lines += [("judge", f"{judge['model']}{place}, {judge['n_rows']} rows"), ("rubric", judge["rubric"])]
+    lines.append(("command", origin.get("command")))
     lines += [("source", f"{file['path']}, SHA-256 {file['sha256']}") for file in origin.get("files", ())]
     for key, value in (*lines, *(("note", note) for note in notes)):
         if value is not None:

@@ -5,6 +5,7 @@ Keys and types that this release does not know are kept, since a later release m
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
@@ -78,6 +79,21 @@ class BaselineRecord(_Stored):
     fields: list[str]  # of `extra`
 
 
+class JudgeRecord(_Stored):
+    """A model that has labelled rows, and what it was asked."""
+
+    model: str
+    weights_id: str | None = None  # of a local model
+    server: str | None = None  # the address of any other
+    rubric: str
+    n_rows: int = 0  # that have its label
+
+
+def _short_name(model: str) -> str:
+    """Servers give one model many prefixes."""
+    return model.rpartition("/")[2].casefold()
+
+
 class MetadataRecord(Record):
     type: Literal["metadata"] = "metadata"
     fingerprint: str
@@ -99,6 +115,24 @@ class MetadataRecord(Record):
     excerpt_of: str | None = None  # the fingerprint of the dataset that this holds some layers of
     baselines: dict[str, BaselineRecord] = {}
     before_baselines: str | None = None  # the fingerprint without them, if it has any
+    judges: dict[str, JudgeRecord] = {}  # by the `labelled_by` of their rows
+
+    @property
+    def model_labelled(self) -> str | None:
+        """A phrase that says which of its labels a model made, if any."""
+        n_labels = self.counts["n_positive"] + self.counts["n_negative"]
+        n_judged = sum(judge.n_rows for judge in self.judges.values())
+        models = " and ".join(dict.fromkeys(judge.model for judge in self.judges.values()))
+        return f"model-labelled by {models} ({n_judged} of its {n_labels} labels)" if self.judges else None
+
+    def is_labelled_by(self, settings: Mapping[str, Any]) -> bool:
+        """Whether the model with this `model` and `weights_id` made any of its labels. A server's has only a name."""
+        return any(
+            judge.weights_id == settings["weights_id"] or judge.model == settings.get("model")
+            if judge.weights_id and settings.get("weights_id")
+            else _short_name(judge.model) == _short_name(settings.get("model") or "")
+            for judge in self.judges.values()
+        )
 
     @property
     def origin(self) -> Origin:

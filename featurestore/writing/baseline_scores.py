@@ -52,13 +52,18 @@ def held_scores(snapshot: Snapshot, dataset: Dataset) -> dict[str, Scores]:
 def without_scores(snapshot: Snapshot, dataset: Dataset) -> pa.Table:
     """The dataset's `examples`, without the fields of its baselines."""
     dropped = [name for record in dataset.metadata.baselines.values() for name in record.fields]
-    return _with_extras(snapshot.examples(dataset), dropped, {})
+    return with_extras(snapshot.examples(dataset), dropped, {})
 
 
 def metadata_entry(
     record: MetadataRecord, examples: pa.Table, chains: pa.Table, scores: Mapping[str, Scores]
 ) -> tuple[MetadataRecord, dict[str, bytes]]:
-    """The record and files of a metadata entry. `record.fingerprint` and `examples` are without any baselines."""
+    """The record and files of a metadata entry. `record.fingerprint` and `examples` are without any baselines.
+
+    Scores whose settings have a `label_means` are left out once label 1 means something else.
+    """
+    means = record.label_means
+    scores = {name: item for name, item in scores.items() if item.settings.get("label_means", means) == means}
     files = {f"{name}.safetensors": item.tensors for name, item in scores.items() if item.tensors}
     fields = {name: values for item in scores.values() for name, values in item.fields.items()}
     for name in record.target.fields if record.target else ():
@@ -68,7 +73,7 @@ def metadata_entry(
                 "the dataset again, or leave the baseline out with --only."
             )
     if scores:
-        examples = _with_extras(examples, [], fields)
+        examples = with_extras(examples, [], fields)
         # Rounding moves the scores, so what decides them stands for them.
         fingerprint = digest(record.fingerprint, {name: item.settings for name, item in scores.items()})
         baselines = {
@@ -83,14 +88,17 @@ def metadata_entry(
                 "extra_types": extra_types(examples["extra"].unique().to_pylist()),
             }
         )
+    elif record.baselines:
+        record = record.model_copy(update={"baselines": {}, "before_baselines": None})
     if record.excerpt_of:  # it is still an excerpt, but of no other dataset
         record = record.model_copy(update={"excerpt_of": record.fingerprint})
     return record, {"examples.parquet": to_parquet(examples), "chains.parquet": to_parquet(chains), **files}
 
 
-def _with_extras(
-    examples: pa.Table, dropped: Sequence[str], added: Mapping[str, Sequence[float | None]]
+def with_extras(
+    examples: pa.Table, dropped: Sequence[str], added: Mapping[str, Sequence[object]]
 ) -> pa.Table:
+    """`examples` without some fields of `extra`, and with others, which have a value for each row."""
     if not (dropped or added):
         return examples
     renamed: dict[str, str] = {}

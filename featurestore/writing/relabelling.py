@@ -1,7 +1,10 @@
 """`store.relabel`: new labels for a stored dataset. Only its metadata entry is replaced."""
 
+import json
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
@@ -10,13 +13,25 @@ from featurestore.errors import ConflictError, InputError
 from featurestore.options import RelabelOptions
 from featurestore.storage.commits import Commit, now
 from featurestore.storage.datasets import Dataset, find_dataset
+from featurestore.storage.records import JudgeRecord
 from featurestore.storage.tables import summarise
-from featurestore.writing.baseline_scores import held_scores, metadata_entry, without_scores
+from featurestore.writing.baseline_scores import held_scores, metadata_entry, with_extras, without_scores
 from featurestore.writing.dataset_writer import NewDataset
 from featurestore.writing.label_table import LabelTable, match
 from featurestore.writing.small_entries import publish
 
 _FEWEST_FLIPS = 5  # chains, that can suggest labels the wrong way round
+
+
+class Label(NamedTuple):
+    """A row's label. In a dataset with judges, the other two are fields of `extra`."""
+
+    value: int | None
+    labelled_by: str | None = None  # the key of the judge that gave it
+    judge_note: str | None = None  # why a judge that was asked gave none
+
+
+_JUDGE_FIELDS = Label._fields[1:]
 
 
 @dataclass(frozen=True)
@@ -101,13 +116,17 @@ def relabel(snapshot: Snapshot, dataset: Dataset, given: Any, options: RelabelOp
         )
 
     n_changed = sum(before != after for before, after in zip(old, new, strict=True))
-    is_changed = bool(n_changed) or means != meant
+    before = stored_labels(snapshot, dataset)
+    # An export's own column still has a judge's labels wherever nobody changed them.
+    is_restated = table.is_export and column == "label"
+    after = [
+        Label(value) if value != label.value or (row in judged and not is_restated) else label
+        for row, (label, value) in enumerate(zip(before, new, strict=True))
+    ]
+    is_changed = after != before or means != meant
     if is_changed:
-        examples = without_scores(snapshot, dataset)
-        place = examples.schema.get_field_index("label")
-        examples = examples.set_column(place, "label", pa.array(new, examples["label"].type))
         note = f"Relabelled {n_chains} chains from the column {column!r} at {now()}. Label 1 means {means}."
-        _commit(snapshot, dataset, examples, means, note)
+        commit_labels(snapshot, dataset, after, means, note)
     return RelabelResult(
         dataset=dataset.name,
         model=dataset.model,
@@ -124,13 +143,44 @@ def relabel(snapshot: Snapshot, dataset: Dataset, given: Any, options: RelabelOp
     )
 
 
-def _commit(snapshot: Snapshot, old: Dataset, examples: pa.Table, means: str, note: str) -> None:
+def stored_labels(snapshot: Snapshot, dataset: Dataset) -> list[Label]:
+    examples = snapshot.examples(dataset)
+    values = examples["label"].to_pylist()
+    if not dataset.metadata.judges:
+        return list(map(Label, values))
+    extras = map(json.loads, examples["extra"].to_pylist())
+    return [Label(value, *map(extra.get, _JUDGE_FIELDS)) for value, extra in zip(values, extras, strict=True)]
+
+
+def commit_labels(
+    snapshot: Snapshot,
+    old: Dataset,
+    labels: Sequence[Label],
+    means: str,
+    note: str,
+    new_judges: Mapping[str, JudgeRecord] | None = None,
+) -> None:
+    """Commit a label for each row. The dataset records a judge for as long as any row has its label."""
+    counts = Counter(label.labelled_by for label in labels)
+    judges = {
+        key: judge.model_copy(update={"n_rows": counts[key]})
+        for key, judge in {**old.metadata.judges, **(new_judges or {})}.items()
+        if counts[key]
+    }
+    examples = with_extras(
+        without_scores(snapshot, old),
+        _JUDGE_FIELDS if old.metadata.judges else (),
+        {name: [getattr(label, name) for label in labels] for name in _JUDGE_FIELDS if judges},
+    )
+    values = pa.array([label.value for label in labels], examples["label"].type)
+    examples = examples.set_column(examples.schema.get_field_index("label"), "label", values)
     new = NewDataset(old.name, old.model, old.states, examples, snapshot.chains(old), means, {})
     storage, fingerprint = snapshot.storage, new.fingerprint()
     record = old.metadata.model_copy(
         update={
             **summarise(examples),
             "fingerprint": fingerprint,
+            **({"judges": judges} if judges or old.metadata.judges else {}),
             "label_means": means,
             "notes": [*old.metadata.notes, note],
             # The ingest's request does not describe these labels, so a repeat with --replace has work to do.

@@ -14,6 +14,7 @@ from featurestore.cli.flags import with_flags
 from featurestore.errors import needs_extra
 from featurestore.utils.display import human_bytes, text_table, visible
 from featurestore.utils.layer_lists import format_layers
+from ingest.cli.labelling import judge
 from ingest.cli.machine_check import check
 from ingest.cli.monitors import lens, steer
 from ingest.grading.labels import reference_line
@@ -82,6 +83,7 @@ def _print(result: IngestResult, json: bool) -> None:
     )
 
 
+app.command()(judge)
 app.command()(check)
 app.command()(lens)
 app.command()(steer)

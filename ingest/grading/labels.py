@@ -24,7 +24,7 @@ OUTCOMES = {
 _REMEDIES = {
     "cut_off": "Raise --max-new-tokens to let them finish",
     "empty": "Check --template and --stop",
-    "undecided": "`featurestore relabel` attaches labels from elsewhere",
+    "undecided": "`ingest judge NAME --judge MODEL_OR_URL --undecided` has a model label them",
 }
 _SHOWN, _SHOWN_CHARACTERS = 3, 90
 

@@ -45,6 +45,12 @@ class Entailment:
     def _model(self) -> Any:
         return loading.load_classifier(self.ref, self._device)
 
+    def _encoded(self, pair: tuple[str, str]) -> Any:
+        return self._tokenizer(*pair, split_special_tokens=True, verbose=False)
+
+    def n_tokens(self, pair: tuple[str, str]) -> int:
+        return len(self._encoded(pair)["input_ids"])
+
     def probabilities(self, pairs: Sequence[tuple[str, str]], neutral: bool = True) -> NDArray[np.float64]:
         """Return the probability that each premise entails its hypothesis.
 
@@ -56,9 +62,7 @@ class Entailment:
             Shape (pairs,). NaN for a pair that is longer than the model's context, since cutting it may change it.
         """
         scores, distinct = dict[tuple[str, str], float](), list(dict.fromkeys(pairs))
-        encoded = {
-            pair: self._tokenizer(*pair, split_special_tokens=True, verbose=False) for pair in distinct
-        }
+        encoded = {pair: self._encoded(pair) for pair in distinct}
         lengths = {pair: len(tokens["input_ids"]) for pair, tokens in encoded.items()}
         waiting = sorted(
             (pair for pair in distinct if lengths[pair] <= self.context), key=lengths.__getitem__

@@ -121,6 +121,7 @@ def _new_dataset(request: Request, plan: Plan, states: StatesRecord, notes: dict
     # The fields are added to the rows as `relabel` left them, and a repeat of this request still finds them stored.
     origin = Origin(fingerprint=new.fingerprint(), request=request.key)
     notes = notes | {"request": None, "notes": old.metadata.notes, "relabelled": origin}
+    notes |= {"judges": old.metadata.judges} if old.metadata.judges else {}
     return replace(
         new, examples=without_scores(request.before, old), label_means=old.metadata.label_means, notes=notes
     )

@@ -1,0 +1,1 @@
+"""Asking a model for verdicts on a stored dataset's texts: local instruct and entailment models, and servers."""
