@@ -31,7 +31,7 @@ from ingest.forward.extractor import Extractor
 from ingest.layouts.chains import refuse
 from ingest.models import devices, identity, loading, random_weights
 from ingest.models.anatomy import Anatomy, attention_kernel, evaluating
-from ingest.models.shapes import expert_share, shape_of
+from ingest.models.shapes import expert_share, require_decoder, shape_of
 from ingest.options import CheckOptions
 from ingest.prompts.plan import make_plan
 from ingest.prompts.settings import PromptSettings
@@ -184,7 +184,7 @@ def _load(model: str | os.PathLike[str] | None, dtype: str, asked: CheckOptions)
         weights = random_weights.random_model(shape, asked.device, dtype, asked.attention)
         return f"Random weights of {words}", weights, random_weights.small_tokenizer()
     ref = identity.identify(os.fspath(model), adapter=asked.adapter)
-    shape_of(loading.load_config(ref))  # refuses what is not a decoder
+    require_decoder(loading.load_config(ref), "The check")
     tokenizer = loading.load_tokenizer(ref)
     return ref.name, loading.load_model(ref, asked.device, dtype, asked.attention), tokenizer
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -38,7 +39,8 @@ class Extractor:
         self.anatomy, self.say = Anatomy(model), say
         device = self.anatomy.device.type
         self.budget = batch_tokens or (768 if device == "cpu" else 2048)
-        self.layout = Layout.PREFIX_TREES
+        self._is_encoder = self.anatomy.shape.is_encoder  # whose chains have no prefix in common
+        self.layout = Layout.PADDED_BATCHES if self._is_encoder else Layout.PREFIX_TREES
         self.fallbacks: list[
             tuple[str, float | None]
         ] = []  # each reason, with any difference from a plain pass
@@ -46,7 +48,7 @@ class Extractor:
         self._passes = Passes(self.anatomy, layers, site, fixed_lengths, confidence)
         self._too_large: list[packing.Batch] = []
         # The longest chain and largest batch found right, for each kind of batch.
-        self._checked: dict[str, tuple[int, int]] = {}
+        self._checked: dict[tuple[str, bool], tuple[int, int]] = {}
 
     def run(
         self,
@@ -56,6 +58,8 @@ class Extractor:
         confidence: Confidence | None = None,
     ) -> None:
         """Write each chain's (layers, width) states to its rows of `out`, calling `advance` with row counts."""
+        if self._is_encoder:
+            chains = [replace(chain, is_whole=True) for chain in chains]
         waiting, budget = {id(chain): chain for chain in chains}, self.budget
 
         def keep(batch: packing.Batch, measured: BatchConfidence | None, states: Any, copied: Any) -> None:
@@ -124,7 +128,9 @@ class Extractor:
         One that is larger, or has a longer chain, than any of its kind so far is compared with a plain pass.
         """
         kind, length = batch.kind, len(batch.longest.needed)
-        longest, largest = self._checked.get(kind, (0, 0))
+        # An encoder sees past a chain's end, so a batch without padding says nothing about one with some.
+        key = kind, self._is_encoder and any(len(chain.ids) < batch.ids.shape[1] for chain in batch.chains)
+        longest, largest = self._checked.get(key, (0, 0))
         is_new = (length > longest or batch.ids.size > largest) and self.layout != Layout.ONE_CHAIN_AT_A_TIME
         difference: float | None
         try:
@@ -132,7 +138,7 @@ class Extractor:
                 return self._passes.run(batch, confidence)
             states, difference = self_check.compared(self._passes, batch, confidence)
             if difference <= self_check.tolerance(self.anatomy.model):
-                self._checked[kind] = max(longest, length), max(largest, int(1.1 * batch.ids.size))
+                self._checked[key] = max(longest, length), max(largest, int(1.1 * batch.ids.size))
                 return states
             reason = f"their states differ from a plain pass by {difference:.1e}"
         except Exception as error:  # each architecture refuses a tree in its own way

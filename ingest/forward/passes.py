@@ -39,7 +39,7 @@ class Passes:
     ) -> None:
         self.anatomy, self.layers, self.site = anatomy, list(layers), site
         self.fixed_lengths, self._to_the_top = fixed_lengths, to_the_top
-        self.may_tile = attention.can_tile(anatomy)
+        self.may_tile = attention.can_tile(anatomy) and not anatomy.shape.is_encoder
         self._is_hooked = site != "residual" or anatomy.first_depth is not None
 
     @contextmanager
@@ -81,6 +81,9 @@ class Passes:
             inputs["position_ids"] = torch.from_numpy(batch.positions).to(device)[None]
             # Without a mask, transformers takes positions that start again for separate texts.
             inputs["attention_mask"] = torch.ones_like(inputs["input_ids"], dtype=torch.bool)
+        elif self.anatomy.shape.is_encoder:
+            lengths = torch.tensor([len(chain.needed) for chain in batch.chains[: len(batch.ids)]])
+            inputs["attention_mask"] = (torch.arange(batch.ids.shape[1]) < lengths[:, None]).long().to(device)
 
         def listener(layer: int, states: Any) -> None:
             heard.append(gather(states))

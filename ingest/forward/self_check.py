@@ -74,13 +74,14 @@ def compared(passes: Passes, batch: Batch, confidence: BatchConfidence | None) -
     """The batch's states, and the largest difference between tokens of a few of its chains and those run alone.
 
     The last chain lies farthest from its prefix and after the most strangers, so a fault shows there. The longest is
-    added if the two are together no longer than the batch. Its opening is always compared: that is short enough for
-    the model's own attention, and shows that no token depends on a later one.
+    added if the two are together no longer than the batch. A decoder's opening is always compared: that is short
+    enough for the model's own attention, and shows that no token depends on a later one.
     """
     lengths = [len(chain.needed) for chain in batch.chains]
     last, longest = len(lengths) - 1, int(np.argmax(lengths))
-    chosen = [(longest, min(lengths[longest] // 2 + 1, _OPENING_TOKENS))]
-    if batch.kind != "single":
+    is_encoder = passes.anatomy.shape.is_encoder
+    chosen = [] if is_encoder else [(longest, min(lengths[longest] // 2 + 1, _OPENING_TOKENS))]
+    if batch.kind != "single" or is_encoder:
         chosen.append((last, lengths[last]))
         if longest != last and lengths[longest] + lengths[last] <= batch.ids.size:
             chosen.append((longest, lengths[longest]))

@@ -14,7 +14,7 @@ import torch
 
 from featurestore.errors import InputError
 from ingest.models.devices import device_of
-from ingest.models.shapes import caps_attention, shape_of
+from ingest.models.shapes import caps_attention, require_decoder, shape_of
 
 _NAMES = {
     "attention": ("self_attn", "attn", "attention", "self_attention", "linear_attn"),
@@ -29,6 +29,7 @@ _locks: weakref.WeakKeyDictionary[Any, threading.RLock] = weakref.WeakKeyDiction
 
 
 def require_head(model: Any) -> None:
+    require_decoder(model.config)
     if model.get_output_embeddings() is None or getattr(model, "head_is_random", False):
         raise InputError(
             "This needs the model's output head, and it has none. Use the whole causal language model."

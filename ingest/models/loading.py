@@ -190,6 +190,8 @@ def load_classifier(ref: ModelRef, device: str | None) -> Any:
 
 def _auto_class(config: Any) -> Any:
     """A vision-language checkpoint may have no class for text alone. Given no image, only its text side runs."""
+    if shape_of(config).is_encoder:
+        return transformers.AutoModel
     is_wrapped = (
         type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
         and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
@@ -199,7 +201,10 @@ def _auto_class(config: Any) -> Any:
 
 def _check_weights(ref: ModelRef, model: Any, missing: Collection[str]) -> None:
     """Refuse random weights on the text side. A random output head is only noted: most work does not need it."""
-    names = {module: f"{name}." for name, module in model.named_modules()}
+    names = {module: f"{name}.".lstrip(".") for name, module in model.named_modules()}
+    missing = [
+        key for key in missing if not key.startswith("pooler.")
+    ]  # an encoder's, which no state depends on
     text_side = names[getattr(model.base_model, "language_model", model.base_model)]
     if lacking := sorted(key for key in missing if key.startswith(text_side)):
         raise InputError(

@@ -8,6 +8,11 @@ from typing import Any
 from featurestore.errors import InputError
 
 _MASKED_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
+# Their positions count on from the padding token's id.
+_POSITIONS_FROM_PADDING = {
+    *("roberta", "roberta-prelayernorm", "xlm-roberta", "xlm-roberta-xl", "camembert", "data2vec-text"),
+    *("esm", "ibert", "longformer", "luke", "mpnet", "xmod"),
+}
 
 
 @dataclass(frozen=True)
@@ -16,6 +21,7 @@ class Shape:
     width: int
     context: int | None
     vocabulary: int
+    is_encoder: bool = False  # each token sees the whole text
 
 
 def shape_of(config: Any) -> Shape:
@@ -23,12 +29,22 @@ def shape_of(config: Any) -> Shape:
 
     text = config.get_text_config()
     is_encoder = config.model_type in MASKED and not getattr(config, "is_decoder", False)
-    if getattr(config, "is_encoder_decoder", False) or is_encoder or not hasattr(text, "num_hidden_layers"):
+    if getattr(config, "is_encoder_decoder", False) or not hasattr(text, "num_hidden_layers"):
         raise InputError(
-            f"This is a {config.model_type} model. Choose a decoder, such as Llama, Qwen or GPT-2."
+            f"This is a {config.model_type} model. Choose a decoder, such as Llama, or an encoder, such as BERT."
         )
     context = getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None)
-    return Shape(text.num_hidden_layers, text.hidden_size, context, text.vocab_size)
+    if context and config.model_type in _POSITIONS_FROM_PADDING:
+        context -= config.pad_token_id + 1
+    return Shape(text.num_hidden_layers, text.hidden_size, context, text.vocab_size, is_encoder)
+
+
+def require_decoder(config: Any, need: str = "This") -> None:
+    if shape_of(config).is_encoder:
+        raise InputError(
+            f"{need} needs a model that predicts the next token, and {config.model_type} is an encoder. "
+            "Choose a decoder, such as Llama, Qwen or GPT-2."
+        )
 
 
 def expert_share(config: Any) -> float | None:

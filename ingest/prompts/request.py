@@ -108,6 +108,8 @@ class Request:
     def settle(self) -> None:
         """Fill in the layers and the date, which depend on the model and its tokenizer."""
         site, chains, given_date = self.options.site, self.source.chains, self.settings.date
+        if self.model.shape.is_encoder:
+            self._settle_encoder()
         possible = range(0 if site == "residual" else 1, self.model.shape.last_layer + 1)
         self.layers = sorted(self.options.layers or possible)
         if absent := [layer for layer in self.layers if layer not in possible]:
@@ -125,6 +127,14 @@ class Request:
             self.source.notes.append(
                 "The chat template does not ask for the date, so --chat-date has no effect."
             )
+
+    def _settle_encoder(self) -> None:
+        if self.options.confidence or self.options.site != "residual":
+            raise InputError(
+                f"{self.ref.name} is an encoder, so it writes nothing, and only its hidden states can be read. "
+                "Use `ingest run` without --confidence and --site, or choose a decoder."
+            )
+        self.source.notes.append("The model is an encoder, so each state has seen its chain's whole text.")
 
     def dated(self, settings: PromptSettings) -> PromptSettings:
         """With the day that the chat template is told, if it asks."""

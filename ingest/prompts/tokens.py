@@ -43,15 +43,18 @@ class TokenChain:
     # For each row, the tokens `[first, stop)` whose log-probabilities make its confidence, if that is wanted. They
     # end at or before `ends[i]`. An empty range that begins after it stands for the likeliest next token.
     scored: Ints | None = None
+    is_whole: bool = False  # for an encoder, which also needs the tokens after the last read point
 
     def at(self, wanted: NDArray[np.bool_]) -> TokenChain:
         """With only some of its read points."""
         scored = None if self.scored is None else self.scored[wanted]
-        return TokenChain(self.ids, self.starts[wanted], self.ends[wanted], self.rows[wanted], scored)
+        return replace(
+            self, starts=self.starts[wanted], ends=self.ends[wanted], rows=self.rows[wanted], scored=scored
+        )
 
     @property
     def needed(self) -> NDArray[np.int32]:
-        return self.ids[: self.ends.max() + 1]
+        return self.ids if self.is_whole else self.ids[: self.ends.max() + 1]
 
 
 def tokenise(prompts: Sequence[Prompt], tokenizer: Any) -> list[Tokens]:

@@ -174,3 +174,43 @@ def plain_confidence(logprobs, ids, tokens):
     own = [logprobs[at - 1, ids[at]] for at in tokens]
     entropies = [-(np.exp(logprobs[at - 1]) * logprobs[at - 1]).sum() for at in tokens]
     return [sum(own), np.mean(own), min(own), own[0], np.mean(entropies)] if own else [np.nan] * 5
+
+
+_ENCODERS = {
+    "distilbert": {"hidden_dim": 48},
+    "albert": {"embedding_size": 16},
+    "modernbert": {"local_attention": 8, "cls_token_id": 0, "sep_token_id": 1},
+    "convbert": {"embedding_size": 32},  # its convolutions reach the padding
+}
+
+
+def save_encoder(folder, model_type="bert", *, context=128, seed=0):
+    """Write a two-layer masked language model, whose tokenizer adds a token at either end. Returns the folder."""
+    import torch
+    from transformers import AutoConfig, AutoModelForMaskedLM
+
+    config = AutoConfig.for_model(
+        model_type,
+        vocab_size=400,
+        hidden_size=32,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        intermediate_size=48,
+        max_position_embeddings=context,
+        initializer_range=0.2,
+        pad_token_id=2,
+        bos_token_id=0,
+        eos_token_id=1,
+        **_ENCODERS.get(model_type, {}),
+    )
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        AutoModelForMaskedLM.from_config(config).save_pretrained(folder)
+    make_tokenizer(eos=True, chat_template=None).save_pretrained(folder)
+    return str(Path(folder).resolve())
+
+
+def load_encoder(name):
+    from transformers import AutoModel, AutoTokenizer
+
+    return AutoModel.from_pretrained(name).eval(), AutoTokenizer.from_pretrained(name)

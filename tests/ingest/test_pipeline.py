@@ -307,7 +307,7 @@ def test_bad_rows_are_listed_at_once_or_skipped_and_recorded(tiny, tmp_path):
 def broken(tiny, tmp_path_factory):
     """A folder of models that cannot be used."""
     import safetensors.torch
-    from transformers import BertConfig
+    from transformers import T5Config
 
     base = tmp_path_factory.mktemp("broken")
     weights = safetensors.torch.load_file(f"{tiny}/model.safetensors")
@@ -319,7 +319,7 @@ def broken(tiny, tmp_path_factory):
         safetensors.torch.save_file(changed, shutil.copytree(tiny, base / name) / "model.safetensors")
     shutil.copytree(tiny, base / "mute", ignore=shutil.ignore_patterns("token*"))
     save_model(base / "plain", tokenizer=make_tokenizer(chat_template=None))
-    BertConfig().save_pretrained(base / "bert")
+    T5Config().save_pretrained(base / "t5")
     write_lines(base / "outside.jsonl", [{"text": "12", "spans": [{"start": 1, "end": 3, "label": 1}]}])
     return base
 
@@ -348,7 +348,7 @@ def broken(tiny, tmp_path_factory):
         ("--model {}/part", "lacks weights"),
         ("--model {}/mute", "tokenizer"),
         ("--model {}/plain --chat", "no chat template"),
-        ("--model {}/bert", "Choose a decoder"),
+        ("--model {}/t5", "Choose a decoder"),
     ],
 )
 def test_bad_input_gets_a_message_and_leaves_the_store_as_it_was(tiny, broken, arguments, message):
