@@ -18,8 +18,10 @@ if TYPE_CHECKING:
     from ingest.monitoring.watch import Watch
     from ingest.pipeline import IngestResult, run
     from ingest.steering import steer
+    from ingest.strong_baselines import BaselinesResult, baselines
 
 __all__ = [
+    "BaselinesResult",
     "Check",
     "CheckResult",
     "Event",
@@ -34,6 +36,7 @@ __all__ = [
     "ScoredChain",
     "ScoredRead",
     "Watch",
+    "baselines",
     "check",
     "generate",
     "judge",
@@ -44,6 +47,8 @@ __all__ = [
 ]
 __getattr__, __dir__ = lazy_names(
     __name__,
+    baselines="strong_baselines",
+    BaselinesResult="strong_baselines",
     check="machine_check",
     Check="machine_check",
     CheckResult="machine_check",

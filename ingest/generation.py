@@ -144,7 +144,9 @@ def _generate(
     if asked.response or not asked.dry_run:
         counts, shown = _grade(request, questions, grader, in_reasoning)
     references = {question.id: list(question.references) for question in questions if asked.dry_run}
-    generation = {"grader": grader.name, "defaults": asdict(defaults)}
+    generation: dict[str, Any] = {"grader": grader.name, "defaults": asdict(defaults)}
+    if not asked.response:
+        generation["max_new_tokens"] = decoding.max_new_tokens
     result = pipeline.ingested(
         request, {"made_by": made_by, "responses": counts, "generation": generation}, written
     )

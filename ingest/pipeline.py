@@ -111,7 +111,7 @@ def ingested(request: Request, notes: dict[str, Any], written: Written | None = 
         tokens = preview.chosen_tokens(plan, request.model.tokenizer)
         return replace(_result(request, states, n_chains, "dry-run"), tokens=tokens, prompts=prompts)
     began = time.monotonic()
-    status, computed = store(request, plan, states, notes, written.files(plan) if written else {})
+    status, computed = store(request, plan, states, notes, written)
     if written and written.checkpoints:
         written.checkpoints.release()
     if status != "unchanged":

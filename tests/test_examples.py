@@ -20,14 +20,16 @@ import huggingface_hub
 import manual
 import pytest
 import sample_files
+from entailment_tools import save_entailment_model
 from serving import served
 from store_tools import command
 from support import SMOL
-from tiny_models import save_model
+from tiny_models import save_encoder, save_model
 
 import analyses
 import featurestore
 import ingest
+from ingest.options import BaselineOptions
 
 # A command or Python example that matches is not run. test_docs.py still checks its flags.
 NOT_RUN = {
@@ -70,6 +72,8 @@ def home(tmp_path_factory):
     model = save_model(home.with_name("model"), decoder_layers=28, width=16)
     for name in {SMOL, *HUB_MODEL.findall("\n".join(manual.PAGES.values()))}:
         shutil.copytree(model, home / name)
+    save_encoder(home / BaselineOptions().encoder)
+    save_entailment_model(home / BaselineOptions().entailment)
     shutil.copytree(manual.ROOT / "examples", home / "examples")
     sample_files.write_files(home)
     shutil.copytree(home, home.with_name("empty"))

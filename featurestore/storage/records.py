@@ -106,7 +106,7 @@ class MetadataRecord(Record):
     request: str | None = None  # a hash of what an ingest was asked for
     confidence: str | None = None  # a hash of what decided the fields of confidence, if the rows have them
     responses: dict[str, int] | None = None  # from `ingest generate`: how many had each outcome
-    generation: dict[str, Any] | None = None  # likewise: the `grader`, and the `defaults` that applied
+    generation: dict[str, Any] | None = None  # likewise: the `grader`, `max_new_tokens` and the `defaults`
     target: DefaultTarget | None = None
     made_by: dict[str, Any] | None = None  # the ingest's `command`, and its `files` with their hashes
     notes: list[str] = []

@@ -36,6 +36,14 @@ class _Overtaken(Exception):
     """Another writer has changed the dataset."""
 
 
+def key_of(settings: Mapping[str, object]) -> str:
+    """A hash of a baseline's settings. Where its weights are known, what its models are called is no part of it."""
+    is_known = settings.get("weights_id")
+    return digest(
+        {name: value for name, value in settings.items() if not (is_known and name.endswith("model"))}
+    )
+
+
 def held_scores(snapshot: Snapshot, dataset: Dataset) -> dict[str, Scores]:
     """Those of each of the dataset's baselines."""
     scores, metadata = {}, dataset.metadata
@@ -75,7 +83,9 @@ def metadata_entry(
     if scores:
         examples = with_extras(examples, [], fields)
         # Rounding moves the scores, so what decides them stands for them.
-        fingerprint = digest(record.fingerprint, {name: item.settings for name, item in scores.items()})
+        fingerprint = digest(
+            record.fingerprint, {name: key_of(item.settings) for name, item in scores.items()}
+        )
         baselines = {
             name: BaselineRecord(settings=item.settings, cost=item.cost, fields=list(item.fields))
             for name, item in scores.items()

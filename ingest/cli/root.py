@@ -18,7 +18,7 @@ from ingest.cli.labelling import judge
 from ingest.cli.machine_check import check
 from ingest.cli.monitors import lens, steer
 from ingest.grading.labels import reference_line
-from ingest.options import GenerateOptions, RunOptions
+from ingest.options import BaselineOptions, GenerateOptions, RunOptions
 
 if TYPE_CHECKING:
     from ingest.pipeline import IngestResult
@@ -65,6 +65,22 @@ def generate(
         print(f"Grader: {result.grader}", "References, as they were read:", sep="\n")
         print(*starmap(reference_line, shown), "", sep="\n")
     _print(result, json)
+
+
+@app.command()
+@with_flags(BaselineOptions)
+def baselines(
+    name: Annotated[str, typer.Argument(help="A stored dataset.")],
+    model: Annotated[str | None, typer.Option(help="Its model, where the store has several.")] = None,
+    store: StoreOption = None,
+    json: JsonOption = False,
+    **options: Any,
+) -> None:
+    """Add strong baselines to a stored dataset, for the audit. An interrupted run goes on where it stopped."""
+    result = ingest.baselines(name, store=store, model=model, **options)
+    if json:
+        return print_json(asdict(result))
+    print(result)
 
 
 def _print(result: IngestResult, json: bool) -> None:

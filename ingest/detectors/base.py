@@ -2,7 +2,7 @@
 
 import json
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -39,20 +39,28 @@ class Subject:
             {**row, "extra": json.loads(row["extra"]), "chain": chains[row["chain_id"]]} for row in examples
         ]
 
-    @cached_property
     def model(self) -> Model:
-        """The one that made its states."""
+        """The language model that made its states. Its weights live as long as the detector that asked for it."""
+        model = Model(
+            self._ref, self.dataset.states.dtype, self.options.device, None, self.options.batch_tokens
+        )
+        if model.shape.is_encoder:
+            raise InapplicableError("the model is an encoder, which cannot be asked anything")
+        return model
+
+    @cached_property
+    def _ref(self) -> identity.ModelRef:
         dataset, states = self.dataset, self.dataset.states
         if not (self.given or states.source):
             raise InapplicableError("the store cannot load the model that made these states")
-        if states.hooks:
+        if states.hooks and not self.given:
             raise InapplicableError("these states were made under hooks, which the store does not have")
         ref = self.given or identity.recorded(dataset.model, states.source, states.weights_id)
         if ref.weights_id != states.weights_id:
             raise InputError(
                 f"The weights of {dataset.model} have changed since {dataset.name} was stored. Ingest it again."
             )
-        return Model(ref, states.dtype, self.options.device, None, self.options.batch_tokens)
+        return replace(ref, name=dataset.model)
 
 
 class _Work(NamedTuple):
@@ -69,6 +77,7 @@ class Detector(ABC):
     """
 
     name: str
+    options: tuple[str, ...] = ()  # those that decide its scores. If none is given, any stored scores will do
     settings: dict[str, Any]
 
     def __init__(self, subject: Subject) -> None:

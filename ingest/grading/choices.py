@@ -30,14 +30,14 @@ def yes_or_no(reference: str) -> str | None:
 def grade(attempt: Attempt) -> bool | None:
     """Right if the final answer names the right choice, and no other."""
     if not attempt.choices and all(map(yes_or_no, attempt.references)):
-        wanted, stated = set(map(yes_or_no, attempt.references)), _said_yes_or_no(attempt.answer)
+        wanted, stated = set(map(yes_or_no, attempt.references)), said_yes_or_no(attempt.answer)
     else:
         wanted = {chosen(text, attempt.choices) for text in attempt.references} - {None}
         stated = chosen(attempt.answer, attempt.choices)
     return stated in wanted if stated and wanted else None
 
 
-def _said_yes_or_no(answer: str) -> str | None:
+def said_yes_or_no(answer: str) -> str | None:
     for text in (*(statement.text for statement in marked_statements(answer)), answer):
         if said := {YES_NO[word.lower()] for word in _YES_NO.findall(words.without_denials(text))}:
             return said.pop() if len(said) == 1 else None

@@ -72,6 +72,20 @@ def grade(attempt: Attempt) -> bool | None:
     return _any(verdicts)
 
 
+def stated_result(answer: str, question: str) -> str | None:
+    """What an answer marks as its result, or else ends on, without values that only repeat the question."""
+    stated = next(filter(None, (_results(item.text) for item in marked_statements(answer))), None)
+    if not stated or _is_calculation_after(answer):
+        stated = next(filter(None, map(_results, reversed(SENTENCE_END.split(answer)))), [])
+    given = _expressions(question) if len(stated) > 1 else []
+    return ", ".join(dict.fromkeys([item for item in stated if item not in given] or stated)) or None
+
+
+def same_result(first: str, second: str) -> bool:
+    """Whether two results of `stated_result` are known to be equal."""
+    return bool(_equal(first, second))
+
+
 def _any(verdicts: Iterable[bool | None]) -> bool | None:
     distinct = set(verdicts)
     return True if True in distinct else False if distinct == {False} else None

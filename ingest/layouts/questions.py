@@ -156,7 +156,7 @@ class _Columns:
 
     def _with_choices(self, stem: str, answer: Any, row: Row) -> tuple[str, list[str], list[int]]:
         """The question with each choice in it once, the choices as shown, and the places of the right ones."""
-        written = _lettered_choices(stem)
+        written = lettered_choices(stem)
         if not self.choices:
             keyed = dict(zip(ascii_uppercase, written, strict=False))
             right = WAYS["letter"](answer, keyed) or WAYS["text"](answer, keyed)
@@ -203,7 +203,7 @@ def _bare(text: str) -> str:
     return " ".join(text.casefold().split()).strip(" .,;?")
 
 
-def _lettered_choices(question: str) -> list[str]:
+def lettered_choices(question: str) -> list[str]:
     """The choices that a question lists itself, as in "(A) Mars (B) Venus". Of several lists, the last."""
     for letters in (ascii_uppercase, ascii_uppercase.lower()):
         marks: list[re.Match[str]] = []

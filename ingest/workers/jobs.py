@@ -71,6 +71,11 @@ class Checkpoints:
                 files[name] = data
         return files
 
+    def values(self) -> dict[str, Any]:
+        """The results that `resumed` has saved, by key. A file whose name is a number is a block's, and not its."""
+        parts = (json.loads(data) for name, data in self.read().items() if not name.isdigit())
+        return {key: value for part in parts for key, value in part.items()}
+
     def release(self) -> None:
         storage = connect(self.location)
         storage.delete(entry_key(self.entry))  # no commit ever names it
@@ -101,7 +106,7 @@ class _Saving:
 
         def save() -> None:
             if unsaved:
-                self.checkpoints.put(digest(min(unsaved)), json.dumps(unsaved).encode())
+                self.checkpoints.put(f"from-{digest(min(unsaved))}", json.dumps(unsaved).encode())
                 unsaved.clear()
 
         try:
@@ -120,7 +125,7 @@ def resumed(
     request: Work, compute: Compute, items: dict[str, Any], checkpoints: Checkpoints, title: str, unit: str
 ) -> dict[str, Any]:
     """Each item's result by its key, from an interrupted run or else from `compute`. Neighbours share a task."""
-    saved = {key: value for data in checkpoints.read().values() for key, value in json.loads(data).items()}
+    saved = checkpoints.values()
     values = {key: saved[key] for key in items if key in saved}
     if values:
         say(f"Resuming: {len(values)} {unit} are already finished.")

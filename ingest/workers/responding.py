@@ -6,26 +6,24 @@ Text does not always tokenise back to the tokens that a model chose, so the stat
 
 from __future__ import annotations
 
-import json
-import time
 import uuid
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
-from functools import partial
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from featurestore.catalog.snapshot import Snapshot
-from featurestore.errors import ConflictError, DamageError, FeatureStoreError, NotFoundError
+from featurestore.errors import ConflictError, DamageError, InputError, NotFoundError
 from featurestore.storage import datasets, entries
 from featurestore.store import Store
 from featurestore.utils.hashing import digest
-from featurestore.utils.progress import say
 from ingest.forward.decoding import Decoder, Writer
+from ingest.forward.p_true import PTrue
 from ingest.forward.sampling import Sampling
 from ingest.layouts.chains import Question, Response
 from ingest.models.loading import Model, end_tokens, load_config
@@ -38,8 +36,6 @@ from ingest.prompts.tokens import tokens_hash
 from ingest.workers import jobs
 
 _FILE = "responses.parquet"
-_TASK_PROMPTS = 512
-_SAVED_EVERY_SECONDS = 2
 
 Prompts = dict[str, tuple[Any, int]]  # token ids and a seed, by a hash of all that decides the response
 
@@ -84,44 +80,34 @@ class Decoding:
 
 @dataclass(frozen=True)
 class Responder:
+    """A `Compute` of `Prompts`. Each result has the fields of a `Response` and, if that is asked for, `p_true`."""
+
     model: Model
     decoding: Decoding
-    checkpoints: jobs.Checkpoints
+    p_true: PTrue | None = None
 
-    def __call__(self, tasks: Iterable[Prompts], advance: jobs.Advance, say: jobs.Say) -> dict[str, Response]:
-        """Finished responses are saved every few seconds, and when it is interrupted."""
-        prompts = {key: wanted for task in tasks for key, wanted in task.items()}
-        keys, responses, unsaved = list(prompts), dict[str, Response](), dict[str, Any]()
-        decoder, saved_at = Decoder(self.model.weights, self.model.batch_tokens, say), time.monotonic()
+    def __call__(self, prompts: Prompts, say: jobs.Say) -> Iterator[tuple[str, dict[str, Any]]]:
+        keys, decoder = list(prompts), Decoder(self.model.weights, self.model.batch_tokens, say)
+        for at, fields in decoder.run([self._write(ids.tolist(), seed) for ids, seed in prompts.values()]):
+            yield keys[at], fields
 
-        def save() -> None:
-            if unsaved:
-                self.checkpoints.put(min(unsaved), json.dumps(unsaved).encode())
-                unsaved.clear()
-
-        try:
-            for at, response in decoder.run([self._write(*wanted) for wanted in prompts.values()]):
-                responses[keys[at]], unsaved[keys[at]] = response, asdict(response)
-                if time.monotonic() - saved_at >= _SAVED_EVERY_SECONDS:
-                    save()
-                    saved_at = time.monotonic()
-                advance(1)
-        finally:
-            save()
-        return responses
-
-    def _write(self, ids: Any, seed: int) -> Writer[Response]:
-        prompt, decoding = ids.tolist(), self.decoding
+    def _write(self, prompt: list[int], seed: int) -> Writer[dict[str, Any]]:
+        decoding, response, n_taken = self.decoding, None, 0
         logits = yield prompt
         draw = decoding.sampling.drawer(seed, prompt)
         text = ResponseText(self.model.tokenizer, prompt, decoding.stops)
         while (token := draw(logits)) not in decoding.end_tokens:
-            if stopped := text.add(token):
-                return stopped
+            if response := text.add(token):
+                break
             if len(text.ids) == decoding.max_new_tokens or len(prompt) + len(text.ids) == decoding.context:
-                return text.ended(cut_off=True)
-            logits = yield [token]
-        return text.ended(cut_off=False)
+                break
+            logits, n_taken = (yield [token]), n_taken + 1
+        response = response or text.ended(cut_off=token not in decoding.end_tokens)
+        if self.p_true is None:
+            return asdict(response)
+        chain = prompt + (response.ids or [])
+        p_true = yield from self.p_true.after(chain, min(len(chain), len(prompt) + n_taken))
+        return asdict(response) | {"p_true": p_true}
 
 
 @dataclass(frozen=True)
@@ -132,6 +118,7 @@ class Written:
     mark: str = "given"  # a hash of all that decided them
     n_generated: int = 0
     checkpoints: jobs.Checkpoints | None = None  # to release once the dataset is committed
+    p_true: Mapping[str, float | None] = field(default_factory=dict)  # of the new ones, by `tokens_hash`
 
     def files(self, plan: Plan) -> dict[str, bytes]:
         """For the states' entry."""
@@ -166,30 +153,28 @@ def write_responses(
     # What a hook does cannot be hashed, so responses made under one are never used again. Its own come last, and win.
     donors = [item for item in before.datasets if not (is_hooked or item.states.hooks)]
     responses = held_responses(before, sorted(donors, key=lambda item: item.name == request.name), keys)
-    if not responses.keys() >= set(keys):
+    missing = {key: item for key, item in wanted if key not in responses}
+    p_true, n_generated = {}, 0
+    if missing:
         storage, about = Store(before.storage.url, create=True).storage, f"responses of {request.name!r}"
         checkpoints = jobs.Checkpoints.claim(storage, about, uuid.uuid4().hex if is_hooked else mark)
-        saved = {
-            key: Response(**fields)
-            for data in checkpoints.read().values()
-            for key, fields in json.loads(data).items()
-        }
-        if saved:
-            say(f"Resuming: {len(saved)} responses are already generated.")
-        responses = saved | responses
-    missing = {key: item for key, item in wanted if key not in responses}
-    if missing and checkpoints:
-        try:
-            responder, tasks = Responder(request.model, decoding, checkpoints), partial(_tasks, missing)
-            for part in jobs.results(request, responder, tasks, "Generating", len(missing), "responses"):
-                responses |= part
-        except FeatureStoreError:
-            if not checkpoints.read():
-                checkpoints.release()
-            raise
+        n_generated = len(missing.keys() - checkpoints.values().keys())
+        responder = Responder(request.model, decoding, p_true_of(request))
+        written = jobs.resumed(request, responder, by_prefix(missing), checkpoints, "Generating", "responses")
+        for key, fields in written.items():
+            if "p_true" in fields:
+                p_true[tokens_hash(np.array([*missing[key][0], *fields["ids"]]))] = fields.pop("p_true")
+            responses[key] = Response(**fields)
     for question, key in zip(questions, keys, strict=True):
         question.response = responses[key]
-    return Written([(key, responses[key]) for key in keys], mark, len(missing), checkpoints)
+    return Written([(key, responses[key]) for key in keys], mark, n_generated, checkpoints, p_true)
+
+
+def p_true_of(request: Request) -> PTrue | None:
+    """None for a tokenizer that cannot tell yes from no, which is no reason to store nothing."""
+    with suppress(InputError):
+        return PTrue.of(request.model, request.settings)
+    return None
 
 
 def wanted_responses(
@@ -207,12 +192,9 @@ def wanted_responses(
     return wanted
 
 
-def _tasks(prompts: Prompts, workers: int) -> Iterator[Prompts]:
-    """Prompts with a common prefix stay together."""
-    keys = sorted(prompts, key=lambda key: prompts[key][0].tobytes())
-    size = min(_TASK_PROMPTS, -(-len(keys) // workers))
-    for start in range(0, len(keys), size):
-        yield {key: prompts[key] for key in keys[start : start + size]}
+def by_prefix(prompts: Prompts) -> Prompts:
+    """In an order in which prompts with a common prefix share a task."""
+    return dict(sorted(prompts.items(), key=lambda item: item[1][0].tobytes()))
 
 
 def held_responses(

@@ -14,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from featurestore.errors import DamageError, InputError, NotFiniteError, NotFoundError, emit
+from featurestore.storage.datasets import Dataset
 from featurestore.storage.records import Origin, StatesRecord
 from featurestore.storage.tables import extra_json
 from featurestore.store import Store
@@ -27,12 +28,13 @@ from ingest.models.devices import choose_device
 from ingest.prompts.plan import Plan
 from ingest.prompts.request import Request
 from ingest.workers import jobs, tasks
+from ingest.workers.responding import Written, p_true_of
 
 
 def store(
-    request: Request, plan: Plan, states: StatesRecord, notes: dict[str, Any], files: dict[str, bytes]
+    request: Request, plan: Plan, states: StatesRecord, notes: dict[str, Any], written: Written | None
 ) -> tuple[str, int]:
-    """The status, and how many chains went through the model. `files` go into the states' entry."""
+    """The status, and how many chains went through the model. `written` is from `ingest generate`."""
     options, old, before = request.options, request.old, request.before
     if not options.scheduler:
         choose_device(options.device)
@@ -51,7 +53,10 @@ def store(
     examples = (
         None if confidence is None else _with_confidence(new.examples, confidence, request.source.measured)
     )
-    landed = writer.commit(examples, files, {} if was_whole else _held_scores(request, new))
+    scores = _held_scores(request, old, new) if old and not was_whole else {}
+    if written and not was_whole and "p_true" not in scores:
+        scores |= _p_true(request, plan, new, written, checkpoints)
+    landed = writer.commit(examples, written.files(plan) if written else {}, scores)
     if checkpoints:
         checkpoints.release()
     return "stored" if landed else "repaired" if was_stored and not was_whole else "unchanged", computed
@@ -65,7 +70,9 @@ def _fill(
     unwritten, damaged = writer.pending_blocks()
     saved = checkpoints.read() if checkpoints else {}
     measured = {
-        int(name): np.frombuffer(data, "<f8").reshape(-1, len(FIELDS)) for name, data in saved.items()
+        int(name): np.frombuffer(data, "<f8").reshape(-1, len(FIELDS))
+        for name, data in saved.items()
+        if name.isdigit()
     }
     unmeasured = frozenset(range(array.n_blocks) if checkpoints else ()) - set(measured)
     pending = sorted({*unwritten, *damaged, *unmeasured})
@@ -146,10 +153,32 @@ def _with_confidence(examples: pa.Table, values: Confidence, kept: Collection[st
     return examples.set_column(examples.schema.get_field_index("extra"), "extra", pa.chunked_array(parts))
 
 
-def _held_scores(request: Request, new: NewDataset) -> dict[str, Scores]:
-    """Baselines see no labels, so a dataset keeps them for as long as it has the same rows."""
-    old, before = request.old, request.before
-    if old and old.states.fingerprint == new.states.fingerprint:
+def _p_true(
+    request: Request, plan: Plan, new: NewDataset, written: Written, checkpoints: jobs.Checkpoints | None
+) -> dict[str, Scores]:
+    """Responses that came without it are asked about, unless that alone would load the weights.
+
+    `checkpoints` are those of the confidence, and None if the store held that.
+    """
+    for dataset in request.before.datasets:
+        if held := _held_scores(request, dataset, new).get("p_true"):
+            return {"p_true": held}
+    asking, hashes, values = p_true_of(request), plan.chains["tokens_hash"].to_pylist(), dict(written.p_true)
+    if asking is None:
+        return {}
+    missing = {key: np.append(plan.ids[at], asking.ids) for at, key in enumerate(hashes) if key not in values}
+    if missing and not checkpoints:
+        say(f"These responses have no p_true. `ingest baselines {new.name} --only p_true` adds it.")
+        return {}
+    if missing and checkpoints:
+        values |= jobs.resumed(request, asking, missing, checkpoints, "p_true", "responses")
+    return {"p_true": asking.scores([values[hashes[chain]] for chain in plan.chain_of])}
+
+
+def _held_scores(request: Request, old: Dataset, new: NewDataset) -> dict[str, Scores]:
+    """Baselines see no labels, so they hold for any dataset that has the same rows."""
+    before = request.before
+    if old.states.fingerprint == new.states.fingerprint:
         with suppress(DamageError, NotFoundError):  # then they are lost
             if before.examples(old)["text_hash"].equals(new.examples["text_hash"]):
                 return held_scores(before, old)

@@ -88,7 +88,7 @@ def _serve():
         "transformers.models.auto.tokenization_auto",
     ):
         importlib.import_module(module)
-    importlib.import_module("ingest.workers.responding")._SAVED_EVERY_SECONDS = 0
+    importlib.import_module("ingest.workers.jobs")._SAVED_EVERY_SECONDS = 0
     for line in sys.stdin:
         children = [os.fork() or _child(job, main) for job in json.loads(line)]
         print(json.dumps([os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) for pid in children]), flush=True)

@@ -26,7 +26,7 @@ import ingest
 from featurestore import ConflictError, InputError
 from ingest.prompts.responses import ResponseText
 from ingest.prompts.tokens import tokens_hash
-from ingest.workers import jobs, responding
+from ingest.workers import jobs
 
 pytestmark = pytest.mark.filterwarnings("ignore::featurestore.FeatureStoreWarning")
 
@@ -161,7 +161,7 @@ def test_samples_depend_on_the_seed_alone(tiny, tmp_path, monkeypatch):
     assert len(set(responses(tmp_path / "a"))) > 20
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(responding, "_SAVED_EVERY_SECONDS", 0)
+        patch.setattr(jobs, "_SAVED_EVERY_SECONDS", 0)
         interrupt(patch, jobs.Checkpoints, "put", after=7)
         generate(tmp_path / "d", tiny, batch_tokens=1, **SAMPLED)
     store = featurestore.open(tmp_path / "d")

@@ -121,7 +121,7 @@ def test_steering_against_a_plain_hook(live):
     question = tokenizer(
         "\nQuestion: Is this step right? Answer yes or no.\nAnswer:", add_special_tokens=False
     )
-    from ingest.steering import _first_tokens
+    from ingest.prompts.yes_no import _first_tokens
 
     yes, no = (sorted(_first_tokens(tokenizer, word)) for word in ("yes", "no"))
     places = {row["row"]: row for row in store.sql("FROM examples JOIN chains USING (chain_id)").to_pylist()}
