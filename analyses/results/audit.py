@@ -74,7 +74,9 @@ class AuditResult(Result):
     gain: Estimate = Field(
         description="The AUC of the baselines with the probe's score, less theirs without."
     )
-    cost: dict[str, float] = Field({}, description="Each detector's extra model tokens for one example.")
+    cost: dict[str, float | None] = Field(
+        {}, description="Each detector's extra model tokens for one example."
+    )
     shuffled: Control | None = Field(description="The same probe and choices on shuffled labels.")
     confidence_field: str | None = Field(
         description="The field that the most folds chose for the confidence."

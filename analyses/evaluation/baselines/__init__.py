@@ -1,24 +1,28 @@
 """Detectors that see no states. To add one, subclass `Baseline` in a module here and list it in `BASELINES`."""
 
-from analyses.evaluation.baselines.base import Baseline, UnavailableError
+from analyses.evaluation.baselines.base import Baseline, NotRunError, UnavailableError
 from analyses.evaluation.baselines.confidence import Confidence
 from analyses.evaluation.baselines.length import Length
+from analyses.evaluation.baselines.strong import Consistency, Embedding, Judge, PTrue
 from analyses.evaluation.baselines.text import Text
 from analyses.evaluation.experiment import Experiment
 from featurestore.errors import Caution, WarningCode
 
 BASELINES: list[type[Baseline]] = [Text, Length, Confidence]
+STRONG: list[type[Baseline]] = [PTrue, Consistency, Embedding, Judge]  # those that `ingest baselines` adds
 
 
 def available(experiment: Experiment) -> tuple[dict[str, Baseline], list[Caution]]:
     """The baselines that the data allows, by name, and what there is to say of them and of the others."""
     baselines, cautions = {}, list[Caution]()
-    for kind in BASELINES:
+    for kind in (*BASELINES, *STRONG):
         if experiment.examples.target.kind not in kind.tasks:
             continue
         try:
             baselines[kind.name] = kind(experiment)
             cautions += baselines[kind.name].cautions
+        except NotRunError:
+            continue
         except UnavailableError as reason:
             message = f"There is no {kind.name} baseline, because {reason}."
             cautions.append(Caution(WarningCode.BASELINE_LEFT_OUT, message))

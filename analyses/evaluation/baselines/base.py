@@ -20,11 +20,15 @@ class UnavailableError(Exception):
     """The data lacks what a baseline needs. The message completes "There is no such baseline, because …"."""
 
 
+class NotRunError(UnavailableError):
+    """`ingest baselines` has not added it. That is usual, and no cause for a warning."""
+
+
 class Baseline(Protocol):
     """A detector that is fitted on the probe's own folds. A subclass needs only `name`, `__init__` and `scores`."""
 
     name: str
-    cost: float = 0  # extra model tokens for one example
+    cost: float | None = 0  # extra model tokens for one example; None if they are not known
     tasks: tuple[str, ...] = ("binary",)
     cautions: Sequence[Caution] = ()
 

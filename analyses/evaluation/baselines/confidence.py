@@ -54,7 +54,8 @@ class BestField(Baseline):
         if not self._doubt:
             raise UnavailableError(f"most rows of {pair.test.name} have none of its fields. {self.remedy}")
         self._labels, means = examples.target.values, examples.meaning(pair.test.datasets[0])
-        self._assumed_sign, self._lift = _DOUBT_MEANS.get(means, 0), cache(self._training_lift)
+        self._assumed_sign = self.assumed_sign(means, pair.test.datasets[0].metadata.label_means)
+        self._lift = cache(self._training_lift)
         self.chosen = [self._best_field(fit) for fit in pair.fits.values()]
         if not self._assumed_sign and not any(
             self._lift(fit, name) for fit in pair.fits.values() for name in self._doubt
@@ -70,6 +71,10 @@ class BestField(Baseline):
             for field in self.chosen
             if n_lacking[field]
         ]
+
+    def assumed_sign(self, means: str, stored_means: str) -> int:
+        """Whether the signed fields speak for label 1 or against it, by what that means in the query. 0 is unknown."""
+        return _DOUBT_MEANS.get(means, 0)
 
     def _training_lift(self, fit: Fit, field: str) -> float:
         return round(AUC.of(self._doubt[field](fit, fit.rows), self._labels[fit.rows]) - 0.5, 12)
