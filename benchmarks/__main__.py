@@ -25,6 +25,8 @@ CASES: dict[str, Callable[[], Iterator[Line]]] = {
     "ingest": cases.extraction,
     "generate": answers.generation,
     "confidence": answers.confidence,
+    "p-true": answers.p_true,
+    "samples": answers.samples,
     "live": live.overhead,
     "gpu": gpu.gpu,
     "host": host.host,

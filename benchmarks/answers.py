@@ -28,12 +28,12 @@ _FORMS = (
 )
 
 
-def _questions() -> dict[str, object]:
+def _questions(n: int = N_QUESTIONS) -> dict[str, object]:
     """A task for both contenders. They store what the model says, so the references play no part."""
     countries = sorted({(chain.extra or {})["country"] for chain in capitals(360, 0).chains})
     asked = [form.format(country) for country in countries for form in _FORMS]
-    rows = [{"question": text, "answer": "unknown"} for text in random.Random(0).sample(asked, N_QUESTIONS)]
-    (path := FOLDER / "scratch" / "questions.json").write_text(json.dumps(rows))
+    rows = [{"question": text, "answer": "unknown"} for text in random.Random(0).sample(asked, n)]
+    (path := FOLDER / "scratch" / f"questions-{n}.json").write_text(json.dumps(rows))
     return {"questions": str(path), "template": TEMPLATE, "max_new_tokens": 8}
 
 
@@ -46,6 +46,41 @@ def generation() -> Iterator[Line]:
         error = state_error(ours.results["states"], script.results["states"])
         note = f"{agree('responses', float(differing), 0)}; {agree('states', error, 1e-4)}"
         yield versus(f"Generate and store {N_QUESTIONS} short answers", ours, script, 1.5, note)
+
+
+def p_true() -> Iterator[Line]:
+    plain, asking = (
+        start(name, "script_answers:p_true", model=data.MODEL, wanted=wanted)
+        for name, wanted in (("without it", False), ("ours", True))
+    )
+    cases = (
+        (
+            "chat responses of up to 64 tokens",
+            {**_questions(N_QUESTIONS // 15), "template": None, "max_new_tokens": 64},
+        ),
+        ("answers of a few words", {**_questions(N_QUESTIONS // 6), "stop": "\n"}),
+    )
+    with running(plain, asking) as both:
+        for title, task in cases:
+            race(both, task)
+            added = statistics.median(a / b for a, b in zip(asking.seconds, plain.seconds, strict=True)) - 1
+            gap = np.abs(asking.results["p_true"] - asking.results["expected"]).max()
+            note = f"{agree('P(True)', gap, 1e-3)}; {asking.results['n_tokens']:.0f} tokens a response"
+            times = asking.summary(), f"{plain.name}: {plain.summary()}"
+            yield Line(f"p_true on {title}", *times, f"{added:+.0%}", "+25%", added <= 0.25, note)
+
+
+def samples() -> Iterator[Line]:
+    n_questions = N_QUESTIONS // 10
+    task = _questions(n_questions)
+    script = tuned("script", "script_answers:sample", {**task, "n": 32}, model=data.MODEL)
+    with running(start("ours", "script_answers:consistency", model=data.MODEL), script) as (ours, _):
+        ours.run(task)  # which stores the responses
+        race((ours, script), task)
+        lengths = script.results["lengths"]
+        bound = 4 * lengths.std() * np.sqrt(2 / len(lengths))
+        note = agree("mean tokens of a sample", abs(ours.results["mean_length"] - lengths.mean()), bound)
+        yield versus(f"Five samples for each of {n_questions} questions", ours, script, 2, note)
 
 
 def confidence() -> Iterator[Line]:

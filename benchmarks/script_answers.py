@@ -1,5 +1,6 @@
 """The contenders of `answers`. The script is a batched `model.generate`, then a pass for the states."""
 
+import itertools
 import json
 import shutil
 import tempfile
@@ -69,6 +70,107 @@ def generate(model, processes=1):
         return lambda: {"responses": [text for text, _ in found], "states": states}
 
     return run
+
+
+def _samples(max_new_tokens, prompts):
+    """The lengths of five samples of each prompt."""
+    model, tokenizer, ends = _loaded["model"], _loaded["tokenizer"], _loaded["ends"]
+    inputs = tokenizer(prompts, padding=True, padding_side="left", return_tensors="pt")
+    output = model.generate(
+        **inputs,
+        max_new_tokens=max_new_tokens,
+        eos_token_id=ends,
+        do_sample=True,
+        top_k=0,
+        num_return_sequences=5,
+    )
+    new = output[:, inputs.input_ids.shape[1] :].tolist()
+    return [next((at for at, token in enumerate(ids) if token in ends), len(ids)) for ids in new]
+
+
+def sample(model, processes=1):
+    each = mapper(processes, _load, model)
+
+    def run(task):
+        rows = json.loads(Path(task["questions"]).read_text())[: task.get("n")]
+        prompts = sorted((task["template"].format(text=row["question"]) for row in rows), key=len)
+        batches = [prompts[start : start + _BATCH // 2] for start in range(0, len(rows), _BATCH // 2)]
+        lengths = np.concatenate(each(partial(_samples, task["max_new_tokens"]), batches))
+        return lambda: {"lengths": lengths}
+
+    return run
+
+
+def consistency(model):
+    """The first call also stores the responses. A grader compares the samples, as the rival compares none."""
+    import ingest
+    from benchmarks.ours import remember_the_model
+
+    remember_the_model()
+    path, seeds = tempfile.mkdtemp(dir=FOLDER / "scratch"), itertools.count()
+
+    def run(task):
+        options, seed = dict(task), next(seeds)
+        if not seed:
+            settings = {
+                "model": model,
+                "dtype": "float32",
+                "name": "answers",
+                "stop": "\n",
+                "grade": "choice",
+            }
+            ingest.generate(options.pop("questions"), store=path, **settings, **options)
+        result = ingest.baselines("answers", store=path, only="consistency", seed=seed, replace=True)
+        return lambda: {"mean_length": result.cost["consistency"] / 5}
+
+    return run
+
+
+def p_true(model, wanted):
+    import featurestore
+    import ingest
+    from benchmarks.ours import remember_the_model
+    from ingest.workers import responding, storing
+
+    remember_the_model()
+    if not wanted:  # no option leaves it out
+        responding.p_true_of = storing.p_true_of = lambda request: None
+
+    def run(task):
+        path, options = tempfile.mkdtemp(dir=FOLDER / "scratch"), dict(task)
+        ingest.generate(
+            options.pop("questions"), store=path, model=model, dtype="float32", name="d", **options
+        )
+
+        def results():
+            snapshot = featurestore.open(path).snapshot()
+            [dataset] = snapshot.datasets
+            chains = snapshot.table(dataset.states_id, "responses.parquet", "").to_pydict()
+            query = (
+                "SELECT extra ->> 'p_true' AS p FROM examples WHERE position = 'prompt' ORDER BY row LIMIT 4"
+            )
+            values = [float(row["p"]) for row in _stored(path, query)[1]] if wanted else []
+            question = wanted and dataset.metadata.baselines["p_true"].settings["question"]
+            expected = [_plain_p_true(ids, question) for ids in chains["input_ids"][: len(values)]]
+            return {"p_true": values, "expected": expected, "n_tokens": np.mean(chains["n_response_tokens"])}
+
+        return results
+
+    run({"questions": [{"question": "Warm up the threads.", "answer": "no"}], "max_new_tokens": 2})()
+    return run
+
+
+def _plain_p_true(ids, question):
+    import torch
+
+    from ingest.models import loading
+    from ingest.prompts.yes_no import answer_tokens
+
+    model, tokenizer = loading.load_model(), loading.load_tokenizer()  # as remembered
+    with torch.inference_mode():
+        chances = model(torch.tensor([ids + tokenizer(question).input_ids])).logits[0, -1].softmax(-1)
+    yes, no = (float(chances[tokens].sum()) for tokens in answer_tokens(tokenizer))
+    return yes / (yes + no)
 
 
 def _stored(path, query):
