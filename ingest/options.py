@@ -412,12 +412,13 @@ class JudgeOptions(_AskingOptions):
     device: Device = None
 
 
-class BaselineOptions(Options):
+class BaselineOptions(_AskingOptions):
     model_config = ConfigDict(title="Baselines")
 
-    only: Annotated[list[Literal["p_true", "consistency", "embedding"]] | None, BeforeValidator(_split)] = (
-        Field(None, min_length=1, description="The baselines to add. Default: all that the dataset allows.")
-    )
+    only: Annotated[
+        list[Literal["p_true", "consistency", "embedding", "judge"]] | None, BeforeValidator(_split)
+    ] = Field(None, min_length=1, description="The baselines to add. Default: all that the dataset allows.")
+    judge: Annotated[str | None, _OR_PATH] = Field(None, description=_JUDGE)
     samples: int = Field(5, ge=2, description="For consistency, the fresh samples of each question.")
     temperature: float = Field(1.0, gt=0, description="Their sampling temperature.")
     seed: int = Field(0, ge=0, description="Their seed.")

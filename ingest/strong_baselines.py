@@ -106,11 +106,12 @@ def _detectors(subject: Subject, given: set[str]) -> tuple[list[Detector], list[
     from ingest.detectors.base import InapplicableError
     from ingest.detectors.consistency import Consistency
     from ingest.detectors.embedding import Embedding
+    from ingest.detectors.judge import JudgeScore
     from ingest.detectors.p_true import StoredPTrue
 
     dataset, options = subject.dataset, subject.options
     waiting, kept, left_out = list["Detector"](), [], {}
-    for kind in (StoredPTrue, Consistency, Embedding):
+    for kind in (StoredPTrue, Consistency, Embedding, JudgeScore):
         if options.only and kind.name not in options.only:
             continue
         held = dataset.metadata.baselines.get(kind.name)
@@ -125,7 +126,11 @@ def _detectors(subject: Subject, given: set[str]) -> tuple[list[Detector], list[
         if held and key_of(held.settings) == key_of(detector.settings):
             kept.append(kind.name)
         elif held and not options.replace:
-            changed = [key for key, value in detector.settings.items() if held.settings.get(key) != value]
+            changed = [
+                key
+                for key in detector.settings | held.settings
+                if held.settings.get(key) != detector.settings.get(key)
+            ]
             raise ConflictError(
                 f"{dataset.title} has a {kind.name} baseline with other settings ({listing(changed)}). "
                 "Pass --replace (replace=True) to replace it."

@@ -21,6 +21,7 @@ import manual
 import pytest
 import sample_files
 from entailment_tools import save_entailment_model
+from judge_tools import save_judge
 from serving import served
 from store_tools import command
 from support import SMOL
@@ -43,6 +44,7 @@ NOT_RUN = {
 TEMPLATE = runpy.run_path(str(manual.ROOT / "examples" / "demo.py"))["TEMPLATE"]
 CHAINS = {"cot_chains": 24, "logic_chains": 24, "arithmetic": 48, "capitals": 48}
 HUB_MODEL = re.compile(r"""(?:--model |model="|from_pretrained\(")(\w[\w.-]*/[\w.-]+)""")
+JUDGE = re.compile(r"--judge (\w[\w.-]*/[\w.-]+)")
 SERVER = re.compile(r"(?:http://)?[\w.-]+:8000\b")
 
 
@@ -72,6 +74,8 @@ def home(tmp_path_factory):
     model = save_model(home.with_name("model"), decoder_layers=28, width=16)
     for name in {SMOL, *HUB_MODEL.findall("\n".join(manual.PAGES.values()))}:
         shutil.copytree(model, home / name)
+    for seed, name in enumerate(sorted(set(JUDGE.findall("\n".join(manual.PAGES.values()))))):
+        save_judge(home / name, seed=seed)
     save_encoder(home / BaselineOptions().encoder)
     save_entailment_model(home / BaselineOptions().entailment)
     shutil.copytree(manual.ROOT / "examples", home / "examples")

@@ -32,7 +32,7 @@ _NOTES = {
     "refused": "refused",
     "unparsable": "with a reply that is not yes or no",
     "too_long": "longer than the judge's context",
-    "no_reference": "with no reference, which an entailment model needs unless it has a --rubric",
+    "no_reference": "without a reference, which an entailment model needs unless it has a --rubric",
     "failed": "whose request failed, and is tried again by the same command",
 }
 

@@ -27,7 +27,7 @@ from ingest.prompts.yes_no import answer_tokens
 _LEAST_SHARE = 0.1  # of the next token's probability, that yes and no must have together to be a verdict
 _MOST_TOKENS = 2048  # of reasoning
 _MOST_MARKUP = 8  # tokens such as ** before the verdict
-_PROMPTS_AT_ONCE, _PAIRS_AT_ONCE = 2048, 64
+_PROMPTS_AT_ONCE = 2048
 
 
 class _LocalJudge(Judge):
@@ -122,14 +122,15 @@ class EntailmentJudge(_LocalJudge):
     def __init__(self, ref: ModelRef, device: str | None) -> None:
         super().__init__(ref)
         self._model = Entailment(ref, device)
+        self._at_once = 8 if devices.choose_device(device) == "cpu" else 256  # a few seconds of work
 
     def _request(self, case: Case, rubric: Rubric) -> Any:
         return _pairs(case, rubric), rubric.asks_if_right, self._tokenizer_id
 
     def _ask(self, cases: list[Case], rubric: Rubric, keep: Keep, is_known_to_work: bool) -> None:
         cases = sorted(cases, key=lambda case: len(case.context) + len(case.text))
-        for start in range(0, len(cases), _PAIRS_AT_ONCE):
-            pairs = {case: _pairs(case, rubric) for case in cases[start : start + _PAIRS_AT_ONCE]}
+        for start in range(0, len(cases), self._at_once):
+            pairs = {case: _pairs(case, rubric) for case in cases[start : start + self._at_once]}
             flat = [pair for some in pairs.values() for pair in some]
             # Few texts strictly entail a description of them, so there the neutral class would always win.
             scores = iter(self._model.probabilities(flat, neutral=rubric.asks_if_right).tolist())
