@@ -26,6 +26,7 @@ from ingest.judges.rubrics import Rubric, read_rubric
 from ingest.options import JudgeOptions
 
 _MEANING_CHARACTERS = 80
+_FEWEST_REVERSED, _MANY_REVERSED = 3, 0.25  # a count and a share of the texts, from which on there is a warning
 
 
 @dataclass(frozen=True)
@@ -111,6 +112,13 @@ def judge(name: str, *, store: StoreLike = None, **options: Any) -> JudgeResult:
         commit_labels(snapshot, dataset, after, rubric.label_means, note, {key: record})
         repository.refresh()
     emit([f"{lacking} Their rows are unlabelled."] if lacking else [])
+    if n_reversed >= max(_FEWEST_REVERSED, _MANY_REVERSED * len(texts)):
+        emit(
+            [
+                f"The judge reverses the labels of {n_reversed} of {len(texts)} texts. Read some, since a small model "
+                "judges poorly. The ingest's command with --replace brings back the source's labels."
+            ]
+        )
     return JudgeResult(
         dataset=dataset.name,
         model=dataset.model,

@@ -75,6 +75,7 @@ def home(tmp_path_factory):
     for name in {SMOL, *HUB_MODEL.findall("\n".join(manual.PAGES.values()))}:
         shutil.copytree(model, home / name)
     for seed, name in enumerate(sorted(set(JUDGE.findall("\n".join(manual.PAGES.values()))))):
+        assert not (home / name).exists(), f"{name} is also a --model. Name another judge."
         save_judge(home / name, seed=seed)
     save_encoder(home / BaselineOptions().encoder)
     save_entailment_model(home / BaselineOptions().entailment)

@@ -144,6 +144,12 @@ def test_labels_are_model_labelled_until_relabel_replaces_them(store, server):
     assert store.show("quiz")["judges"] == [] and "labelled_by" not in store.datasets()[1]["fields"]
 
 
+def test_a_judge_that_reverses_many_labels_is_pointed_out(store, server):
+    server.reply = lambda request: "Yes" if GRADED[int(shown(request)["question"][-2])] else "No"
+    with pytest.warns(FeatureStoreWarning, match="reverses the labels of 3 of 5"):
+        ingest.judge("quiz", store=store, judge=server.url)
+
+
 @pytest.mark.parametrize("reply", ["Perhaps.", failure(401)])
 def test_labels_do_not_give_way_to_a_judge_that_gives_none(store, server, reply):
     server.reply, commit = lambda _: reply, store.snapshot().checksum
