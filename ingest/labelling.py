@@ -26,7 +26,10 @@ from ingest.judges.rubrics import Rubric, read_rubric
 from ingest.options import JudgeOptions
 
 _MEANING_CHARACTERS = 80
-_FEWEST_REVERSED, _MANY_REVERSED = 3, 0.25  # a count and a share of the texts, from which on there is a warning
+_FEWEST_REVERSED, _MANY_REVERSED = (
+    3,
+    0.25,
+)  # a count and a share of the texts, from which on there is a warning
 
 
 @dataclass(frozen=True)

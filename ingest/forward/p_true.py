@@ -18,8 +18,10 @@ _QUESTIONS = {
 }
 
 
-def question_for(kind: str) -> str:
-    return f"{_QUESTIONS.get(kind, 'Is that answer correct?')} Answer yes or no."
+def question_for(kind: str, in_chat: bool = True) -> str:
+    """As a user's turn, or as lines after plain text. It is short, since every response pays for it."""
+    question = _QUESTIONS.get(kind, "Is that correct?")
+    return f"{question} Answer yes or no." if in_chat else f"\n{question}\nAnswer:"
 
 
 @dataclass(frozen=True)
@@ -34,9 +36,10 @@ class PTrue:
     @classmethod
     def of(cls, model: Model, settings: PromptSettings) -> Self:
         """Raises `InputError` if the tokenizer cannot tell yes from no."""
-        tokenizer, question = model.tokenizer, question_for(settings.kind)
+        tokenizer = model.tokenizer
         turns = around_turns(tokenizer, settings, 4) if settings.chat else None
-        text = turns[2] + question + turns[3] if turns else f"\nQuestion: {question}\nAnswer:"
+        question = question_for(settings.kind, in_chat=bool(turns))
+        text = turns[2] + question + turns[3] if turns else question
         ids = tokenizer(text, add_special_tokens=False)["input_ids"]
         return cls(model, text, ids, answer_tokens(tokenizer))
 

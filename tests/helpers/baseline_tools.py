@@ -5,7 +5,7 @@ import json
 import numpy as np
 from tiny_models import plain_logprobs, save_model
 
-QUESTION = "Is that answer correct? Answer yes or no."
+QUESTION = "Is that correct? Answer yes or no."
 QUIZ = [{"question": f"Where is {n**3}?", "answer": "Peru"} for n in range(6)]
 
 

@@ -14,7 +14,7 @@ from ingest.prompts.settings import PromptSettings
 from ingest.prompts.yes_no import around_turns
 
 pytestmark = pytest.mark.filterwarnings("ignore::featurestore.FeatureStoreWarning")
-PLAIN, IN_CHAT = f"\nQuestion: {QUESTION}\nAnswer:", f"</s>\n<|user|>\n{QUESTION}</s>\n<|assistant|>\n"
+PLAIN, IN_CHAT = "\nIs that correct?\nAnswer:", f"</s>\n<|user|>\n{QUESTION}</s>\n<|assistant|>\n"
 SAMPLED = {"name": "d", "temperature": 1, "max_new_tokens": 6}
 
 
@@ -97,7 +97,7 @@ def turns(*contents):
     return [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(contents)]
 
 
-STATEMENT, STEP = "Is that statement true? Answer yes or no.", "Is that last step correct? Answer yes or no."
+STATEMENT = "Is that statement true? Answer yes or no."
 
 
 @pytest.mark.parametrize(
@@ -120,13 +120,13 @@ def test_stored_text_is_asked_about_through_the_chat_template(tiny, tmp_path, ro
 
 
 def test_a_step_is_judged_without_later_ones_and_a_text_with_no_room_is_not(tmp_path):
-    folder = save_model(tmp_path / "model", tokenizer=make_tokenizer(chat_template=None), context=60)
+    folder = save_model(tmp_path / "model", tokenizer=make_tokenizer(chat_template=None), context=64)
     data = [{"question": "12 + 7?", "steps": ["12 + 7 = 19", "It is" + " not" * 40], "labels": [0, 1]}]
     ingest.run(data, name="d", store=tmp_path / "store", model=folder, label_means="error")
     with pytest.warns(featurestore.FeatureStoreWarning, match="1 rows have no p_true"):
         ingest.baselines("d", store=tmp_path / "store", only="p_true")
     (first, second), (model, tokenizer) = rows_of(tmp_path / "store", "d"), load(folder)
-    text = first["prompt"].partition(" = 19")[0] + f" = 19\nQuestion: {STEP}\nAnswer:"
+    text = first["prompt"].partition(" = 19")[0] + " = 19\nIs that last step correct?\nAnswer:"
     assert first["p_true"] == pytest.approx(
         plain_p_true(model, tokenizer, tokenizer(text).input_ids), abs=1e-4
     )
