@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import heapq
 import math
 import re
 from collections.abc import Sequence
+from difflib import SequenceMatcher
 from functools import cached_property
 from itertools import islice
 from typing import Any
@@ -28,6 +30,7 @@ _LEAST_SHARE = 0.1  # of the next token's probability, that yes and no must have
 _MOST_TOKENS = 2048  # of reasoning
 _MOST_MARKUP = 8  # tokens such as ** before the verdict
 _PROMPTS_AT_ONCE = 2048
+_MOST_REFERENCES = 3  # TriviaQA lists 14 for a question on average
 
 
 class _LocalJudge(Judge):
@@ -156,4 +159,16 @@ def _pairs(case: Case, rubric: Rubric) -> list[tuple[str, str]]:
     )
     if rubric.text:
         return [(whole, rubric.text)]
-    return [(whole, f"The answer is {reference}.") for reference in case.references]
+    return [(whole, f"The answer is {reference}.") for reference in _closest_references(case)]
+
+
+def _closest_references(case: Case) -> list[str]:
+    """The first, and the others with the longest run of characters in the answer. Each costs a pass."""
+    first, *others = {text.casefold(): text for text in case.references}.values() or [""]
+    matcher = SequenceMatcher(b=case.text.casefold(), autojunk=False)
+
+    def overlap(reference: str) -> int:
+        matcher.set_seq1(reference.casefold())
+        return matcher.find_longest_match().size
+
+    return [first, *heapq.nlargest(_MOST_REFERENCES - 1, others, key=overlap)] if first else []

@@ -6,6 +6,7 @@ from tiny_models import CHAT_TEMPLATE, load, make_tokenizer, save_model
 from featurestore.errors import InputError
 from ingest.judges.cases import Case
 from ingest.judges.choosing import choose_judge
+from ingest.judges.local import _pairs
 from ingest.judges.rubrics import Rubric
 
 pytestmark = pytest.mark.usefixtures("empty_cache")
@@ -82,3 +83,11 @@ def test_an_entailment_model_takes_the_likeliest_reference_or_the_rubric(tmp_pat
     )
     with pytest.raises(InputError, match="statement"):
         ask(folder, cases, Rubric("Is it a city?", "city", False))
+
+
+def test_of_many_references_the_first_and_the_two_closest_are_tried():
+    references = ("Warsaw", "Varsovie", "Old Lodz", "OLD LODZ", "Krakow", "Lodz City", "Wawa")
+    pairs = _pairs(Case("response", "It is lodz city.", "Where?", references), IS_RIGHT)
+    assert [text.title() for _, text in pairs] == [
+        f"The Answer Is {name}." for name in ("Warsaw", "Lodz City", "Old Lodz")
+    ]
