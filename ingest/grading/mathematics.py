@@ -75,7 +75,8 @@ def grade(attempt: Attempt) -> bool | None:
 def stated_result(answer: str, question: str) -> str | None:
     """What an answer marks as its result, or else ends on, without values that only repeat the question."""
     stated = next(filter(None, (_results(item.text) for item in marked_statements(answer))), None)
-    if not stated or _is_calculation_after(answer):
+    rest = next((item.rest for item in marked_statements(answer)), None) or ""
+    if not stated or (_is_calculation_after(answer) and not _CHECK.search(rest)):
         stated = next(filter(None, map(_results, reversed(SENTENCE_END.split(answer)))), [])
     given = _expressions(question) if len(stated) > 1 else []
     return ", ".join(dict.fromkeys([item for item in stated if item not in given] or stated)) or None

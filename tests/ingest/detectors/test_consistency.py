@@ -37,6 +37,7 @@ def compared(kind, question, answers, entailment=None):
                 "It costs 1/2 for 3 pens.": "half",
                 "6 + 6 = 12": "12",
                 "She pays 12 dollars.": "12",
+                "Answer: She pays 12 dollars. Let's check: 12 / 3 = 4": "12",
                 "She pays -12 dollars.": "-12",
                 ("First, 3 * 4 = 12", False): "cut off",
                 "Who knows?": "none",
