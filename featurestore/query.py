@@ -56,6 +56,13 @@ CommaNames = Annotated[Name, OR_LIST]  # such as `a,b`, or from Python a list
 Layer = Annotated[int, Field(ge=0, lt=MAX_LAYER)]
 Names = Annotated[list[Name], Field(min_length=1, max_length=32), BeforeValidator(_as_list)]
 Slices = Annotated[list[CommaNames], Field(min_length=1, max_length=32), BeforeValidator(_as_list)]
+Baselines = Annotated[
+    Annotated[list[Sql], Field(max_length=32), BeforeValidator(_as_list)] | None,
+    Field(
+        description="A column or SQL expression with another detector's score; repeatable.",
+        json_schema_extra=COMMON,
+    ),
+]
 Pooling = Literal["none", "mean", "max", "last"]
 Center = Annotated[
     Literal["none", "dataset", "position", "step"],
@@ -377,10 +384,11 @@ class ControlsQuery(_Pair, AnyTarget):
     layer: Layer = Field(description="The layer.", examples=[27])
     shuffles: int = Field(99, ge=1, le=1000, description="Refits on shuffled labels.")
     directions: int = Field(199, ge=1, le=1000, description="Random directions.")
+    baseline: Baselines = None
 
 
 class AuditQuery(_Trained, title="The audit"):
-    """Whether a probe knows anything that the text, its length and the model's confidence do not."""
+    """Whether a probe knows anything that the text, the model's confidence and the other baselines do not."""
 
     train: CommaNames = Field(description="The labelled slice, at one position.", examples=["final"])
     by: Sql | None = Field(
@@ -391,12 +399,13 @@ class AuditQuery(_Trained, title="The audit"):
     layers: LayerList = Field(
         None, description="Candidate layers. Default: all, or fewer for large data.", json_schema_extra=COMMON
     )
+    baseline: Baselines = None
     bootstrap: int = Field(2000, ge=100, le=20_000, description="Resamples for the 95% intervals.")
     auc_method: AucMethod = "within_folds"
 
     def cross_fit(self) -> AucQuery:
         """The query that it is about."""
-        options = {name: value for name, value in self if name != "by"}
+        options = {name: value for name, value in self if name not in ("by", "baseline")}
         return AucQuery.of(options | {"layer": "cv", "test_where": self.train_where})
 
 

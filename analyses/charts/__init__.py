@@ -10,6 +10,7 @@ from featurestore.utils.lazy import lazy_names
 if TYPE_CHECKING:
     from analyses.charts.metrics import (
         calibration,
+        cascade,
         curves,
         difference,
         dose_response,
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "calibration",
+    "cascade",
     "confusion",
     "curves",
     "difference",

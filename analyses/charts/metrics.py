@@ -202,6 +202,18 @@ def learning_curve(rows: Rows) -> Any:
     return (line + _rule(y=0.5)).properties(width=380, height=200)
 
 
+def cascade(rows: Rows) -> Any:
+    """`auc` and its interval against `share`."""
+    x = alt.X("share:Q", title="Share of rows handed on", axis=alt.Axis(format=".0%"))
+    base, scale = chart_of(rows).encode(x=x), alt.Scale(zero=False)
+    return alt.layer(
+        base.mark_area(opacity=0.14, color=COLORS[0]).encode(
+            y=alt.Y("ci_low:Q", title="AUC", scale=scale), y2="ci_high:Q"
+        ),
+        base.mark_line(point={"color": COLORS[0]}, color=COLORS[0]).encode(y="auc:Q"),
+    ).properties(width=380, height=200)
+
+
 def calibration(rows: Rows) -> Any:
     """The `observed` rate against the `predicted` one."""
     axes = {

@@ -1,5 +1,6 @@
-"""`audit`: does a probe know anything that the text, its length and the model's confidence do not?"""
+"""`audit`: does a probe know anything that the baselines do not?"""
 
+import shlex
 from collections.abc import Mapping, Sequence
 from functools import partial
 from statistics import mode
@@ -8,13 +9,13 @@ from typing import Any
 import numpy as np
 from scipy.special import expit
 
-from analyses.data.splits import Fit, Pair, Subset
-from analyses.data.targets import Target
+from analyses.data.splits import Pair, Subset
 from analyses.evaluation import baselines
+from analyses.evaluation.audit.detectors import Detectors
 from analyses.evaluation.audit.kinds import Kinds
 from analyses.evaluation.audit.nested import NestedProbes
 from analyses.evaluation.audit.rows import calibration, count_by_reason, worst
-from analyses.evaluation.baselines.base import Scorer, stacked
+from analyses.evaluation.baselines.base import Scorer
 from analyses.evaluation.engine import fits_of
 from analyses.evaluation.experiment import Experiment
 from analyses.evaluation.shuffling import against_chance, shuffles
@@ -29,39 +30,6 @@ _SHUFFLES = 20  # the fewest that can give a p-value below 0.05
 _CS, _THINNED_CS = (1e-3, 1e-2, 1e-1, 1.0), (1e-3, 1e-1)
 _FLOPS = 2.6e12  # what the Gram matrices of the choice of layer may take
 _LEAST_LAYERS = 5
-
-
-class Detectors:
-    """The probe, every baseline and their combinations, as `scorers` for any of the experiment's evaluators."""
-
-    def __init__(self, experiment: Experiment, probes: NestedProbes) -> None:
-        self._experiment, self._probes, self._truth = experiment, probes, experiment.examples.target
-        self.baselines, self.cautions = baselines.available(experiment)
-        self.scorers: dict[str, Scorer] = {"probe": self.probe}
-        for name, baseline in self.baselines.items():
-            self.scorers[name] = baseline.scores
-            self.scorers |= {f"{name}: {variant}": scorer for variant, scorer in baseline.variants().items()}
-        columns = [column for baseline in self.baselines.values() for column in baseline.columns()]
-        self.scorers[COMBINED] = partial(self.combined, columns=columns, with_probe=False)
-        self.scorers[WITH_PROBE] = partial(self.combined, columns=columns)
-
-    def probe(self, fit: Fit, rows: Array, shuffled: Target | None = None) -> Array:
-        return self._probes[fit, shuffled or self._truth].at(rows)
-
-    def combined(
-        self,
-        fit: Fit,
-        rows: Array,
-        columns: Sequence[Scorer] = (),
-        with_probe: bool = True,
-        balanced: bool = True,
-    ) -> Array:
-        """Each fit learns the combination on out-of-fold values of its own training rows."""
-        inner = self._experiment.splitter.inner_pair(fit)
-        values = [(inner.gathered(column), column(fit, rows)) for column in columns]
-        if with_probe:
-            values.append((self._probes[fit, self._truth].inner, self.probe(fit, rows)))
-        return stacked(self._experiment, inner.rows, rows, values, balanced)
 
 
 def _candidates(experiment: Experiment, asked: Sequence[int] | None) -> tuple[list[int], bool]:
@@ -108,6 +76,27 @@ def _learning_curve(
     ]
 
 
+def _not_run(experiment: Experiment, detectors: Detectors) -> dict[str, Any]:
+    """The strong baselines that the data could have and lacks, with the commands that add them."""
+    datasets = experiment.pair.train.datasets
+    is_possible = {
+        "p_true": all(item.states.source for item in datasets),
+        "consistency": all(item.states.responses for item in datasets),
+    }
+    names = [
+        kind.name
+        for kind in baselines.STRONG
+        if is_possible.get(kind.name, "text" in detectors.baselines)
+        and kind.name not in detectors.baselines
+        and not all(kind.name in item.metadata.baselines for item in datasets)
+    ]
+    words = ["--judge", "MODEL"] if "judge" in names else []
+    if len({item.model for item in experiment.examples.snapshot.datasets}) > 1:
+        words += ["--model", datasets[0].model]
+    commands = [shlex.join(["ingest", "baselines", item.name, *words]) for item in datasets]
+    return {"not_run": names, "commands": commands if names else []}
+
+
 def audit(snapshot: Snapshot, query: AuditQuery, execution: Execution) -> AuditResult:
     experiment = Experiment(snapshot, query.cross_fit(), execution)
     examples, evaluator, pair = experiment.examples, experiment.evaluator, experiment.pair
@@ -122,13 +111,13 @@ def audit(snapshot: Snapshot, query: AuditQuery, execution: Execution) -> AuditR
     trials = [(one, examples.target) for one in pairs] + [(pair, target) for target in shuffled]
     probes = NestedProbes(experiment.engine, trials, layers, Cs)
 
-    detectors = Detectors(experiment, probes)
+    detectors = Detectors(experiment, probes, query.baseline or ())
     scores = {name: evaluator.scores(scorer) for name, scorer in detectors.scorers.items()}
     aucs = {name: Detector.of(evaluator.estimate(of_pairs)) for name, of_pairs in scores.items()}
     leading = dict.fromkeys(["probe", "text", *(name for name in detectors.baselines if name != "length")])
     gain, observed = evaluator.difference(scores[WITH_PROBE], scores[COMBINED]), scores["probe"][0]
     chance = [evaluator.value(pair.gathered(partial(detectors.probe, shuffled=y)), y) for y in shuffled]
-    probabilities = expit(evaluator.pooled(pair.gathered(partial(detectors.combined, balanced=False))))
+    probabilities = expit(evaluator.pooled(pair.gathered(detectors.log_odds)))
     by_kind: dict[str, Any] = {}
     if kinds:
         by_kind = kinds.result_fields(scores, [one.gathered(detectors.probe) for one in kinds.pairs])
@@ -143,6 +132,14 @@ def audit(snapshot: Snapshot, query: AuditQuery, execution: Execution) -> AuditR
         detectors={name: aucs.get(name, Detector()) for name in leading},
         others={name: auc for name, auc in aucs.items() if name not in leading},
         gain=gain,
+        leads={name: evaluator.difference(scores["probe"], scores[name]) for name in detectors.baselines},
+        **_not_run(experiment, detectors),
+        cascade=detectors.cascade(aucs),
+        model_labelled=[
+            f"{item.name} is {item.metadata.model_labelled}"
+            for item in examples.datasets
+            if item.metadata.judges
+        ],
         cost={"probe": 0} | {name: baseline.cost for name, baseline in detectors.baselines.items()},
         shuffled=against_chance("shuffled labels", chance, evaluator.value(observed)) if chance else None,
         confidence_field=mode(getattr(detectors.baselines.get("confidence"), "chosen", [None])),

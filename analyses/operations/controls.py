@@ -45,7 +45,7 @@ def controls(snapshot: Snapshot, query: ControlsQuery, execution: Execution) -> 
         rows.append(against_chance("shuffled labels", list(values), cell.value, cell.metric))
     if query.features == "states" and cell.task == "binary":  # a direction alone names no class or number
         rows.append(against_chance("random direction", _random_directions(experiment, features), cell.value))
-    available, about_baselines = baselines.available(experiment)
+    available, about_baselines = baselines.available(experiment, query.baseline or ())
     for name, baseline in available.items():
         rival = evaluator.scores(baseline.scores)
         alone, lead = evaluator.estimate(rival), evaluator.difference(scores, rival)

@@ -69,13 +69,25 @@ class AuditResult(Result):
     missing_baselines: list[str] = Field(
         description="Those of text, length and confidence that the data lacks."
     )
-    detectors: dict[str, Detector] = Field(description="probe, text and, where there is any, confidence.")
+    not_run: list[str] = Field(
+        [], description="The strong baselines that it could have, and has not been given."
+    )
+    commands: list[str] = Field([], description="Those that add them.")
+    detectors: dict[str, Detector] = Field(description="probe, text, and each further baseline but length.")
     others: dict[str, Detector] = Field(description="Length, each field of confidence, and combinations.")
     gain: Estimate = Field(
         description="The AUC of the baselines with the probe's score, less theirs without."
     )
     cost: dict[str, float | None] = Field(
         {}, description="Each detector's extra model tokens for one example."
+    )
+    leads: dict[str, Estimate] = Field({}, description="The probe's AUC less each baseline's.")
+    cascade: list[Row] = Field(
+        [],
+        description="The AUC and cost for each share of rows that the probe hands on to the best costly baseline.",
+    )
+    model_labelled: list[str] = Field(
+        [], description="For each dataset that a judge labelled, which and how much."
     )
     shuffled: Control | None = Field(description="The same probe and choices on shuffled labels.")
     confidence_field: str | None = Field(
@@ -112,33 +124,69 @@ class AuditResult(Result):
 
     def _rows(self) -> list[Row]:
         both = {**self.detectors, **self.others}
-        return [{"detector": name, **one.model_dump()} for name, one in both.items() if one.auc is not None]
+        return [
+            {"detector": name, **one.model_dump(), "cost": self.cost.get(name)}
+            for name, one in both.items()
+            if one.auc is not None
+        ]
+
+    def _opening(self, unlabelled: str) -> str:
+        """The verdict, with all that limits it in the same sentence."""
+        verdict, limits = f"Verdict: {self.verdict.replace('_', ' ')}", []
+        if self.verdict.endswith("baselines"):
+            verdict += f" ({listing(name for name in self.cost if name != 'probe')})"
+        if self.not_run:
+            commands = " and ".join(f"`{command}`" for command in self.commands)
+            limits.append(f"it was not set against {listing(self.not_run)}, which {commands} would add")
+        if self.unlabelled_share > _MANY_UNLABELLED:
+            limits.insert(0, unlabelled)
+        return f"{verdict}, but {', and '.join(limits)}." if limits else f"{verdict}."
+
+    def _alone(self) -> list[str]:
+        """The probe against each baseline by itself."""
+        outcomes: dict[str, list[str]] = {"beats": [], "cannot be told from": [], "loses to": []}
+        for name, lead in self.leads.items():
+            is_ahead, is_behind = (lead.ci_low or 0) > 0, (lead.ci_high or 0) < 0
+            outcomes["beats" if is_ahead else "loses to" if is_behind else "cannot be told from"].append(name)
+        parts = [f"{outcome} {listing(names)}" for outcome, names in outcomes.items() if names]
+        return [f"Alone, it {'; it '.join(parts)}."] if parts else []
 
     @computed_field(description="The verdict in words.")  # type: ignore[prop-decorator]
     @property
     def summary(self) -> str:
         probe, missing, gain = self.detectors["probe"], self.missing_baselines, self.gain
-        verdict = f"Verdict: {self.verdict.replace('_', ' ')}"
         reasons = listing(f"{count} {REASONS[reason]}" for reason, count in self.unlabelled.items())
-        unlabelled = f"{self.unlabelled_share:.1%} of the rows had no label and are left out ({reasons})."
-        is_many = self.unlabelled_share > _MANY_UNLABELLED
-        sentences = [f"{verdict}, but {unlabelled}" if is_many else f"{verdict}.", _VERDICTS[self.verdict]]
-        sentences.append(f"Its AUC is {probe}.")
+        unlabelled = f"{self.unlabelled_share:.1%} of the rows had no label and are left out ({reasons})"
+        meaning = _VERDICTS[self.verdict]
+        if self.verdict == "beyond_baselines" and len(self.cost) == 1:
+            meaning = "The probe beats chance, which is all that can be said without any baseline."
+        sentences = [self._opening(unlabelled), meaning, f"Its AUC is {probe}."]
         if probe.ci_low is not None and probe.ci_low > 0.5 and len(self.cost) > 1:
             sentences.append(
                 f"The baselines together reach {self.others[COMBINED].auc:.3f}, and it adds {gain.value:+.3f} "
                 f"({interval(gain.ci_low, gain.ci_high) or 'no interval'})."
             )
+            sentences += self._alone()
         if missing:
-            sentences.append(
-                f"It was not set against these baselines, which the data lacks: {listing(missing)}."
-            )
-        if not is_many:
-            sentences.append(unlabelled if self.unlabelled else "Every row had a label.")
-        return " ".join(sentences)
+            sentences.append(f"The data lacks these baselines: {listing(missing)}.")
+        if self.unlabelled_share <= _MANY_UNLABELLED:
+            sentences.append(f"{unlabelled}." if self.unlabelled else "Every row had a label.")
+        return " ".join([*sentences, *(f"Dataset {phrase}." for phrase in self.model_labelled)])
 
     def __str__(self) -> str:
-        return "\n".join([visible(self.summary), "", text_table(self._brief()), *self._interval_note()])
+        lines = [
+            visible(self.summary),
+            "",
+            text_table(self._brief()),
+            "The cost is extra model tokens for one example.",
+        ]
+        if self.cascade:
+            lines += [
+                "",
+                "With the share of rows that the probe is least sure of handed on:",
+                text_table(self.cascade),
+            ]
+        return "\n".join([*lines, *self._interval_note()])
 
     def _remarks(self) -> list[str]:
         return [self.summary]

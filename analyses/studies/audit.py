@@ -14,7 +14,13 @@ _OPENING = {
     "summary",
     "missing_baselines",
     "detectors",
+    "not_run",
+    "commands",
     "gain",
+    "leads",
+    "cost",
+    "cascade",
+    "model_labelled",
     "n_unlabelled",
     "unlabelled_share",
     "unlabelled",
@@ -44,6 +50,8 @@ def audit(run: Runner) -> None:
         f"({result.label_means}). Each of five folds by group chooses, on its own training rows, among {candidates}."
     )
     _detectors(run, result, candidates)
+    if result.cascade:
+        _cascade(run, result)
     if run.options.by:
         _kinds(run, result)
     _diagnostics(run, result)
@@ -72,9 +80,9 @@ def _detectors(run: Runner, result: AuditResult, candidates: str) -> None:
         findings.append(f"At this size the candidates are thinned to {candidates}. --layers names others.")
     run.section(
         "The probe beside the baselines",
-        "Every score is out of fold, and every interval is a refit one. The baselines are combined by a logistic "
-        "regression, which each fold fits on out-of-fold scores of its own training rows. The gain is how much the "
-        "probe's score adds to their AUC.",
+        "Every score is out of fold, and every interval is a refit one. Each fold takes the best baseline on its own "
+        "training rows, and adds as much of the others as those support, by logistic regression. The gain is how "
+        "much the probe's score adds to that AUC. The cost is extra model tokens for one example.",
         findings,
         {
             "detectors": result.table.to_pylist(),
@@ -85,6 +93,20 @@ def _detectors(run: Runner, result: AuditResult, candidates: str) -> None:
         is_brief=True,
     )
     run.report.sections[0].cautions.clear()  # they open the page
+
+
+def _cascade(run: Runner, result: AuditResult) -> None:
+    steps = listing(f"{point['auc']:.3f} at {point['share']:.0%}" for point in result.cascade)
+    run.section(
+        "The cascade",
+        "The probe scores every row, and hands those that it is least sure of to the best costly baseline. Both "
+        "give log-odds that are calibrated inside the folds.",
+        [f"By the share of rows handed on to {result.cascade[0]['baseline']}, the AUC is {steps}."],
+        {"cascade": result.cascade},
+        {"cascade": charts.cascade(result.cascade)},
+        also=run.report.sections[0].answers,
+        is_brief=True,
+    )
 
 
 def _kinds(run: Runner, result: AuditResult) -> None:

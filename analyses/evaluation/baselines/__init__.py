@@ -1,7 +1,9 @@
 """Detectors that see no states. To add one, subclass `Baseline` in a module here and list it in `BASELINES`."""
 
+from collections.abc import Sequence
+
 from analyses.evaluation.baselines.base import Baseline, NotRunError, UnavailableError
-from analyses.evaluation.baselines.confidence import Confidence
+from analyses.evaluation.baselines.confidence import Confidence, UsersColumn
 from analyses.evaluation.baselines.length import Length
 from analyses.evaluation.baselines.strong import Consistency, Embedding, Judge, PTrue
 from analyses.evaluation.baselines.text import Text
@@ -12,7 +14,9 @@ BASELINES: list[type[Baseline]] = [Text, Length, Confidence]
 STRONG: list[type[Baseline]] = [PTrue, Consistency, Embedding, Judge]  # those that `ingest baselines` adds
 
 
-def available(experiment: Experiment) -> tuple[dict[str, Baseline], list[Caution]]:
+def available(
+    experiment: Experiment, columns: Sequence[str] = ()
+) -> tuple[dict[str, Baseline], list[Caution]]:
     """The baselines that the data allows, by name, and what there is to say of them and of the others."""
     baselines, cautions = {}, list[Caution]()
     for kind in (*BASELINES, *STRONG):
@@ -26,4 +30,8 @@ def available(experiment: Experiment) -> tuple[dict[str, Baseline], list[Caution
         except UnavailableError as reason:
             message = f"There is no {kind.name} baseline, because {reason}."
             cautions.append(Caution(WarningCode.BASELINE_LEFT_OUT, message))
+    for column in dict.fromkeys(columns):
+        is_taken = column in ("probe", *(kind.name for kind in (*BASELINES, *STRONG)))
+        baseline = baselines[f"column {column}" if is_taken else column] = UsersColumn(experiment, column)
+        cautions += baseline.cautions
     return baselines, cautions

@@ -1,4 +1,4 @@
-"""What a baseline is, and how a few columns of numbers are combined into one score."""
+"""What a baseline is."""
 
 from collections.abc import Mapping, Sequence
 from typing import Protocol
@@ -6,14 +6,11 @@ from typing import Protocol
 import numpy as np
 from scipy.special import ndtri
 
-from analyses.data.features import Features
 from analyses.data.splits import Fit
-from analyses.evaluation.evaluator import Pooling, Scorer
+from analyses.evaluation.evaluator import Scorer
 from analyses.evaluation.experiment import Experiment
-from analyses.probes.training import TrainingSet
 from analyses.utils.arrays import Array
 from featurestore.errors import Caution
-from featurestore.query import Fitting
 
 
 class UnavailableError(Exception):
@@ -53,27 +50,3 @@ def measured(values: Array, rows: Array) -> Scorer:
     ranks = np.searchsorted(known, values, "left") + np.searchsorted(known, values, "right")
     normal = ndtri((ranks + 1) / (2 * len(known) + 2))
     return lambda _, scored: normal[scored]
-
-
-def stacked(
-    experiment: Experiment,
-    trained: Array,
-    scored: Array,
-    columns: Sequence[tuple[Array, Array]],
-    balanced: bool = True,
-) -> Array:
-    """Log-odds for the `scored` examples, by logistic regression on the `trained` ones. A column has values on both.
-
-    With `aggregate`, each column is pooled first, and every row gets the log-odds of its chain.
-    """
-    if not columns:
-        return np.zeros(len(scored))
-    examples, how = experiment.examples, experiment.query.aggregate
-    inputs, values = map(np.column_stack, zip(*columns, strict=True))
-    pooling, options = Pooling(examples, trained, how), Fitting(pca=0, balanced=balanced)
-    data = TrainingSet(
-        Features(pooling.scores(inputs)), np.arange(len(pooling.counted)), options, experiment.execution
-    )
-    line = data.fit_penalised(pooling.target(examples.target), 1.0, squared=False)
-    scores = line.score(Pooling(examples, scored, how).scores(values))
-    return scores if how == "none" else scores[np.unique(examples.chains[scored], return_inverse=True)[1]]

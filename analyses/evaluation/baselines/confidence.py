@@ -12,7 +12,7 @@ from analyses.evaluation.baselines.base import Baseline, Scorer, UnavailableErro
 from analyses.evaluation.experiment import Experiment
 from analyses.evaluation.metrics import AUC
 from analyses.utils.arrays import Array
-from featurestore.errors import Caution, WarningCode
+from featurestore.errors import Caution, InputError, WarningCode
 
 _DOUBT_MEANS = {"error": 1, "true": -1}  # by what label 1 means, whether doubt speaks for it
 
@@ -42,7 +42,7 @@ class BestField(Baseline):
             experiment.rows,
             experiment.tested,
         )
-        extras = [json.loads(text or "{}") for text in examples.meta["extra"].take(rows).to_pylist()]
+        extras = self.extras(experiment)
         self._doubt: dict[str, Scorer] = {}
         n_lacking = {}
         for field, sign in self.fields.items():
@@ -71,6 +71,11 @@ class BestField(Baseline):
             for field in self.chosen
             if n_lacking[field]
         ]
+
+    def extras(self, experiment: Experiment) -> list[dict[str, Any]]:
+        """The fields of each of `experiment.rows`."""
+        texts = experiment.examples.meta["extra"].take(experiment.rows).to_pylist()
+        return [json.loads(text or "{}") for text in texts]
 
     def assumed_sign(self, means: str, stored_means: str) -> int:
         """Whether the signed fields speak for label 1 or against it, by what that means in the query. 0 is unknown."""
@@ -101,3 +106,26 @@ class Confidence(BestField):
     remedy = (
         "To add log-probabilities, repeat the ingest with --confidence, or give store.add a logprob column"
     )
+
+
+class UsersColumn(BestField):
+    """Any number that the user has. It was asked for by name, so what keeps it out is refused."""
+
+    cost = None
+    remedy = "Name a column or SQL expression with a number for each row"
+
+    def __init__(self, experiment: Experiment, column: str) -> None:
+        if experiment.examples.target.kind != "binary":
+            raise InputError("A column as a baseline needs a binary target. Leave --baseline out.")
+        self.name, self.fields = column, {column: 1}
+        try:
+            super().__init__(experiment)
+        except UnavailableError:
+            raise InputError(f"The baseline {column!r} has no number in most rows. {self.remedy}.") from None
+
+    def extras(self, experiment: Experiment) -> list[dict[str, Any]]:
+        values = experiment.examples.values(self.name)
+        return [{self.name: values[row]} for row in experiment.rows]
+
+    def assumed_sign(self, means: str, stored_means: str) -> int:
+        return 1

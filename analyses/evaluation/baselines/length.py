@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from analyses.data.splits import Fit
-from analyses.evaluation.baselines.base import Baseline, Scorer, UnavailableError, measured, stacked
+from analyses.evaluation.baselines.base import Baseline, Scorer, UnavailableError, measured
+from analyses.evaluation.baselines.stacking import stacked
 from analyses.evaluation.experiment import Experiment
 from analyses.evaluation.texts import texts_read
 from analyses.utils.arrays import Array

@@ -200,9 +200,9 @@ def test_the_shell_writes_a_page_that_opens_with_the_verdict_and_keeps_text_as_t
     store, out = plant(tmp_path / "store", 4.0 * labels, label=labels, **meta), tmp_path / "out"
     flags = ["--train", "answers", "--by", "<b>kind", "--out", out, "--store", store.location]
     done = command("featurestore", "study", "audit", *flags)
-    assert done.stdout.splitlines()[1].startswith("Verdict: beyond baselines.")
+    assert done.stdout.splitlines()[1].startswith("Verdict: beyond baselines")
     page = (out / "report.html").read_text(encoding="utf-8")
-    assert page.index("Verdict: beyond baselines.") < page.index("<h2>")
+    assert page.index("Verdict: beyond baselines") < page.index("<h2>")
     assert "&lt;script&gt;" in page
     assert not any(tag in page for tag in ("<script", "<b>", "<i>"))
     assert not any('"=' in path.read_text(encoding="utf-8") for path in (out / "tables").iterdir())
