@@ -20,6 +20,7 @@ REASONS = {
     "empty": "empty",
     "undecided": "left undecided by the grader",
     "no_reference": "without a reference",
+    "no_verdict": "without a verdict from the judge",
     NO_REASON: "for no recorded reason",
 }
 _MANY_UNLABELLED = 0.2
@@ -101,7 +102,8 @@ class AuditResult(Result):
     n_unlabelled: int = Field(description="Rows, or responses, that were left out for want of a label.")
     unlabelled_share: float = Field(0, description="Their share of the labelled and unlabelled together.")
     unlabelled: dict[str, int] = Field(
-        {}, description="Their number by reason: cut_off, empty, undecided, no_reference or unknown."
+        {},
+        description="Their number by reason: cut_off, empty, undecided, no_reference, no_verdict or unknown.",
     )
     layers: list[int] = Field(description="The candidate layers.")
     Cs: list[float] = Field(description="The candidate inverse penalties, if the probe has one.")

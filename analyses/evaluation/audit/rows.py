@@ -69,6 +69,8 @@ def _responses_outside(examples: Examples, part: Slice, where: str | None) -> Ar
 
 def _reason(extra: str | None) -> str:
     fields = json.loads(extra or "{}")
+    if fields.get("judge_note"):
+        return "no_verdict"
     if fields.get("grade_note") in list(REASONS):
         return str(fields["grade_note"])
     return "cut_off" if fields.get("cut_off") is True else NO_REASON
