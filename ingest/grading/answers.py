@@ -24,7 +24,7 @@ _NEXT_QUESTION = re.compile(
 # A base model gives its letter, and goes on to a further question with choices.
 _NEXT_QUIZ = re.compile(r"(?:Answer: ?)?\(?[A-J](?:[.):][^\n]*)?(?=\n\n[^\n]+\n\(?A[.)] [^\n]*\n\(?B[.)] )")
 _MARK = re.compile(
-    r"(?P<box>\\(?:boxed|fbox)\s*\{)|(?P<tag><answer>)|(?<!#)####(?=[^\n]*\s*\Z|[ $-]*[\d,./]+[ \t]*$)"
+    r"(?P<box>\\(?:boxed|fbox)\s*\{(?!\}))|(?P<tag><answer>)|(?<!#)####(?=[^\n]*\s*\Z|[ $-]*[\d,./]+[ \t]*$)"
     r"|(?i:\b(?:answer|(?:correct|right|best) (?:option|choice))\b"
     r"(?: to (?:the|this|your|that) (?:question|problem))?[ *]*(?:(?:is|would be|should be|must be|will be)\b|[:=])"
     r"|\bfinal answer\b[ *]*$)|^A:(?=[^\n]*\s*\Z)",

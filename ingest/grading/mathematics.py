@@ -15,7 +15,10 @@ _SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 
 _UNIT = r"(?:°\s?[CF]?|(?:[kcm]?m|ft|in)\^?\{?[23²³]\}?|(?<= )[mgshlL](?:/[a-z]+)?)(?![\w^])(?! ?[-+*/=])"
 # From what people and models write to LaTeX, in this order.
 _SPELLINGS = [
-    (r"<<[^<>]*>>|\*\*(?!(?<=\d\*\*)\d)|`|(?im:^\W*step \d+\W)", ""),  # calculator notes, Markdown, headings
+    (
+        r"\\boxed\{\}|<<[^<>]*>>|\*\*(?!(?<=\d\*\*)\d)|`|(?im:^\W*step \d+\W)",
+        "",
+    ),  # calculator notes, Markdown, headings
     (
         r"\\?[$€£¥₹](?=-?[\d.,]*\d(?![^$\n]*[^\s(*-]\$(?!\d))|-?[\d.,]*\d,? [a-z]{2})|\\\$|[€£¥₹]",
         "",

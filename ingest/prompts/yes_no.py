@@ -6,6 +6,7 @@ from typing import Any
 from featurestore.errors import InputError
 from ingest.prompts.chats.template import ChatTemplate
 from ingest.prompts.settings import PromptSettings
+from ingest.prompts.tokens import decode
 
 _MARK = "5d1c7b"  # text that no template has of its own
 
@@ -23,8 +24,8 @@ def answer_tokens(tokenizer: Any) -> list[list[int]]:
 def _first_tokens(tokenizer: Any, word: str) -> set[int]:
     spellings = [space + form for space in ("", " ") for form in (word, word.title(), word.upper())]
     firsts = {tokenizer(text, add_special_tokens=False)["input_ids"][0] for text in spellings}
-    whole = {token for token in firsts if tokenizer.decode([token]).strip().lower() == word}
-    return whole or {token for token in firsts if tokenizer.decode([token]).strip()}
+    whole = {token for token in firsts if decode(tokenizer, token).strip().lower() == word}
+    return whole or {token for token in firsts if decode(tokenizer, token).strip()}
 
 
 def around_turns(tokenizer: Any, settings: PromptSettings, n_turns: int) -> list[str] | None:

@@ -332,6 +332,7 @@ def test_sharing_words_with_the_reference_is_not_enough(question, reference, ans
         ("The answer is minus 10.", "10", False),
         ("The answer is negative 10.", "-10", True),
         ("The profit is $70k.", "70000", True),
+        ("It makes 100 barrels.\n\nFinal Answer: \\boxed{}", "100", True),
         (r"\boxed{52_6}", "52_8", None),
         (r"\boxed{-2 \le x \le 7}", r"x \in [-2,7]", True),
         (r"\boxed{864}", r"864 \mbox{ inches}^2", True),
