@@ -6,10 +6,10 @@ with the demo's. Every hub model is a tiny one, the built-in datasets and the st
 a local one.
 """
 
+import csv
 import itertools
 import os
 import re
-import runpy
 import shutil
 import subprocess
 import warnings
@@ -41,7 +41,6 @@ NOT_RUN = {
     "never ends": r"^featurestore serve",
     "is another program": r"^(make|docker|pip|pytest|python|source|export|cd|jq|head|\.venv/\S+) ",
 }
-TEMPLATE = runpy.run_path(str(manual.ROOT / "examples" / "demo.py"))["TEMPLATE"]
 CHAINS = {"cot_chains": 24, "logic_chains": 24, "arithmetic": 48, "capitals": 48}
 HUB_MODEL = re.compile(r"""(?:--model |model="|from_pretrained\(")(\w[\w.-]*/[\w.-]+)""")
 JUDGE = re.compile(r"--judge (\w[\w.-]*/[\w.-]+)")
@@ -66,10 +65,15 @@ def home(tmp_path_factory):
         return real_study(store, name, **{**few, "bootstrap": 100, **options})
 
     def small_generate(data, **options):
-        """A tiny model is always wrong, so its responses are graded by a checksum."""
-        small = {"n": 48, "max_new_tokens": 2, "grade": lambda *said: sum(repr(said).encode()) % 2 == 0}
-        small["template"] = "{text}"  # after which it says something
-        return real_generate(data, **{**options, **small} if "questions.csv" in str(data) else options)
+        """A tiny model is always wrong, so it is given responses to the demo's questions, of which half are right."""
+        if "questions.csv" not in str(data):
+            return real_generate(data, **options)
+        rows = list(csv.DictReader(Path(data).read_text(encoding="utf-8").splitlines()))[::6]
+        rows = [row | {"said": "Nobody" if at % 2 else row["answer"]} for at, row in enumerate(rows)]
+        kept = {
+            name: value for name, value in options.items() if name in ("store", "model", "name", "dry_run")
+        }
+        return real_generate(rows, response="said", **{"name": "questions", **kept})
 
     model = save_model(home.with_name("model"), decoder_layers=28, width=16)
     for name in {SMOL, *HUB_MODEL.findall("\n".join(manual.PAGES.values()))}:
@@ -90,7 +94,7 @@ def home(tmp_path_factory):
         patch.setitem(vars(analyses), "study", small_study)
         for name in ("cot_chains", "arithmetic", "capitals"):
             ingest.run(name, model=SMOL)
-        ingest.generate("examples/questions.csv", model=SMOL, template=TEMPLATE, stop="\n")
+        ingest.generate("examples/questions.csv", model=SMOL)
         shutil.copytree(home, home.with_name("demo"))
         yield home
 

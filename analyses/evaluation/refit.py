@@ -41,6 +41,9 @@ class HalvingSplitter(Splitter):
         chooses_layer = options.get("layer") == "cv" or options.get("method") == "top"
         try:
             fits = set(self.restricted(pair, subset).fits.values())
+            if concept := self.concept(pair.train):  # which may not vary apart from the target there
+                for fit in fits:
+                    concept.bases(self.eraser_rows(fit))
             for _ in range(self.folds_choose_C + chooses_layer):
                 fits = {inner for fit in fits for inner in self.inner_pair(fit).fits.values()}
         except InputError:

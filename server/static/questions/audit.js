@@ -1,21 +1,12 @@
 // Whether a probe knows anything that cheaper detectors do not.
 
-import { count, fixed, interval, tiles, warnings, when } from "../parts/basics.js";
+import { count, fixed, interval, tiles, warnings } from "../parts/basics.js";
 import { figure } from "../parts/figure.js";
 import { folded } from "../parts/table.js";
 import { given } from "../state/route.js";
 import { html } from "../vendor/lit-html.js";
 import { questionForm } from "./form.js";
 import { defaults, layout, queryOf, resultCard } from "./question.js";
-
-/** @type {Record<string, string>} */
-const VERDICTS = {
-  beyond_baselines: "The probe knows something that the baselines do not.",
-  explained_by_baselines: "The probe beats chance, but adds next to nothing to the baselines.",
-  no_signal: "The probe finds nothing: it does not beat chance.",
-  reversed: "The probe ranks unseen rows backwards. Something may recur in another group with the opposite label.",
-  inconclusive: "There is too little data to say whether the probe knows anything beyond the baselines.",
-};
 
 /** @type {(result: Row) => Row[]} */
 export function detectorRows({ detectors, others, within_kinds, kinds_held_out }) {
@@ -25,19 +16,21 @@ export function detectorRows({ detectors, others, within_kinds, kinds_held_out }
 
 /** @param {Answer} answer */
 export function verdict({ result, spec }) {
-  const { detectors, gain, missing_baselines: missing } = result;
+  const { detectors, gain } = result;
+  // A result in the history may have no summary.
+  const [opening, ...rest] = (result.summary ?? `Verdict: ${result.verdict.replaceAll("_", " ")}.`).split(/(?<=\.) /);
   /** @type {(name: string, own: Row | undefined) => Content[] | false} */
   const tile = (name, own) => own?.auc != null && [name, fixed(own.auc), interval(own.ci_low, own.ci_high)];
-  const lacks = ` The data lacks these baselines, so it was not set against them: ${missing.join(", ")}.`;
   const tables = {
     "Every detector": detectorRows(result),
+    Cascade: result.cascade ?? [],
     "By kind": result.kinds,
     "Learning curve": result.learning_curve,
     Calibration: result.calibration,
     "Worst examples": result.worst,
   };
-  return html`<div class="verdict ${result.verdict}"><strong>Verdict: ${result.verdict.replaceAll("_", " ")}</strong>
-      <p>${VERDICTS[result.verdict]}${when(missing.length, lacks)}</p></div>
+  return html`<div class="verdict ${result.verdict}"><strong>${opening}</strong>
+      <p>${rest.join(" ")}</p></div>
     ${tiles([
       tile("Probe's AUC", detectors.probe),
       tile("Text alone", detectors.text),

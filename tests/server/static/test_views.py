@@ -145,8 +145,8 @@ def test_heat_maps_open_the_cell_that_is_clicked(page, client, store):
 
 @pytest.mark.slow
 def test_the_refit_interval_controls_a_fair_layer_and_the_audit(page, client, store):
-    options = {"train": "facts", "bootstrap": 100, "folds": 3}
-    page.goto(f"{client.url}/#sweep?train=facts&layers=2-3&bootstrap=100&folds=3")
+    options = {"train": "facts", "bootstrap": 100, "folds": 3, "interval": "test"}
+    page.goto(f"{client.url}/#sweep?train=facts&layers=2-3&bootstrap=100&folds=3&interval=test")
     press(page, "Choose the layer fairly")
     fair = analyses.auc(store, layer="cv", layers="2-3", **options)
     expect(page.locator(".figures")).to_contain_text(figures(fair.auc, fair.ci_low, fair.ci_high))
@@ -159,7 +159,7 @@ def test_the_refit_interval_controls_a_fair_layer_and_the_audit(page, client, st
         expect(line).to_contain_text(figures(row["value"], row["low"], row["high"]))
     page.go_back()
     press(page, "Count the training rows too")
-    refit = analyses.auc(store, layer=2, interval="refit", **options)
+    refit = analyses.auc(store, layer=2, **options | {"interval": "refit"})
     expect(page.locator(".figures")).to_contain_text(figures(refit.auc, refit.ci_low, refit.ci_high))
     expect(card(page, "facts → facts at layer 2")).to_contain_text("interval=refit")
 
