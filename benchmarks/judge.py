@@ -42,7 +42,10 @@ def main() -> None:
         question.extra |= fields
     random.Random(asked.seed).shuffle(questions)
     answered = [item for item in questions if item.extra["grade_note"] in (None, "undecided")]
-    judge, rubric = choose_judge(asked.judge, asked.judge_model, 8, None), Rubric.for_meaning("error")
+    judge, rubric = (
+        choose_judge(asked.judge, asked.judge_model, 8, None),
+        Rubric(None, "error", asks_if_right=True),
+    )
     print(
         "| Responses | Sample | Judged | Agrees with people | Always saying right | Called wrong, but right |"
     )

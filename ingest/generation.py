@@ -170,7 +170,7 @@ def _grade(
     request.source.notes += renaming_notes(moved)
     groups = labels.by_outcome(questions)
     counts = {outcome: len(members) for outcome, members in groups.items()}
-    return counts, f"{labels.examples(groups)}\n{labels.summary(counts)}"
+    return counts, f"{labels.examples(groups, request.name)}\n{labels.summary(counts)}"
 
 
 def _defaults(request: Request, asked: GenerateOptions, grader: graders.Grader) -> Defaults:

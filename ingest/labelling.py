@@ -94,6 +94,10 @@ def judge(name: str, *, store: StoreLike = None, **options: Any) -> JudgeResult:
         f"{record.model}#{digest(record.stored())[:6]}",
         rubric.label_means == dataset.metadata.label_means,
     )
+    earlier = dataset.metadata.judges.values()
+    is_same_question = is_same_meaning and (
+        rubric.asks_if_right or all(judge.rubric == record.rubric for judge in earlier)
+    )
     after = list(before) if is_same_meaning else [Label(None)] * len(before)
     outcomes, n_reversed = Counter[Any](), 0
     for (_, case), rows in texts.items():
@@ -102,7 +106,9 @@ def judge(name: str, *, store: StoreLike = None, **options: Any) -> JudgeResult:
         outcomes[note or label.value] += 1
         n_reversed += is_same_meaning and {after[rows[0]].value, label.value} == {0, 1}
         for row in rows:
-            after[row] = label
+            # A request that failed says nothing against a label that answers the same question.
+            if not (note == "failed" and is_same_question and before[row].value is not None):
+                after[row] = label
     n_positive, n_negative = outcomes.pop(1, 0), outcomes.pop(0, 0)
     lacking = lacking_verdicts([verdicts[case] for _, case in texts])
     if not (n_positive or n_negative):
@@ -112,14 +118,22 @@ def judge(name: str, *, store: StoreLike = None, **options: Any) -> JudgeResult:
     is_changed = after != before or (not is_same_meaning and bool(n_positive or n_negative))
     if is_changed:
         note = f"{n_positive + n_negative} texts were model-labelled by {record.model} at {now()}."
-        commit_labels(snapshot, dataset, after, rubric.label_means, note, {key: record})
+        question = None if rubric.asks_if_right else record.rubric
+        commit_labels(snapshot, dataset, after, rubric.label_means, note, {key: record}, question)
         repository.refresh()
-    emit([f"{lacking} Their rows are unlabelled."] if lacking else [])
+    if lacking:
+        but = ", but for those whose request failed, which keep any label that they had"
+        emit(
+            [
+                f"{lacking} Their rows are unlabelled{but if 'failed' in outcomes and is_same_question else ''}."
+            ]
+        )
     if n_reversed >= max(_FEWEST_REVERSED, _MANY_REVERSED * len(texts)):
+        remedy = "The ingest's command with --replace brings back the source's labels."
         emit(
             [
                 f"The judge reverses the labels of {n_reversed} of {len(texts)} texts. Read some, since a small model "
-                "judges poorly. The ingest's command with --replace brings back the source's labels."
+                f"judges poorly. {remedy if dataset.metadata.made_by else '`featurestore relabel` sets yours again.'}"
             ]
         )
     return JudgeResult(
@@ -145,7 +159,7 @@ def _rubric(dataset: Dataset, asked: JudgeOptions) -> Rubric:
             raise InputError(f"With --undecided, label 1 goes on meaning {meant}. Leave --label-means out.")
         return Rubric(text, meant, asks_if_right=True)
     if text is None:
-        return Rubric.for_meaning(asked.label_means or meant)
+        return Rubric.for_meaning(asked.label_means or meant, dataset.metadata)
     # Labels are used together only if their meanings are equal, so a rubric that is cut short keeps a hash.
     words = " ".join(text.split())
     brief = (

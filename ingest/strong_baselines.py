@@ -78,7 +78,8 @@ def baselines(
             detector.release()
             repository.refresh()
             status[detector.name], cost[detector.name] = "stored", scores.cost
-            if n_lacking := max((list(values).count(None) for values in scores.fields.values()), default=0):
+            n_lacking = max((list(values).count(None) for values in scores.fields.values()), default=0)
+            if n_lacking and detector.name != "judge":  # which has said why
                 emit(
                     [
                         f"{n_lacking} rows have no {detector.name}. Most often their text is too long for the model."
@@ -123,7 +124,11 @@ def _detectors(subject: Subject, given: set[str]) -> tuple[list[Detector], list[
         except InapplicableError as reason:
             left_out[kind.name] = str(reason)
             continue
-        if held and key_of(held.settings) == key_of(detector.settings):
+        if held and key_of(held.settings) == key_of(
+            detector.settings | {"n_failed": held.settings.get("n_failed")}
+        ):
+            waiting.append(detector)
+        elif held and key_of(held.settings) == key_of(detector.settings):
             kept.append(kind.name)
         elif held and not options.replace:
             changed = [

@@ -77,24 +77,29 @@ def _learning_curve(
 
 
 def _not_run(experiment: Experiment, detectors: Detectors) -> dict[str, Any]:
-    """The strong baselines that the data could have and lacks, with the commands that add them."""
-    datasets = experiment.pair.train.datasets
-    is_possible = {
+    """The strong baselines that the data could have, or has in part, and the commands that add those which it can."""
+    examples, datasets = experiment.examples, experiment.pair.train.datasets
+    has_text = "text" in detectors.baselines
+    can_add = {
         "p_true": all(item.states.source for item in datasets),
         "consistency": all(item.states.responses for item in datasets),
+        "embedding": has_text,
+        "judge": has_text and examples.target_name == "label",
     }
+    held = {name for item in datasets for name in (*item.metadata.baselines, *item.metadata.extra_types)}
     names = [
         kind.name
         for kind in baselines.STRONG
-        if is_possible.get(kind.name, "text" in detectors.baselines)
-        and kind.name not in detectors.baselines
-        and not all(kind.name in item.metadata.baselines for item in datasets)
+        if kind.name not in detectors.baselines
+        and (can_add.get(kind.name) or held & {kind.name, *list(getattr(kind, "fields", ()))[-1:]})
     ]
-    words = ["--judge", "MODEL"] if "judge" in names else []
-    if len({item.model for item in experiment.examples.snapshot.datasets}) > 1:
-        words += ["--model", datasets[0].model]
-    commands = [shlex.join(["ingest", "baselines", item.name, *words]) for item in datasets]
-    return {"not_run": names, "commands": commands if names else []}
+    has_models, commands = len({item.model for item in examples.snapshot.datasets}) > 1, []
+    for item in datasets:
+        if lacking := [name for name in names if can_add.get(name) and name not in item.metadata.baselines]:
+            words = ["ingest", "baselines", item.name, "--only", ",".join(lacking)]
+            words += ["--judge", "MODEL"] if "judge" in lacking else []
+            commands.append(shlex.join(words + (["--model", item.model] if has_models else [])))
+    return {"not_run": names, "commands": commands}
 
 
 def audit(snapshot: Snapshot, query: AuditQuery, execution: Execution) -> AuditResult:
@@ -115,7 +120,8 @@ def audit(snapshot: Snapshot, query: AuditQuery, execution: Execution) -> AuditR
     scores = {name: evaluator.scores(scorer) for name, scorer in detectors.scorers.items()}
     aucs = {name: Detector.of(evaluator.estimate(of_pairs)) for name, of_pairs in scores.items()}
     leading = dict.fromkeys(["probe", "text", *(name for name in detectors.baselines if name != "length")])
-    gain, observed = evaluator.difference(scores[WITH_PROBE], scores[COMBINED]), scores["probe"][0]
+    gain = detectors.difference(scores[WITH_PROBE], scores[COMBINED], detectors.baselines)
+    observed = scores["probe"][0]
     chance = [evaluator.value(pair.gathered(partial(detectors.probe, shuffled=y)), y) for y in shuffled]
     probabilities = expit(evaluator.pooled(pair.gathered(detectors.log_odds)))
     by_kind: dict[str, Any] = {}
@@ -132,13 +138,20 @@ def audit(snapshot: Snapshot, query: AuditQuery, execution: Execution) -> AuditR
         detectors={name: aucs.get(name, Detector()) for name in leading},
         others={name: auc for name, auc in aucs.items() if name not in leading},
         gain=gain,
-        leads={name: evaluator.difference(scores["probe"], scores[name]) for name in detectors.baselines},
+        leads={
+            name: detectors.difference(scores["probe"], scores[name], [name]) for name in detectors.baselines
+        },
+        unscored={
+            name: share
+            for name in detectors.baselines
+            if (share := float(np.mean(~detectors.scored_rows([name]))))
+        },
         **_not_run(experiment, detectors),
         cascade=detectors.cascade(aucs),
         model_labelled=[
             f"{item.name} is {item.metadata.model_labelled}"
             for item in examples.datasets
-            if item.metadata.judges
+            if item.metadata.judges and examples.target_name == "label"
         ],
         cost={"probe": 0} | {name: baseline.cost for name, baseline in detectors.baselines.items()},
         shuffled=against_chance("shuffled labels", chance, evaluator.value(observed)) if chance else None,

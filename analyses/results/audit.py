@@ -71,9 +71,9 @@ class AuditResult(Result):
         description="Those of text, length and confidence that the data lacks."
     )
     not_run: list[str] = Field(
-        [], description="The strong baselines that it could have, and has not been given."
+        [], description="The strong baselines that it could have, or has in part, and was not set against."
     )
-    commands: list[str] = Field([], description="Those that add them.")
+    commands: list[str] = Field([], description="Those that add the ones that it can have.")
     detectors: dict[str, Detector] = Field(description="probe, text, and each further baseline but length.")
     others: dict[str, Detector] = Field(description="Length, each field of confidence, and combinations.")
     gain: Estimate = Field(
@@ -83,6 +83,10 @@ class AuditResult(Result):
         {}, description="Each detector's extra model tokens for one example."
     )
     leads: dict[str, Estimate] = Field({}, description="The probe's AUC less each baseline's.")
+    unscored: dict[str, float] = Field(
+        {},
+        description="The share of rows that a baseline has no score for. The gain and its lead leave them out.",
+    )
     cascade: list[Row] = Field(
         [],
         description="The AUC and cost for each share of rows that the probe hands on to the best costly baseline.",
@@ -139,7 +143,9 @@ class AuditResult(Result):
             verdict += f" ({listing(name for name in self.cost if name != 'probe')})"
         if self.not_run:
             commands = " and ".join(f"`{command}`" for command in self.commands)
-            limits.append(f"it was not set against {listing(self.not_run)}, which {commands} would add")
+            limits.append(
+                f"it was not set against {listing(self.not_run)}{commands and f' (run {commands})'}"
+            )
         if self.unlabelled_share > _MANY_UNLABELLED:
             limits.insert(0, unlabelled)
         return f"{verdict}, but {', and '.join(limits)}." if limits else f"{verdict}."
@@ -169,6 +175,11 @@ class AuditResult(Result):
                 f"({interval(gain.ci_low, gain.ci_high) or 'no interval'})."
             )
             sentences += self._alone()
+            if self.unscored:
+                shares = listing(f"{share:.1%} for {name}" for name, share in self.unscored.items())
+                sentences.append(
+                    f"These comparisons leave out the rows that a baseline has no score for: {shares}."
+                )
         if missing:
             sentences.append(f"The data lacks these baselines: {listing(missing)}.")
         if self.unlabelled_share <= _MANY_UNLABELLED:

@@ -1,6 +1,7 @@
 """Baselines' scores of a dataset's rows. They lie in its metadata entry, so adding them rewrites no states."""
 
 import json
+import shlex
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -8,7 +9,7 @@ from dataclasses import dataclass, field
 import pyarrow as pa
 
 from featurestore.catalog.snapshot import Snapshot
-from featurestore.errors import ConflictError, InputError, emit
+from featurestore.errors import ConflictError, InputError, emit, listing
 from featurestore.storage import commits
 from featurestore.storage.commits import Commit
 from featurestore.storage.datasets import Dataset, find_dataset
@@ -30,6 +31,18 @@ class Scores:
     cost: float
     fields: Mapping[str, Sequence[float | None]] = field(default_factory=dict)  # a value for each row
     tensors: bytes | None = None  # kept as the file `NAME.safetensors`
+
+    def meaning(self, label_means: str) -> "Scores | None":
+        """These, for labels that mean this. Probabilities of label 1 hold only for one meaning and its opposite."""
+        meant = self.settings.get("label_means", label_means)
+        if meant == label_means:
+            return self
+        if {meant, label_means} != {"error", "true"}:
+            return None
+        fields = {
+            name: [None if p is None else 1 - p for p in values] for name, values in self.fields.items()
+        }
+        return Scores(self.settings | {"label_means": label_means}, self.cost, fields)
 
 
 class _Overtaken(Exception):
@@ -66,12 +79,8 @@ def without_scores(snapshot: Snapshot, dataset: Dataset) -> pa.Table:
 def metadata_entry(
     record: MetadataRecord, examples: pa.Table, chains: pa.Table, scores: Mapping[str, Scores]
 ) -> tuple[MetadataRecord, dict[str, bytes]]:
-    """The record and files of a metadata entry. `record.fingerprint` and `examples` are without any baselines.
-
-    Scores whose settings have a `label_means` are left out once label 1 means something else.
-    """
-    means = record.label_means
-    scores = {name: item for name, item in scores.items() if item.settings.get("label_means", means) == means}
+    """The record and files of a metadata entry. `record.fingerprint` and `examples` are without any baselines."""
+    scores = {name: kept for name, item in scores.items() if (kept := item.meaning(record.label_means))}
     files = {f"{name}.safetensors": item.tensors for name, item in scores.items() if item.tensors}
     fields = {name: values for item in scores.values() for name, values in item.fields.items()}
     for name in record.target.fields if record.target else ():
@@ -103,6 +112,18 @@ def metadata_entry(
     if record.excerpt_of:  # it is still an excerpt, but of no other dataset
         record = record.model_copy(update={"excerpt_of": record.fingerprint})
     return record, {"examples.parquet": to_parquet(examples), "chains.parquet": to_parquet(chains), **files}
+
+
+def say_dropped(old: Dataset, record: MetadataRecord) -> None:
+    """Name the baselines that a dataset has lost, once `record` has taken its place."""
+    if names := [name for name in old.metadata.baselines if name not in record.baselines]:
+        command = shlex.join(["ingest", "baselines", old.name, "--only", ",".join(names)])
+        emit(
+            [
+                f"These baselines were of other rows, or of another question than the labels answer, and are "
+                f"dropped: {listing(names)}. `{command}`, with the options that you gave it before, adds them again."
+            ]
+        )
 
 
 def with_extras(

@@ -21,7 +21,7 @@ from featurestore.storage.states import BLOCK_ROWS, Floats, StatesArray, states_
 from featurestore.storage.tables import summarise
 from featurestore.utils.hashing import digest
 from featurestore.utils.machine import cpu_count
-from featurestore.writing.baseline_scores import Scores, metadata_entry
+from featurestore.writing.baseline_scores import Scores, metadata_entry, say_dropped
 from featurestore.writing.small_entries import admit, publish
 
 
@@ -172,11 +172,11 @@ class DatasetWriter:
             **new.notes,
         )
         metadata, tables = metadata_entry(metadata, new.examples, new.chains, scores or {})
-        landed = False
+        landed, replaced = False, None
 
         def place(commit: Commit, metadata_id: str) -> bool:
-            nonlocal landed
-            stored = self._stored(commit)
+            nonlocal landed, replaced
+            stored, replaced = self._stored(commit), find_dataset(commit, new.name, new.model)
             landed = stored is None
             is_wanted = stored is None or not self._has_its_tables(stored)
             if entry in commit.entries:
@@ -191,6 +191,8 @@ class DatasetWriter:
         # If this is refused, the states stay claimed, so that --replace need not compute them again.
         publish(self.storage, self._about, metadata, tables, place)
         self._claim.release()
+        if landed and replaced:
+            say_dropped(replaced, metadata)
         return landed
 
     def _has_its_tables(self, old: Dataset) -> bool:

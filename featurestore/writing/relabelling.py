@@ -15,7 +15,13 @@ from featurestore.storage.commits import Commit, now
 from featurestore.storage.datasets import Dataset, find_dataset
 from featurestore.storage.records import JudgeRecord
 from featurestore.storage.tables import summarise
-from featurestore.writing.baseline_scores import held_scores, metadata_entry, with_extras, without_scores
+from featurestore.writing.baseline_scores import (
+    held_scores,
+    metadata_entry,
+    say_dropped,
+    with_extras,
+    without_scores,
+)
 from featurestore.writing.dataset_writer import NewDataset
 from featurestore.writing.label_table import LabelTable, match
 from featurestore.writing.small_entries import publish
@@ -159,8 +165,12 @@ def commit_labels(
     means: str,
     note: str,
     new_judges: Mapping[str, JudgeRecord] | None = None,
+    rubric: str | None = None,
 ) -> None:
-    """Commit a label for each row. The dataset records a judge for as long as any row has its label."""
+    """Commit a label for each row. The dataset records a judge for as long as any row has its label.
+
+    `rubric` is the question that the labels now answer, if they have a new one. Scores for any other are dropped.
+    """
     counts = Counter(label.labelled_by for label in labels)
     judges = {
         key: judge.model_copy(update={"n_rows": counts[key]})
@@ -188,7 +198,12 @@ def commit_labels(
             "relabelled": old.metadata.relabelled or old.metadata.origin,
         }
     )
-    record, files = metadata_entry(record, examples, new.chains, held_scores(snapshot, old))
+    scores = {
+        name: item
+        for name, item in held_scores(snapshot, old).items()
+        if rubric is None or item.settings.get("rubric", rubric) == rubric
+    }
+    record, files = metadata_entry(record, examples, new.chains, scores)
 
     def place(commit: Commit, entry: str) -> bool:
         live = find_dataset(commit, old.name, old.model)
@@ -203,3 +218,4 @@ def commit_labels(
         return True
 
     publish(storage, f"labels of {old.name!r}", record, files, place)
+    say_dropped(old, record)

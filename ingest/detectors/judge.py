@@ -1,7 +1,5 @@
 """`judge`: another model's probability of label 1. It is asked as `ingest judge` asks, but sees no reference."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from featurestore.errors import InputError, emit
@@ -31,9 +29,7 @@ class JudgeScore(Detector):
         if asked.rubric is not None:
             self._rubric = Rubric(read_rubric(asked.rubric), metadata.label_means, asks_if_right=False)
         else:
-            self._rubric = Rubric.for_meaning(metadata.label_means)
-            if metadata.judges and not self._rubric.asks_if_right:  # the rubric that made the labels
-                self._rubric = replace(self._rubric, text=[*metadata.judges.values()][-1].rubric)
+            self._rubric = Rubric.for_meaning(metadata.label_means, metadata)
         self._judge = choose_judge(asked.judge, asked.judge_model, asked.concurrency, asked.device)
         if metadata.is_labelled_by(self._judge.identity):
             raise InputError(
@@ -63,7 +59,7 @@ class JudgeScore(Detector):
             )
         settings = self.settings
         if n_failed := sum(verdict.note == "failed" for verdict in verdicts.values()):
-            settings, lacking = settings | {"n_failed": n_failed}, f"{lacking} Add --replace to it."
+            settings = settings | {"n_failed": n_failed}
         emit([lacking] if lacking else [])
         cost = float(np.mean([verdict.n_tokens for verdict in verdicts.values() if verdict.n_tokens]))
         return Scores(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -24,7 +25,7 @@ OUTCOMES = {
 _REMEDIES = {
     "cut_off": "Raise --max-new-tokens to let them finish",
     "empty": "Check --template and --stop",
-    "undecided": "`ingest judge NAME --judge MODEL_OR_URL --undecided` has a model label them",
+    "undecided": "`ingest judge {name} --judge MODEL_OR_URL --undecided` has a model label them",
 }
 _SHOWN, _SHOWN_CHARACTERS = 3, 90
 
@@ -80,12 +81,12 @@ def summary(counts: Mapping[str, int]) -> str:
     return f"{text} ({', '.join(reasons)})." if reasons else f"{text}."
 
 
-def examples(groups: Mapping[str, Sequence[Question]]) -> str:
+def examples(groups: Mapping[str, Sequence[Question]], name: str) -> str:
     """A few of each outcome: the references, and the end of what was graded."""
     lines = []
     for outcome, members in groups.items():
         if members:
-            remedy = f" {_REMEDIES[outcome]}." if outcome in _REMEDIES else ""
+            remedy = f" {_REMEDIES[outcome].format(name=shlex.quote(name))}." if outcome in _REMEDIES else ""
             lines.append(f"{OUTCOMES[outcome].capitalize()}: {len(members)}.{remedy}")
         for question in members[:: max(1, len(members) // _SHOWN)][:_SHOWN]:
             fields = question.extra or {}

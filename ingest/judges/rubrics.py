@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from featurestore.errors import InputError, NotFoundError
+from featurestore.storage.records import MetadataRecord
 from ingest.grading.answers import REASONING_END, REASONING_START
 from ingest.judges.cases import Case
 
 # What tokenizers take for control tokens, such as <|im_end|>, </s>, <think> and [INST].
 _CONTROL = re.compile(r"<(?=[^<>\s]+>)|\[(?=/?[A-Z_]{3,}\])|◁")
-_FILE_NAME = re.compile(r"\S*(?:/\S*|\.[A-Za-z]{2,4})")
+_FILE_NAME = re.compile(r"\S*(?:/\S*|\.[A-Za-z]{2,4})|[A-Za-z0-9_-]+")
 _BARE = re.compile(r"[\W_]*(?:(?:verdict|answer)\W+)?(yes|no)[\W_]*", re.IGNORECASE)
 _EXPLAINED = re.compile(r"\**(yes|no)\**[ ]*[.,!\n](.*)", re.IGNORECASE | re.DOTALL)
 _REFUSAL = re.compile(
@@ -37,8 +38,8 @@ class Rubric:
     asks_if_right: bool
 
     @classmethod
-    def for_meaning(cls, label_means: str) -> Rubric:
-        """The one that asks for labels which mean this."""
+    def for_meaning(cls, label_means: str, metadata: MetadataRecord) -> Rubric:
+        """The one that asks for labels which mean this: if a judge made the dataset's so, that judge's."""
         if label_means == "unknown":
             raise InputError(
                 "Nothing says what label 1 means in this dataset, so there is nothing to ask a judge. Give --rubric: "
@@ -46,6 +47,8 @@ class Rubric:
             )
         if label_means in ("error", "true"):
             return cls(None, label_means, True)
+        if metadata.judges and label_means == metadata.label_means:
+            return cls([*metadata.judges.values()][-1].rubric, label_means, False)
         return cls(f"Does this describe it: {label_means}?", label_means, False)
 
     @property

@@ -144,6 +144,13 @@ def test_labels_are_model_labelled_until_relabel_replaces_them(store, server):
     assert store.show("quiz")["judges"] == [] and "labelled_by" not in store.datasets()[1]["fields"]
 
 
+def test_a_request_that_fails_erases_no_label(store, server):
+    server.reply = lambda request: failure(400) if "is 1?" in str(request) else truthful(request)
+    with pytest.warns(FeatureStoreWarning, match="keep any label"):
+        result = ingest.judge("quiz", store=store, judge=server.url)
+    assert result.unlabelled == {"failed": 1} and column(store, "quiz") == TRUE
+
+
 def test_a_judge_that_reverses_many_labels_is_pointed_out(store, server):
     server.reply = lambda request: "Yes" if GRADED[int(shown(request)["question"][-2])] else "No"
     with pytest.warns(FeatureStoreWarning, match="reverses the labels of 3 of 5"):

@@ -28,6 +28,7 @@ class Baseline(Protocol):
     cost: float | None = 0  # extra model tokens for one example; None if they are not known
     tasks: tuple[str, ...] = ("binary",)
     cautions: Sequence[Caution] = ()
+    unscored: Array | None = None  # the test rows that it has no score of its own for
 
     def __init__(self, experiment: Experiment) -> None:
         """Read what it needs of `experiment.rows`, or raise `UnavailableError`."""

@@ -27,7 +27,7 @@ def _number(value: Any) -> float:
 class BestField(Baseline):
     """Of some fields of `extra`, the one and the direction with the best AUC on each fit's own training rows.
 
-    A field counts if at least half of the test rows have it. A row without it gets their median.
+    A field counts if at least half of the test rows have it. A row without it gets their median, and is `unscored`.
     """
 
     # In order of preference, each with the sign that makes it rise with doubt. That decides only where the
@@ -44,12 +44,12 @@ class BestField(Baseline):
         )
         extras = self.extras(experiment)
         self._doubt: dict[str, Scorer] = {}
-        n_lacking = {}
+        lacking = {}
         for field, sign in self.fields.items():
             values = np.full(len(examples), np.nan)
             values[rows] = [sign * _number(extra.get(field)) for extra in extras]
-            n_lacking[field] = np.isnan(values[tested]).sum()
-            if 2 * n_lacking[field] <= len(tested):
+            lacking[field] = tested[np.isnan(values[tested])]
+            if 2 * len(lacking[field]) <= len(tested):
                 self._doubt[field] = measured(np.nan_to_num(values, nan=np.nanmedian(values[tested])), rows)
         if not self._doubt:
             raise UnavailableError(f"most rows of {pair.test.name} have none of its fields. {self.remedy}")
@@ -63,13 +63,14 @@ class BestField(Baseline):
             raise UnavailableError(
                 f"the training rows do not show which way it points, and label 1 means {means!r}. {self.remedy}"
             )
+        self.unscored = np.concatenate([lacking[field] for field in self.chosen])
         self.cautions = [
             Caution(
                 WarningCode.BASELINE_INCOMPLETE,
-                f"{n_lacking[field]} of the {len(tested)} test rows have no {field}, and were given the median.",
+                f"{len(lacking[field])} of the {len(tested)} test rows have no {field}, and were given the median.",
             )
             for field in self.chosen
-            if n_lacking[field]
+            if len(lacking[field])
         ]
 
     def extras(self, experiment: Experiment) -> list[dict[str, Any]]:

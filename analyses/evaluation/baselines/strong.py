@@ -67,6 +67,11 @@ class Judge(_StoredFields):
     name = "judge"
     fields = {"judge_score": 1}  # noqa: RUF012
 
+    def __init__(self, experiment: Experiment) -> None:
+        super().__init__(experiment)
+        if (target := experiment.examples.target_name) != "label":
+            raise UnavailableError(f"the judge was asked for the label, and the target is {target}")
+
     def assumed_sign(self, means: str, stored_means: str) -> int:
         return int(means == stored_means)
 

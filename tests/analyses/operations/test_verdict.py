@@ -58,6 +58,34 @@ def test_baselines_that_each_know_a_part_add_up(tmp_path):
     assert result.verdict != "beyond_baselines"  # the states know only their sum
 
 
+def test_rows_that_a_baseline_did_not_score_are_no_win_for_the_probe(tmp_path):
+    rng = np.random.default_rng(4)
+    labels, is_scored = rng.integers(0, 2, 300), rng.random(300) < 0.6
+    signal = 4 * (rng.normal(size=300) + 2 * labels)
+    store = planted(tmp_path, labels, signal, part=np.where(is_scored, signal, np.nan))
+    result, scores = audit(store, baseline="part"), analyses.auc(store, layer=0, train="answers").scores
+    assert result.verdict != "beyond_baselines" and abs(result.gain.value) < 0.02
+    probe, part = (
+        oracle.within_folds(labels[is_scored], values[is_scored], scores["fold"].to_numpy()[is_scored])
+        for values in (scores["score"].to_numpy(), signal)
+    )
+    assert result.leads["part"].value == pytest.approx(probe - part, abs=0.01)
+    assert (
+        result.unscored == {"part": pytest.approx(1 - is_scored.mean())} and "no score for" in result.summary
+    )
+
+
+def test_a_baseline_that_was_left_out_stands_in_the_verdict(tmp_path):
+    labels, rng = np.arange(120) % 2, np.random.default_rng(5)
+    p_true = np.where(np.arange(120) < 40, rng.random(120), np.nan)
+    store = planted(
+        tmp_path, 1 - labels, 3 * labels, p_true=p_true, judge_score=rng.random(120), other=labels
+    )
+    result = audit(store, target="other")  # the judge was asked for the label
+    assert result.not_run == ["p_true", "judge"] and not result.commands
+    assert "not set against p_true, judge." in result.summary
+
+
 def test_a_column_is_a_detector_and_the_end_of_the_cascade(tmp_path):
     rng = np.random.default_rng(2)
     labels = rng.integers(0, 2, 400)
@@ -87,7 +115,10 @@ def test_the_verdict_names_what_it_beat_and_what_was_not_run_in_one_sentence(tmp
     printed = command("featurestore", "audit", *flags, "--out", tmp_path / "out").stdout
     opening = printed.split(". ")[0]
     assert opening.startswith("Verdict: beyond baselines (text, length, column length, row % 7)")
-    assert "embedding, judge" in opening and "`ingest baselines answers --judge MODEL`" in opening
+    assert (
+        "embedding, judge" in opening
+        and "`ingest baselines answers --only embedding,judge --judge MODEL`" in opening
+    )
     assert "The cascade" in (tmp_path / "out" / "report.html").read_text(encoding="utf-8")
 
 

@@ -11,7 +11,7 @@ from tiny_models import load, save_model
 import analyses
 import featurestore
 import ingest
-from featurestore.errors import ConflictError, InputError
+from featurestore.errors import FeatureStoreWarning, InputError
 from ingest.judges.cases import Case
 from ingest.judges.rubrics import Rubric
 
@@ -50,7 +50,7 @@ def knowing(request):
 
 
 def test_a_local_judge_equals_a_plain_pass_without_the_reference(store, tmp_path):
-    folder, rubric = save_judge(tmp_path / "judge"), Rubric.for_meaning("error")
+    folder, rubric = save_judge(tmp_path / "judge"), Rubric(None, "error", asks_if_right=True)
     ingest.baselines("d", store=store, only=["judge"], judge=folder)
     model, tokenizer = load(folder)
     asked = [rubric.messages(Case("response", row["output"], row["question"])) for row in QUIZ[:6]]
@@ -71,15 +71,35 @@ def test_a_servers_scores_are_those_of_label_1_and_go_when_its_meaning_changes(s
         assert scores(store) == pytest.approx([0.8, 0.3] * 20) and store.verify() == []
 
 
+def test_scores_turn_with_the_labels_and_go_with_their_question(store):
+    with chat_server(knowing) as server:
+        ingest.baselines("d", store=store, only=["judge"], judge=server.url)
+        labeller = {"store": store, "judge": server.url, "judge_model": "other"}
+        ingest.judge("d", label_means="true", **labeller)
+        assert scores(store) == pytest.approx([0.8, 0.3] * 20)
+        with pytest.warns(FeatureStoreWarning, match="dropped: judge"):
+            ingest.judge("d", rubric="Is it a land?", label_means="flagged", **labeller)
+        ingest.baselines("d", store=store, only=["judge"], judge=server.url)
+        assert ingest.judge("d", **labeller).status == "unchanged"  # it asks the rubric that made the labels
+        with pytest.warns(FeatureStoreWarning, match="dropped: judge"):
+            ingest.judge("d", rubric="Is it a river?", label_means="flagged", **labeller)
+        assert scores(store) == [None] * 40
+
+
+def test_other_rows_say_which_baselines_they_drop(store):
+    with chat_server(knowing) as server:
+        ingest.baselines("d", store=store, only=["judge"], judge=server.url)
+    with pytest.warns(FeatureStoreWarning, match="`ingest baselines d --only judge`"):
+        ingest.generate(QUIZ[:4], name="d", response="output", store=store, replace=True)
+
+
 def test_failed_requests_alone_are_sent_again(store):
     with chat_server(lambda request: failure(400) if "is 39" in str(request) else knowing(request)) as server:
         options = {"store": store, "only": ["judge"], "judge": server.url}
         ingest.baselines("d", **options)
         assert scores(store)[-2:] == [pytest.approx(0.2), None]
         server.reply, server.requests = knowing, []
-        with pytest.raises(ConflictError, match="n_failed"):
-            ingest.baselines("d", **options)
-        ingest.baselines("d", replace=True, **options)
+        ingest.baselines("d", **options)
         assert scores(store)[-1] == pytest.approx(0.7) and len(server.requests) == 1
 
 

@@ -11,7 +11,7 @@ from ingest.judges.rubrics import Rubric
 
 pytestmark = pytest.mark.usefixtures("empty_cache")
 
-IS_RIGHT = Rubric.for_meaning("error")
+IS_RIGHT = Rubric(None, "error", asks_if_right=True)
 CASES = [Case("response", "Lodz " * count, "Where?", ("Poland", "Peru")[:count]) for count in (1, 2, 30)]
 SKIPS_SYSTEM = CHAT_TEMPLATE.replace("in messages", "in messages if m.role != 'system'")
 REFUSES_SYSTEM = "{% if messages[0].role == 'system' %}{{ raise_exception('No') }}{% endif %}" + CHAT_TEMPLATE
