@@ -1,13 +1,12 @@
 """The commands that read and maintain a store."""
 
 from collections import defaultdict
-from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from featurestore.cli.common import JsonOption, ModelOption, StoreOption, print_json
+from featurestore.cli.common import JsonOption, ModelOption, StoreOption, print_json, print_result
 from featurestore.cli.flags import with_flags
 from featurestore.errors import DamageError, InputError, listing
 from featurestore.history.records import FOLDER
@@ -15,7 +14,14 @@ from featurestore.opening import open_local, opened
 from featurestore.options import HistoryOptions, SelectOptions
 from featurestore.store import Store
 from featurestore.utils.column_names import distinct_names
-from featurestore.utils.display import columns_text, human_bytes, option_words, text_table, visible
+from featurestore.utils.display import (
+    columns_text,
+    facts_text,
+    human_bytes,
+    option_words,
+    text_table,
+    visible,
+)
 from featurestore.utils.layer_lists import format_layers
 from featurestore.utils.progress import say
 
@@ -58,9 +64,7 @@ def show(name: str, model: ModelOption = None, store: StoreOption = None, json: 
         lines += [("judge", f"{judge['model']}{place}, {judge['n_rows']} rows"), ("rubric", judge["rubric"])]
     lines.append(("command", origin.get("command")))
     lines += [("source", f"{file['path']}, SHA-256 {file['sha256']}") for file in origin.get("files", ())]
-    for key, value in (*lines, *(("note", note) for note in notes)):
-        if value is not None:
-            print(f"{key:12} {visible(str(value))}")
+    print(facts_text([*lines, *(("note", note) for note in notes)]))
     for title, rows in lists.items():
         if rows:
             print(f"\n{'First examples' if title == 'examples' else title.capitalize()}\n{text_table(rows)}")
@@ -99,11 +103,8 @@ def export(
     """Write a slice's states and metadata to a file."""
     rows = opened(store).select(slice, **options)
     rows.export(out, replace=replace, text=text)
-    if json:
-        return print_json(
-            {"path": str(out), "n_examples": len(rows), "layers": rows.layers, "width": rows.width}
-        )
-    print(f"Wrote {len(rows)} rows to {out}.")
+    written = {"path": str(out), "n_examples": len(rows), "layers": rows.layers, "width": rows.width}
+    print_result(written, json, f"Wrote {len(rows)} rows to {out}.")
 
 
 _SHOWN = 30
@@ -161,8 +162,7 @@ def _show(row: dict[str, Any]) -> None:
     facts += [("versions", ", ".join(f"{name} {number}" for name, number in result["versions"].items()))]
     facts += [("since then", change) for change in row["changes"] or ["Its data has not changed."]]
     facts += [("warning", warning) for warning in result["warnings"]]
-    for key, value in facts:
-        print(f"{key:12} {visible(value)}")
+    print(facts_text(facts))
     if (row["n_on_test"] or 0) > 1:
         print(f"\n{_times_tested(row)}")
 
@@ -173,11 +173,8 @@ def verify(
     json: JsonOption = False,
 ) -> None:
     """Check every file against its checksum, and list all damage."""
-    damage = [asdict(item) for item in open_local(store).verify(repair=repair)]
-    if json:
-        print_json(damage)
-    else:
-        print(text_table(damage) or "Every file matches its checksum.")
+    damage = [vars(item) for item in open_local(store).verify(repair=repair)]
+    print_result(damage, json, text_table(damage) or "Every file matches its checksum.")
     if damage:
         raise DamageError(
             f"Damaged files: {len(damage)}. For a dataset, run `featurestore copy BACKUP STORE`, or its ingest command "
@@ -189,9 +186,7 @@ def verify(
 def rm(name: str, model: ModelOption = None, store: StoreOption = None, json: JsonOption = False) -> None:
     """Remove a dataset. `gc` then frees its space."""
     open_local(store).remove(name, model=model)
-    if json:
-        return print_json({"removed": name})
-    print(f"Removed {name}. `featurestore gc` frees its space.")
+    print_result({"removed": name}, json, f"Removed {name}. `featurestore gc` frees its space.")
 
 
 def gc(
@@ -207,10 +202,8 @@ def gc(
 ) -> None:
     """Delete the files that nothing uses any more."""
     garbage = open_local(store).gc(dry_run=dry_run, unfinished=unfinished, history_before=history_before)
-    if json:
-        return print_json([asdict(item) for item in garbage])
-    if not garbage:
-        return print("Nothing to delete.")
+    if json or not garbage:
+        return print_result(garbage, json, "Nothing to delete.")
     sizes = defaultdict(list)
     for item in garbage:  # a year's results are one line
         sizes[FOLDER if item.path.startswith(f"{FOLDER}/") else item.path, item.reason].append(item.bytes)
@@ -244,6 +237,8 @@ def copy(
     copied = open_local(source).copy_to(
         destination, dataset=dataset, model=model, replace=replace, result=result
     )
-    if json:
-        return print_json({"copied": copied})
-    print(f"Copied {listing(copied)}." if copied else "The destination already has all of it.")
+    print_result(
+        {"copied": copied},
+        json,
+        f"Copied {listing(copied)}." if copied else "The destination already has all of it.",
+    )

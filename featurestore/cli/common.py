@@ -1,6 +1,7 @@
 """What all commands share: `--store`, `--json`, grouped help, and errors without tracebacks."""
 
 import copy
+import dataclasses
 import io
 import json
 import os
@@ -11,7 +12,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand, TyperGroup, TyperOption
 
-from featurestore.errors import FeatureStoreError, FeatureStoreWarning, InputError
+from featurestore.errors import FeatureStoreError, FeatureStoreWarning, InputError, needs_extra
 from featurestore.options import COMMON
 from featurestore.utils.progress import say
 
@@ -127,9 +128,20 @@ def new_app(description: str | None = None, cls: type[Commands] = Commands, **se
     )
 
 
+def _plain(value: Any) -> Any:
+    return dataclasses.asdict(value) if dataclasses.is_dataclass(type(value)) else str(value)
+
+
 def print_json(value: Any) -> None:
     """NaN and infinities are null."""
-    print(json.dumps(json.loads(json.dumps(value, default=str), parse_constant=lambda _: None), indent=1))
+    print(json.dumps(json.loads(json.dumps(value, default=_plain), parse_constant=lambda _: None), indent=1))
+
+
+def print_result(value: Any, json: bool, words: str | None = None) -> None:
+    """With `--json` the value, and otherwise these words or its own."""
+    if json:
+        return print_json(value)
+    print(value if words is None else words)
 
 
 def run_app(app: typer.Typer, name: str) -> None:
@@ -145,7 +157,8 @@ def run_app(app: typer.Typer, name: str) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # escape what its encoding lacks, as standard error does
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        app(prog_name=name)
+        with needs_extra("ingest"):
+            app(prog_name=name)
     except BrokenPipeError:  # as after `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)

@@ -3,7 +3,7 @@
 import html
 import re
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from featurestore.utils.layer_lists import format_layers
@@ -40,6 +40,11 @@ def columns_text(names: Sequence[str], rows: Sequence[Sequence[Any]], digits: in
 
 def text_table(rows: Sequence[Mapping[str, Any]]) -> str:
     return columns_text(list(rows[0]), [list(row.values()) for row in rows]) if rows else ""
+
+
+def facts_text(facts: Iterable[tuple[str, Any]]) -> str:
+    """A line for each name that has a value."""
+    return "\n".join(f"{name:12} {visible(str(value))}" for name, value in facts if value is not None)
 
 
 def html_table(rows: Sequence[Mapping[str, Any]]) -> str:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict
 from typing import Annotated, Any
 
 import typer
 
-from featurestore.cli.common import JsonOption, ModelOption, StoreOption, print_json
+from featurestore.cli.common import JsonOption, ModelOption, StoreOption, print_result
 from featurestore.cli.flags import with_flags
 from featurestore.errors import emit
 from featurestore.opening import open_local
@@ -41,10 +40,7 @@ def relabel(
     """Give a dataset new labels from a file, by chain id. No states are rewritten."""
     opened = open_local(store)
     labels = _columns(file, FileOptions(encoding=encoding, columns=columns), RelabelOptions.of(options))
-    result = opened.relabel(name, labels, model=model, **options)
-    if json:
-        return print_json(asdict(result))
-    print(result)
+    print_result(opened.relabel(name, labels, model=model, **options), json)
 
 
 def _columns(file: str, saved: FileOptions, options: RelabelOptions) -> dict[str, list[Any]]:

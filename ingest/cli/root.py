@@ -1,27 +1,18 @@
 """The `ingest` command."""
 
-from __future__ import annotations
-
-from dataclasses import asdict
 from itertools import islice, starmap
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 import ingest
-from featurestore.cli.common import JsonOption, StoreOption, new_app, print_json, run_app
+from featurestore.cli.common import JsonOption, StoreOption, new_app, print_json, print_result, run_app
 from featurestore.cli.flags import with_flags
-from featurestore.errors import needs_extra
 from featurestore.utils.display import human_bytes, text_table, visible
 from featurestore.utils.layer_lists import format_layers
-from ingest.cli.labelling import judge
-from ingest.cli.machine_check import check
 from ingest.cli.monitors import lens, steer
 from ingest.grading.labels import reference_line
-from ingest.options import BaselineOptions, GenerateOptions, RunOptions
-
-if TYPE_CHECKING:
-    from ingest.pipeline import IngestResult
+from ingest.options import BaselineOptions, CheckOptions, GenerateOptions, JudgeOptions, RunOptions
 
 _SHOWN_TOKENS = 40
 _SHOWN_REFERENCES = 8
@@ -43,9 +34,7 @@ def run(
     **options: Any,
 ) -> None:
     """Store a dataset's hidden states. An interrupted run goes on where it stopped."""
-    with needs_extra("ingest"):
-        result = ingest.run(dataset, store=store, model=model, **options)
-    _print(result, json)
+    _print(ingest.run(dataset, store=store, model=model, **options), json)
 
 
 @app.command()
@@ -58,8 +47,7 @@ def generate(
     **options: Any,
 ) -> None:
     """Let the model answer questions, grade its responses, and store their states and its confidence."""
-    with needs_extra("ingest"):
-        result = ingest.generate(dataset, store=store, model=model, **options)
+    result = ingest.generate(dataset, store=store, model=model, **options)
     if result.references and not json:
         shown = islice(result.references.items(), _SHOWN_REFERENCES)
         print(f"Grader: {result.grader}", "References, as they were read:", sep="\n")
@@ -77,15 +65,12 @@ def baselines(
     **options: Any,
 ) -> None:
     """Add strong baselines to a stored dataset, for the audit. An interrupted run goes on where it stopped."""
-    result = ingest.baselines(name, store=store, model=model, **options)
-    if json:
-        return print_json(asdict(result))
-    print(result)
+    print_result(ingest.baselines(name, store=store, model=model, **options), json)
 
 
-def _print(result: IngestResult, json: bool) -> None:
+def _print(result: "ingest.IngestResult", json: bool) -> None:
     if json:
-        return print_json(asdict(result))
+        return print_json(result)
     for chain in result.prompts:
         lines = map(visible, chain["marked"].split("\n"))
         print(f"The prompt of chain {visible(chain['chain_id'])}:", *lines, "", sep="\n")
@@ -99,8 +84,31 @@ def _print(result: IngestResult, json: bool) -> None:
     )
 
 
-app.command()(judge)
-app.command()(check)
+@app.command()
+@with_flags(JudgeOptions)
+def judge(
+    name: Annotated[str, typer.Argument(help="The dataset.")],
+    store: StoreOption = None,
+    json: JsonOption = False,
+    **options: Any,
+) -> None:
+    """Have a model label a dataset by a rubric, or only the responses that the grader left undecided."""
+    print_result(ingest.judge(name, store=store, **options), json)
+
+
+@app.command()
+@with_flags(CheckOptions)
+def check(
+    model: Annotated[str | None, typer.Option(help="A hub id or a folder. Default: random weights.")] = None,
+    json: JsonOption = False,
+    **options: Any,
+) -> None:
+    """Check that this machine and model give the right states, and say how fast. Exits with 1 if they do not."""
+    result = ingest.check(model, **options)
+    print_result(result, json)
+    raise typer.Exit(0 if result.ok else 1)
+
+
 app.command()(lens)
 app.command()(steer)
 

@@ -5,8 +5,7 @@ import re
 import shlex
 
 import pytest
-from hypothesis import settings
-from hypothesis import strategies as st
+from hypothesis import settings, strategies as st
 
 from featurestore.errors import InputError
 from ingest.layouts.registry import read

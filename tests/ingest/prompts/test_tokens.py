@@ -3,8 +3,7 @@
 import unicodedata
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from support import SMOL
 from tiny_models import CHAT_TEMPLATE, make_tokenizer
 from tokenizers.pre_tokenizers import ByteLevel

@@ -9,8 +9,7 @@ from collections import Counter
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from source_tools import jsonl, load, seeded, summary
 
 from featurestore.errors import InputError, LimitError

@@ -5,8 +5,7 @@ import json
 
 import pytest
 from chat_tools import ADD, TEMPLATES, Planned, call, tokenizer_with, turn
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 WITH_TOOLS = ["qwen2_5", "qwen3", "llama3_1", "llama3_2", "gptoss"]
 DROP_ALL = "system,tools,tool_calls,reasoning,text"

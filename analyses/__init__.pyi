@@ -1,0 +1,41 @@
+# The package's public names. Each is imported on first use.
+
+from .api import (
+    auc as auc,
+    audit as audit,
+    compare as compare,
+    controls as controls,
+    ensemble as ensemble,
+    evaluate as evaluate,
+    matrix as matrix,
+    project as project,
+    sweep as sweep,
+)
+from .applying import apply_probe as apply_probe
+from .dose_response import steering as steering
+from .probe_fitting import fit_probe as fit_probe
+from .replaying import replay as replay
+from .results import (
+    ApplyResult as ApplyResult,
+    AucResult as AucResult,
+    AuditResult as AuditResult,
+    Axes as Axes,
+    Cell as Cell,
+    CompareResult as CompareResult,
+    Control as Control,
+    ControlsResult as ControlsResult,
+    Detector as Detector,
+    Dose as Dose,
+    Estimate as Estimate,
+    EvaluateResult as EvaluateResult,
+    MatrixResult as MatrixResult,
+    ProjectResult as ProjectResult,
+    Replay as Replay,
+    Result as Result,
+    Roc as Roc,
+    Spread as Spread,
+    SteeringResult as SteeringResult,
+    SweepResult as SweepResult,
+)
+from .studies import study as study
+from .studies.report import Report as Report

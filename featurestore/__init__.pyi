@@ -1,0 +1,19 @@
+# The package's public names. Each is imported on first use.
+
+from .errors import (
+    ConflictError as ConflictError,
+    DamageError as DamageError,
+    FeatureStoreError as FeatureStoreError,
+    FeatureStoreWarning as FeatureStoreWarning,
+    InputError as InputError,
+    LimitError as LimitError,
+    NotFoundError as NotFoundError,
+)
+from .opening import open as open
+from .probes import Probes as Probes, SavedProbe as SavedProbe
+from .remote import RemoteStore as RemoteStore
+from .selection import Selection as Selection
+from .store import Store as Store
+from .writing.relabelling import RelabelResult as RelabelResult
+
+__version__: str
