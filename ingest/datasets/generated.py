@@ -5,6 +5,7 @@ from __future__ import annotations
 import random
 import re
 from collections.abc import Callable, Generator, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -38,7 +39,7 @@ def _up_to_result(tokenizer: Any, text: str) -> list[int]:
 
 
 def _write(tokenizer: Any, seed: str, temperature: float) -> Writer:
-    rng = random.Random(seed)
+    rng, text_of = random.Random(seed), partial(tokenizer.decode, clean_up_tokenization_spaces=False)
     text, fed, steps = HEADER, list[int](), list[Step]()
     lhs = rng.randint(10, 99)
     for _ in range(4):
@@ -52,16 +53,16 @@ def _write(tokenizer: Any, seed: str, temperature: float) -> Writer:
         fed, written, confidence = ids, list[int](), 0.0
         while len(written) < _MOST_RESULT_TOKENS:
             token = _draw(logprobs, temperature, rng)
-            if not re.fullmatch(r" ?-?\d*", tokenizer.decode([*written, token])):
+            if not re.fullmatch(r" ?-?\d*", text_of([*written, token])):
                 break
             written.append(token)
             confidence += float(logprobs[token])
             logprobs = _normalised((yield [token]))
         else:
             return None
-        stated = tokenizer.decode(written).strip()
+        stated = text_of(written).strip()
         # "1,200" and "50 + 9" begin with a number, but that number is not the model's result.
-        after = tokenizer.decode([token])
+        after = text_of([token])
         ends = "\n" in after or after == "." or token == tokenizer.eos_token_id
         if not re.fullmatch(r"0|-?[1-9]\d*", stated) or not ends:
             return None

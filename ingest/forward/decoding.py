@@ -7,21 +7,23 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from functools import cached_property
+from itertools import zip_longest
 from typing import Any, TypeVar
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from featurestore.errors import InputError
+from featurestore.utils.progress import show_detail
 from ingest.forward import attention, self_check
 from ingest.forward.batching.continuous import Continuous
 from ingest.forward.batching.lockstep import Lockstep
-from ingest.forward.batching.rows import Batcher, Hook, Limits, Rewind, Row, Writer
+from ingest.forward.batching.rows import Batcher, Hook, Limits, Rewind, Row, Tap, Writer
 from ingest.models.anatomy import Anatomy, evaluating, require_head
 from ingest.models.devices import cache_budget, is_out_of_memory
 from ingest.models.shapes import rescaled_past, why_not_packed
 
-__all__ = ["Decoder", "Hook", "Rewind", "Writer"]
+__all__ = ["Decoder", "Hook", "Rewind", "Tap", "Writer"]
 
 T = TypeVar("T")
 
@@ -49,11 +51,14 @@ class Decoder:
         self.limits = Limits(cache_bytes or cache_budget(model), min(most_rows, tokens), tokens)
         self._continuous = Continuous(self._anatomy, self.limits)
         self._batchers = (self._continuous, Lockstep(self._anatomy, self.limits))
+        self._usual_limits = self.limits.rows, self.limits.prompt_tokens
         self._added: deque[Row] = deque()
+        self._ended: deque[Future[Any]] = deque()
 
-    def add(self, writer: Writer[T], hooks: Sequence[Hook] = ()) -> Future[T]:
-        """Queue a row. The future gets what its writer returns or raises, and cancelling it frees the row's place."""
-        row = Row(writer, list(next(writer)), hooks)  # type: ignore[arg-type]
+    def add(self, writer: Writer[T], hooks: Sequence[Hook] = (), tap: Tap | None = None) -> Future[T]:
+        """Queue a row. Its future gets what its writer returns, or its fault. Cancelling it frees the row's place."""
+        row = Row(writer, list(next(writer)), hooks, tap)  # type: ignore[arg-type]
+        row.future.add_done_callback(self._ended.append)
         self._added.append(row)
         return row.future
 
@@ -62,40 +67,45 @@ class Decoder:
         """How many are running or waiting."""
         return len(self._added) + sum(len(each.running) + len(each.waiting) for each in self._batchers)
 
-    def run(self, writers: Sequence[Writer[T]]) -> Iterator[tuple[int, T]]:
+    def run(self, writers: Sequence[Writer[T]], taps: Sequence[Tap] = ()) -> Iterator[tuple[int, T]]:
         """Each writer's place and what it returns, as they finish. Those with a common prefix are run together."""
-        places = {self.add(writer): at for at, writer in enumerate(writers)}
+        places = {
+            self.add(writer, tap=tap): at for at, (writer, tap) in enumerate(zip_longest(writers, taps))
+        }
         self._added = deque(sorted(self._added, key=lambda row: row.ids))
         try:
             while places:
                 yield from [(places.pop(done), done.result()) for done in self.step() if done in places]
+                show_detail(f"{sum(batcher.n_tokens for batcher in self._batchers):,} tokens")
         finally:
             for future in places:
                 future.cancel()
-            self._drop_cancelled()
+            self._drop_ended()
 
     def step(self) -> list[Future[Any]]:
-        """Make one pass, and send the writers their logits. Returns the futures of the rows that finished."""
-        finished = []
+        """Make one pass, and send the writers their logits. Returns the futures of the rows that ended."""
         with evaluating(self.model), sdpa_kernel(_KERNELS):
             while self._added:
                 row = self._added.popleft()
-                self._batcher_of(row).waiting.append(row)
-            self._drop_cancelled()
+                if not row.future.done():
+                    self._batcher_of(row).waiting.append(row)
+            ended = self._drop_ended()
             for batcher in self._batchers:
                 for row, logits in self._pass(batcher):
-                    if not self._send(batcher, row, logits):
-                        finished.append(row.future)
-            self._drop_cancelled()
-        return finished
+                    if not row.future.done():
+                        self._send(batcher, row, logits)
+            return ended + self._drop_ended()
 
-    def _drop_cancelled(self) -> None:
+    def _drop_ended(self) -> list[Future[Any]]:
+        ended = [self._ended.popleft() for _ in range(len(self._ended))]
+        may_be_waiting = any(future.cancelled() or future.exception() for future in ended)
         for batcher in self._batchers:
             batcher.running = [row for row in batcher.running if not row.future.done()]
-            while batcher.waiting and batcher.waiting[0].future.done():
-                batcher.waiting.popleft()
+            if may_be_waiting:
+                batcher.waiting = deque(row for row in batcher.waiting if not row.future.done())
             if not (batcher.running or batcher.waiting):
                 batcher.forget()
+        return ended
 
     def _pass(self, batcher: Batcher) -> list[tuple[Row, Any]]:
         try:
@@ -106,33 +116,32 @@ class Decoder:
             if not is_out_of_memory(error):
                 raise
         if len(rows) <= 1 and self.limits.prompt_tokens == 1:
-            raise InputError(
-                f"The device runs out of memory on a single prompt of {len(batcher.waiting[0].ids)} tokens. Try "
-                "--dtype bfloat16, --device spread or a lower --max-new-tokens. Finished responses are kept."
+            row = batcher.waiting[0]
+            row.end(
+                InputError(
+                    f"The device runs out of memory on a single prompt of {len(row.ids)} tokens. Try --dtype "
+                    "bfloat16, --device spread or a lower --max-new-tokens. Finished responses are kept."
+                )
             )
+            self.limits.rows, self.limits.prompt_tokens = self._usual_limits
+            return []
         self.limits.rows = max(1, len(rows) // 2)
         self.limits.prompt_tokens = max(1, self.limits.prompt_tokens // 4)
         self.say(f"Out of memory. Going on with {self.limits.rows} responses at a time, in smaller passes.")
         return []
 
-    def _send(self, batcher: Batcher, row: Row, logits: Any) -> bool:
-        """Whether the row goes on."""
+    def _send(self, batcher: Batcher, row: Row, logits: Any) -> None:
         try:
             tokens = row.writer.send(logits)
-        except Exception as end:  # a writer's fault is its own row's alone
-            if row.future.set_running_or_notify_cancel():
-                if isinstance(end, StopIteration):
-                    row.future.set_result(end.value)
-                else:
-                    row.future.set_exception(end)
-            return False
+        except Exception as outcome:
+            row.end(outcome)
+            return
         n_kept, tokens = tokens if isinstance(tokens, Rewind) else (len(row.ids), tokens)
         row.ids[n_kept:] = tokens
         batcher.rewound(row, min(n_kept, len(row.ids) - 1))
         if batcher is self._continuous and self._batcher_of(row) is not batcher:
             batcher.running.remove(row)
             self._batcher_of(row).waiting.append(row)
-        return True
 
     def _batcher_of(self, row: Row) -> Batcher:
         return self._batchers[len(row.ids) > self._longest_continuous]

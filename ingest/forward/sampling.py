@@ -37,11 +37,7 @@ class Sampling:
                 at = torch.tensor(list(seen), device=logits.device)
                 factors = torch.where(logits[at] < 0, self.repetition_penalty, 1 / self.repetition_penalty)
                 logits = logits.index_put((at,), logits[at] * factors)
-            token = (
-                self._sample(logits, generator_on(logits.device))
-                if self.temperature
-                else int(logits.argmax())
-            )
+            token = self._sample(logits, generator_on(logits.device)) if self.temperature else _argmax(logits)
             seen.add(token)
             return token
 
@@ -58,16 +54,18 @@ class Sampling:
             logits = logits.masked_fill(logits < logits.topk(self.top_k).values[-1], -torch.inf)
         noisy = logits - self.temperature * noise
         if self.top_p == 1 and not self.min_p:
-            return int(noisy.argmax())
+            return _argmax(noisy)
         chances = (logits / self.temperature).softmax(0)
         while True:
-            token = int(noisy.argmax())
+            token = _argmax(noisy)
             is_likelier = chances > chances[token]
-            is_ruled_out = (chances * is_likelier).sum() >= self.top_p or chances[
-                token
-            ] < self.min_p * chances.max()
-            if (
-                not is_ruled_out
-            ):  # nor is any where the logits are NaN, which the pass over the response reports
+            above = float((chances * is_likelier).sum())
+            # The likeliest is always allowed. So is any where the logits are NaN, which is reported later.
+            if not above > 0 or (above < self.top_p and chances[token] >= self.min_p * chances.max()):
                 return token
             noisy.masked_fill_(~is_likelier, -torch.inf)
+
+
+def _argmax(values: Any) -> int:
+    """On a CPU, NumPy's takes a tenth of the time. Both give the first of equals."""
+    return int((values.numpy() if values.is_cpu else values).argmax())

@@ -1,12 +1,13 @@
 """Continuous batching: each pass takes the next token of every running row, and as much of new prompts as fits.
 
-The model is given these as one flat sequence, and keeps no cache. Its attention function is called once for each
-page of our cache and once for each prompt, so soft caps, sinks and sliding windows apply as usual.
+The model is given these as one flat sequence, and keeps no cache. Its attention function is called for the rows
+of each page of our cache in turn, so soft caps, sinks and sliding windows apply as usual.
 """
 
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Sequence
@@ -22,6 +23,8 @@ from ingest.forward.packing import shared_length
 from ingest.models.anatomy import Anatomy
 
 _PAGES = 32  # a page takes at most one part in this many of the budget
+_LEAST_SLOTS = 8  # of a page, so that rows which arrive one by one share it
+_IDLE_QUERIES = 16  # that cost about as much as one more call of attention
 _FULL = 0.8  # of the budget. Past this no row is let in, so that those inside can grow
 _WORTH_A_PASS = 8  # tokens: a row waits for a prefix of this length that another is about to compute
 
@@ -42,13 +45,10 @@ class Continuous(Batcher):
             self._release(row)
         if not counts:
             return []
-        spans, ids = [], list[int]()
-        for row, count in counts.items():
-            spans.append(Span(row, row.n_cached, slice(len(ids), len(ids) + count)))
-            ids += row.ids[row.n_cached : row.n_cached + count]
-        device = self.anatomy.device
-        positions = np.concatenate([np.arange(count) + row.n_cached for row, count in counts.items()])
-        tiles = _Tiles(spans, self.cache)
+        tiles, device = _Tiles(counts, self.cache), self.anatomy.device
+        spans = [span for tile in tiles.tiles for span in tile.spans]
+        ids = [token for row, at, _ in spans for token in row.ids[at : at + counts[row]]]
+        positions = np.concatenate([tile.positions.ravel() for tile in tiles.tiles])
         with self.hooked(spans), attention.replaced(self.anatomy.model, tiles.mask):
             logits = self.anatomy.model(
                 input_ids=torch.tensor([ids], device=device),
@@ -61,8 +61,8 @@ class Continuous(Batcher):
         self.token_bytes = sum(tensor[0, :, 0].nbytes for tensor in tiles.tiles[0].page.tensors)
         for row, count in counts.items():
             row.n_cached += count
-        pairs = zip(counts, logits.float(), strict=True)
-        return [(row, row_logits) for row, row_logits in pairs if row.n_cached == len(row.ids)]
+        by_row = dict(zip((span.row for span in spans), logits.float(), strict=True))
+        return [(row, by_row[row]) for row in counts if row.n_cached == len(row.ids)]
 
     def _schedule(self) -> dict[Row, int]:
         """How many tokens each row gives to the next pass."""
@@ -89,7 +89,7 @@ class Continuous(Batcher):
         """A row that is alone always gets its room."""
         budget = self.limits.cache_bytes // self.token_bytes
         is_alone = all(other is row for other in self.cache.page_of)
-        n_rows = min(len(self.running) + len(self.waiting), self.limits.rows // 4)
+        n_rows = min(max(len(self.running) + len(self.waiting), _LEAST_SLOTS), self.limits.rows // 4)
         return self.cache.reserve(row, math.inf if is_alone else share * budget, budget // _PAGES, n_rows)
 
     def _admit(self) -> bool:
@@ -136,22 +136,22 @@ class Continuous(Batcher):
 
 
 class _Tile:
-    """One call of attention: neighbouring slots of a page, with as many new tokens each.
+    """One call of attention: rising slots of a page, with `count` new tokens each, from `start` in the pass.
 
     A slot in between whose row has no part in it repeats a query, and the result is dropped.
     """
 
-    def __init__(self, page: Page, spans: Sequence[Span]) -> None:
-        self.page = page
-        slots = np.array([page.rows.index(span.row) for span in spans])
-        steps = np.arange(spans[0].places.stop - spans[0].places.start)
-        places = np.array([span.places.start for span in spans])[:, None] + steps
-        positions = np.array([span.position for span in spans])[:, None] + steps
-        self.slots = slice(slots.min(), slots.max() + 1)
-        self.first, self.stop = int(positions.min()), int(positions.max()) + 1
-        span_of_slot = np.zeros(self.slots.stop - self.slots.start, dtype=np.int64)
-        span_of_slot[slots - self.slots.start] = np.arange(len(spans))
-        arrays = (slots[:, None], slots - self.slots.start, places, positions, span_of_slot)
+    def __init__(self, page: Page, slots: Sequence[int], count: int, start: int) -> None:
+        self.page, self.count = page, count
+        self.spans = [
+            Span(page.rows[slot], page.rows[slot].n_cached, slice(first, first + count))
+            for first, slot in zip(itertools.count(start, count), slots)
+        ]
+        self.places, self.slots = slice(start, self.spans[-1].places.stop), slice(slots[0], slots[-1] + 1)
+        self.positions = np.array([span.position for span in self.spans])[:, None] + np.arange(count)
+        self.has_gaps = len(slots) <= slots[-1] - slots[0]
+        span_of_slot = np.searchsorted(slots, np.arange(slots[0], slots[-1] + 1))
+        arrays = (np.repeat(slots, count), self.positions.ravel(), np.subtract(slots, slots[0]), span_of_slot)
         # On each device that asks, since a model may be spread over several.
         self.indices = functools.cache(
             lambda device: [torch.from_numpy(array).to(device) for array in arrays]
@@ -159,42 +159,53 @@ class _Tile:
 
 
 class _Tiles:
-    """Attention for one pass."""
+    """Attention for one pass, whose tokens lie in the order of the tiles."""
 
-    def __init__(self, spans: Sequence[Span], cache: Cache) -> None:
-        groups = defaultdict(list)
-        for span in spans:
-            is_step = span.places.stop - span.places.start == 1
-            groups[cache.page_of[span.row], None if is_step else span.row].append(span)
-        self.tiles = [_Tile(page, group) for (page, _), group in groups.items()]
+    def __init__(self, counts: dict[Row, int], cache: Cache) -> None:
+        self.tiles: list[_Tile] = []
+        for page in dict.fromkeys(cache.page_of[row] for row in counts):
+            runs = defaultdict[int, list[list[int]]](list)  # of slots, by their rows' number of new tokens
+            for slot, row in enumerate(page.rows):
+                if count := counts.get(row):
+                    if not runs[count] or (slot - runs[count][-1][-1] - 1) * count > _IDLE_QUERIES:
+                        runs[count].append([])
+                    runs[count][-1].append(slot)
+            for count, of_count in runs.items():
+                for slots in of_count:
+                    self.tiles.append(
+                        _Tile(page, slots, count, self.tiles[-1].places.stop if self.tiles else 0)
+                    )
         self._n_calls = 0
 
     def mask(self, asked: dict[str, Any]) -> attention.Attend:
         masks = []
         for tile in self.tiles:
-            *_, positions, span_of_slot = tile.indices(asked["device"])
-            start = max(tile.first - (asked.get("local_size") or tile.first), 0)
-            keys = torch.arange(start, tile.stop, device=asked["device"])
-            queries = positions[span_of_slot][:, None, :, None]
-            masks.append(
-                (slice(start, tile.stop), attention.additive_mask(asked, queries, keys, keys <= queries))
-            )
+            _, positions, _, span_of_slot = tile.indices(asked["device"])
+            first, stop = int(tile.positions.min()), int(tile.positions.max()) + 1
+            start = max(first - (asked.get("local_size") or first), 0)
+            keys = torch.arange(start, stop, device=asked["device"])
+            queries = positions.view(-1, 1, tile.count, 1)[span_of_slot]
+            masks.append((slice(start, stop), attention.additive_mask(asked, queries, keys, keys <= queries)))
         return functools.partial(self._attend, masks)
 
     def _attend(self, masks: list[tuple[slice, Any]], kernel: Any, query: Any, key: Any, value: Any) -> Any:
-        queries, keys, values = (part[0].transpose(0, 1) for part in (query, key, value))  # tokens first
-        output = query.new_empty(*queries.shape[:2], value.shape[-1])
-        for tile, (seen, mask) in zip(self.tiles, masks, strict=True):
-            slots, used, places, positions, span_of_slot = tile.indices(query.device)
+        sizes = [tile.places.stop - tile.places.start for tile in self.tiles]
+        # Tokens first. CUDA's kernels need each tile's queries to be aligned.
+        parts = (part[0].transpose(0, 1).contiguous().split(sizes) for part in (query, key, value))
+        outputs = []
+        for tile, (seen, mask), queries, keys, values in zip(self.tiles, masks, *parts, strict=True):
+            slots, positions, used, span_of_slot = tile.indices(query.device)
             page_keys = tile.page.tensor(2 * self._n_calls, key)
             page_values = tile.page.tensor(2 * self._n_calls + 1, value)
-            page_keys[slots, :, positions] = keys[places]
-            page_values[slots, :, positions] = values[places]
-            output[places] = kernel(
-                queries[places[span_of_slot]].transpose(1, 2),
+            page_keys[slots, :, positions] = keys
+            page_values[slots, :, positions] = values
+            by_row = queries.unflatten(0, (-1, tile.count))
+            output = kernel(
+                (by_row[span_of_slot] if tile.has_gaps else by_row).transpose(1, 2),
                 page_keys[tile.slots, :, seen],
                 page_values[tile.slots, :, seen],
                 mask.to(query.device),
-            )[used]
+            )
+            outputs.append((output[used] if tile.has_gaps else output).flatten(0, 1))
         self._n_calls += 1
-        return output[None]
+        return torch.cat(outputs)[None]

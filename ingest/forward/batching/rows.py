@@ -8,10 +8,13 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple, TypeVar
 
+import torch
+
 from ingest.models.anatomy import Anatomy
+from ingest.models.devices import is_out_of_memory
 
 T = TypeVar("T")
 
@@ -32,11 +35,25 @@ class Hook(NamedTuple):
 
     `listener` is given the position of the first token and a copy of the (tokens, width) states, and may return states
     to use in their place. A long prompt comes in parts, and a row that had to give up its cache is heard again from 0.
+    With `only_reads` the states are float32 on the CPU, and a part of one copy that all such listeners share.
     """
 
     layer: int
     site: str
     listener: Callable[[int, Any], Any]
+    only_reads: bool = False
+
+
+class Tap(NamedTuple):
+    """Reads many layers at a row's last token of each pass. Unlike a hook, it lets the row share a prefix.
+
+    `listener` is given that token's position and its (layers, width) states, which it must copy to keep. It is not
+    called if a layer does not have one vector of the model's width for each token.
+    """
+
+    layers: tuple[int, ...]  # rising
+    site: str
+    listener: Callable[[int, Any], None]
 
 
 @dataclass(eq=False)
@@ -44,8 +61,17 @@ class Row:
     writer: Writer[Any]
     ids: list[int]
     hooks: Sequence[Hook] = ()
+    tap: Tap | None = None
     n_cached: int = 0
     future: Future[Any] = field(default_factory=Future)
+
+    def end(self, outcome: Exception) -> None:
+        """With its writer's `StopIteration`, or with a fault, which is this row's alone."""
+        if not self.future.done() and self.future.set_running_or_notify_cancel():
+            if isinstance(outcome, StopIteration):
+                self.future.set_result(outcome.value)
+            else:
+                self.future.set_exception(outcome)
 
 
 class Span(NamedTuple):
@@ -68,6 +94,7 @@ class Batcher(ABC):
         self.anatomy, self.limits = anatomy, limits
         self.waiting: deque[Row] = deque()
         self.running: list[Row] = []  # oldest first
+        self.n_tokens = 0  # that the model has taken
 
     @abstractmethod
     def step(self) -> list[tuple[Row, Any]]:
@@ -89,18 +116,49 @@ class Batcher(ABC):
 
     @contextmanager
     def hooked(self, spans: Sequence[Span]) -> Iterator[None]:
+        n_tokens = max(span.places.stop for span in spans)
         with ExitStack() as stack:
             for layer, site in {(hook.layer, hook.site) for span in spans for hook in span.row.hooks}:
                 stack.enter_context(self.anatomy.listening([layer], site, partial(_call_hooks, spans, site)))
+            for layers, site in {span.row.tap[:2] for span in spans if span.row.tap}:
+                tapped = [span for span in spans if span.row.tap and span.row.tap[:2] == (layers, site)]
+                stack.enter_context(self._tapped(tapped, layers, site, n_tokens))
             yield
+        self.n_tokens += n_tokens
+
+    @contextmanager
+    def _tapped(
+        self, spans: Sequence[Span], layers: Sequence[int], site: str, n_tokens: int
+    ) -> Iterator[None]:
+        lasts, heard = torch.tensor([span.places.stop - 1 for span in spans]), []
+
+        def gather(_: int, states: Any) -> None:
+            if states.numel() == n_tokens * self.anatomy.shape.width:
+                heard.append(states.reshape(n_tokens, -1)[lasts].cpu())
+
+        with self.anatomy.listening(layers, site, gather):
+            yield
+        if len(heard) == len(layers):
+            for (row, position, places), states in zip(spans, torch.stack(heard, dim=1), strict=True):
+                assert row.tap
+                row.tap.listener(position + places.stop - places.start - 1, states)
 
 
 def _call_hooks(spans: Sequence[Span], site: str, layer: int, states: Any) -> Any:
-    flat = states.reshape(-1, states.shape[-1]).clone()
+    flat = states.reshape(-1, states.shape[-1])
+    on_host, changes = cache(partial(flat.to, "cpu", torch.float32, copy=True)), cache(flat.clone)
+    is_changed = False
     for row, position, places in spans:
         for hook in row.hooks:
-            if (hook.layer, hook.site) == (layer, site):
-                changed = hook.listener(position, flat[places].clone())
-                if changed is not None:
-                    flat[places] = changed
-    return flat.view(states.shape)
+            if (hook.layer, hook.site) != (layer, site):
+                continue
+            try:
+                if hook.only_reads:
+                    hook.listener(position, on_host()[places])
+                elif (changed := hook.listener(position, changes()[places].clone())) is not None:
+                    changes()[places], is_changed = changed, True
+            except Exception as error:
+                if is_out_of_memory(error):
+                    raise
+                row.end(error)
+    return changes().view(states.shape) if is_changed else None

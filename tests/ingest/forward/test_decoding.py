@@ -7,6 +7,7 @@ from forward_tools import quick_only
 from tiny_models import ARCHITECTURES, make_model, plain_logprobs, plain_pass
 
 from featurestore import InputError
+from featurestore.utils import progress
 from ingest.forward.batching.cache import Cache
 from ingest.forward.decoding import Decoder, Hook, Rewind
 
@@ -113,7 +114,7 @@ def test_hooks_read_and_change_their_own_row(architecture):
         heard.update(enumerate(states.numpy(), position))
 
     decoder, prompt = Decoder(model, 8, print), prompts()[4]
-    hooks = [[], [Hook(1, "residual", lambda _, states: states + 1)], [Hook(2, "residual", read)], []]
+    hooks = [[], [Hook(1, "residual", lambda _, states: states + 1)], [Hook(2, "residual", read, True)], []]
     futures = [decoder.add(greedy(prompt, 4), row_hooks) for row_hooks in hooks]
     while decoder.n_rows:
         decoder.step()
@@ -149,6 +150,7 @@ def test_rows_are_added_and_cancelled_and_fail_alone(architecture):
 
     decoder, texts = Decoder(make_model(architecture), None, print), prompts()
     endless, failed, first = map(decoder.add, (greedy(texts[0], 400), failing(), greedy(texts[1], 9)))
+    badly_hooked = decoder.add(greedy(texts[1], 400), [Hook(1, "residual", lambda *_: 1 / 0)])
     for _ in range(3):
         decoder.step()
     late = decoder.add(greedy(texts[4], 3))
@@ -157,8 +159,41 @@ def test_rows_are_added_and_cancelled_and_fail_alone(architecture):
         decoder.step()
     assert decoder.n_rows == 0
     assert isinstance(failed.exception(), KeyError)
+    assert isinstance(badly_hooked.exception(), ZeroDivisionError)
     for ids, logprobs in (first.result(), late.result()):
         np.testing.assert_allclose(logprobs, plain_logprobs(decoder.model, ids)[-len(logprobs) :], atol=2e-4)
+
+
+def test_a_waiting_row_that_is_cancelled_leaves_at_once():
+    decoder = Decoder(make_model(), 1, print)
+    futures = [decoder.add(greedy([token], 9)) for token in range(2, 6)]
+    decoder.step()
+    futures[2].cancel()
+    decoder.step()
+    assert decoder.n_rows == 3
+
+
+def test_a_prompt_that_alone_runs_out_of_memory_fails_alone():
+    decoder = Decoder(make_model(), 16, print)
+    passes_of(decoder)
+
+    def limited(_, args):
+        if (args[0] == 399).any():
+            raise torch.OutOfMemoryError("out of memory")
+
+    futures = [decoder.add(greedy(prompt, 3)) for prompt in ([2, 3], [4, 399], [5, 6])]
+    with decoder.model.get_input_embeddings().register_forward_pre_hook(limited):
+        while decoder.n_rows:
+            decoder.step()
+    assert [type(future.exception()) for future in futures] == [type(None), InputError, type(None)]
+    assert (decoder.limits.rows, decoder.limits.prompt_tokens) == (16, 16)
+
+
+def test_progress_counts_tokens_before_any_row_ends(capsys, monkeypatch):
+    monkeypatch.setattr(progress, "_LOG_EVERY_SECONDS", 0)
+    with progress.progress("Generating", 1, "responses"):
+        results_of(Decoder(make_model(), None, print), [greedy([2, 3, 4], 5)])
+    assert "0/1 responses, 4 tokens" in capsys.readouterr().err
 
 
 def test_cudnn_attention_is_off_while_decoding():

@@ -46,5 +46,9 @@ def test_a_models_own_settings(config, wanted):
     assert Sampling.of(config and transformers.GenerationConfig(**config)) == wanted
 
 
+def test_a_top_p_of_zero_leaves_the_likeliest():
+    assert {Sampling(5.0, top_p=0).drawer(seed, [])(LOGITS) for seed in range(20)} == {4}
+
+
 def test_logits_that_overflowed_do_not_hang_a_draw():
     assert Sampling(1.0, top_p=0.9).drawer(0, [])(LOGITS * torch.nan) in range(len(LOGITS))
