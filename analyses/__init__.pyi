@@ -33,6 +33,7 @@ from .results import (
     Replay as Replay,
     Result as Result,
     Roc as Roc,
+    Shift as Shift,
     Spread as Spread,
     SteeringResult as SteeringResult,
     SweepResult as SweepResult,

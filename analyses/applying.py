@@ -1,35 +1,17 @@
-"""A saved probe on stored rows."""
+"""A saved probe on stored rows, from Python."""
 
-from collections.abc import Iterator
-from dataclasses import replace
-from functools import partial
 from typing import Any
 
-import numpy as np
-import pyarrow as pa
-
-from analyses.data.cautions import probe_cautions, untrained_classes
-from analyses.data.examples import Examples
-from analyses.data.splits import HELD_OUT
-from analyses.data.targets import Classes, Number, Target
-from analyses.evaluation.diagnostics import small_sample
-from analyses.evaluation.evaluator import score_table
-from analyses.evaluation.metrics import AUC, Sample, all_metrics
-from analyses.evaluation.monitoring import Scored, flag_metrics
+from analyses.api import ask
+from analyses.operations.apply import apply
 from analyses.operations.recording import answered, probe_read
-from analyses.probes.probe import NEVER
 from analyses.results import ApplyResult
-from analyses.utils.arrays import Array
 from analyses.utils.execution import Execution
-from featurestore.catalog.snapshot import Snapshot
-from featurestore.errors import Caution, InputError, WarningCode, emit, warning_fields
+from featurestore.errors import emit
 from featurestore.opening import StoreLike, open_local
 from featurestore.options import takes
 from featurestore.probes import SavedProbe
-from featurestore.probes.checks import check_space, model_in, unfamiliar_tokens
-from featurestore.probes.collection import read_probe
-from featurestore.probes.saved_probe import flagging
-from featurestore.query import ApplyQuery, described
+from featurestore.query import ApplyQuery
 
 
 @takes(ApplyQuery)
@@ -37,157 +19,23 @@ def apply_probe(store: StoreLike, probe: str | SavedProbe, **options: Any) -> Ap
     """Score a stored slice with a saved probe.
 
     Args:
-        store: A local store, or its location.
-        probe: A probe, or the name of one in the store.
+        store: A store, or its folder, bucket or server's address.
+        probe: The name of a probe in the store. With a local store, also a probe itself.
 
     Returns:
-        Every row's score, and metrics of the labelled rows that the probe has not seen.
+        Every row's score, metrics of the labelled rows that the probe has not seen, and whether the rows differ from
+        those that set its threshold.
 
     Raises:
         InputError: If the rows are of another model, lack a column that the probe needs, or have opposite labels.
     """
-    query, snapshot = ApplyQuery.of(options), open_local(store).snapshot()
-    saved = probe if isinstance(probe, SavedProbe) else read_probe(snapshot, probe)
-    with Execution() as execution:
-        examples = _examples(snapshot, saved, query, execution)
-        (part,) = examples.slices.values()
-        for dataset in examples.datasets:
-            check_space(saved, dataset.model, dataset.space)
-        rows = np.union1d(part.rows, part.unlabelled)
-        scored = Scored.of(examples, rows, saved.scorer, saved.layer, execution)
-    is_seen = examples.seen_by(saved, rows)
-    cautions = list(_cautions(saved, examples, rows, scored, is_seen))
-    target, scores = _in_probe_terms(saved, examples.target.take(rows), scored.scores)
-    table = score_table(examples, rows, target, scores, np.full(len(rows), HELD_OUT)).drop_columns("fold")
-    fields: dict[str, Any] = {"metrics": {}, "n_flagged": 0, "names": list(target.names)}
-    if saved.task == "binary":
-        is_flagged = saved.prediction_of(scores)
-        table = table.append_column("probability", pa.array(saved.probability(scores)))
-        table = table.append_column("flagged", pa.array(is_flagged))
-        fields["n_flagged"] = int(is_flagged.sum())
-    if (is_counted := target.known & ~is_seen).any():
-        counted, units = (
-            target.take(is_counted),
-            (scored.groups if query.resample == "groups" else rows)[is_counted],
-        )
-        cautions += small_sample(query.test, counted, units, query.bootstrap > 0)
-        if saved.task == "binary":
-            fields |= _flag_fields(saved, query, scored.only(~is_seen), cautions)
-        else:
-            cautions += untrained_classes(counted, counted.strata >= len(saved.names), query.test)
-            sample = Sample(scores[is_counted], counted.values, units)
-            fields |= all_metrics(counted, [sample], query.bootstrap, query.seed)
-    result = ApplyResult(
-        query=described(query),
-        datasets=examples.provenance(),
-        **warning_fields(cautions),
-        probe=saved.name,
-        test=query.test,
-        n_scored=len(rows),
-        n_seen=int(is_seen.sum()),
-        scored="chain" if saved.scores_chains else "row",
-        level="chain" if saved.per == "chain" else "row",
-        scores=table.append_column("seen", pa.array(is_seen)),
-        **fields,
-    )
-    emit(result.warnings)
-    return answered("apply", ApplyQuery, snapshot, result, probe_read(snapshot, probe, saved))
-
-
-def _examples(snapshot: Snapshot, probe: SavedProbe, query: ApplyQuery, execution: Execution) -> Examples:
-    """With the probe's own tokens, target and groups. Rows without its target are scored, and get no metrics."""
-    where = " AND ".join(
-        f"(\n{condition}\n)" for condition in (query.test_where, probe.token_where) if condition
-    )
-    target, group_by = (
-        probe.training["query"]["target"],
-        query.group_by or probe.training["query"]["group_by"],
-    )
-    build = partial(
-        Examples,
-        snapshot,
-        [(query.test, where if probe.token_where else query.test_where)],
-        execution,
-        model=query.model or model_in(probe, snapshot.datasets),
-        dataset=query.dataset,
-        flip=query.flip,
-    )
-    try:
-        examples = build(target="NULL", group_by=None)
-    except InputError as error:
-        if probe.token_where is None:
-            raise
-        raise InputError(
-            f"Probe {probe.name!r} reads only the tokens where {probe.token_where}. {error}"
-        ) from None
-    if target != "label" and not all(map(examples.can_evaluate, examples.expressions(target))):
-        message = (
-            f"The probe's target, {target}, has no value for these rows, so there are scores but no metrics."
-        )
-        examples.cautions.append(Caution(WarningCode.PROBE_COLUMN_MISSING, message))
-    elif group_by and not query.group_by and not examples.can_evaluate(group_by):
-        raise InputError(
-            f"These rows lack the groups of probe {probe.name!r}, {group_by}, so it is not known which of them it has "
-            "seen. If they are unrelated to its training rows, pass --group-by group_id."
-        )
+    query = ApplyQuery.of(options)
+    if isinstance(probe, SavedProbe):
+        snapshot = open_local(store).snapshot()
+        with Execution() as execution:
+            result = apply(snapshot, probe, query, execution)
+        result = answered("apply", ApplyQuery, snapshot, result, probe_read(snapshot, probe, probe))
     else:
-        examples = build(target=target, task=probe.task, group_by=group_by, probe_means=probe.label_means)
-    return examples.by_chain() if probe.scores_chains else examples
-
-
-def _cautions(
-    probe: SavedProbe, examples: Examples, rows: Array, scored: Scored, is_seen: Array
-) -> Iterator[Caution]:
-    """How these rows differ from the probe's training rows, or repeat them."""
-    yield from [*probe_cautions(examples, probe), *examples.cautions, *probe.threshold_cautions()]
-    tokens = examples.stored.meta["token"].take(examples.stored_rows(rows)).drop_null().to_pylist()
-    yield from (Caution(WarningCode.TOKEN_KIND_DIFFERS, text) for text in unfamiliar_tokens(probe, tokens))
-    if is_seen.any():
-        yield Caution(
-            WarningCode.TRAINED_ROWS_LEFT_OUT,
-            f"{is_seen.sum()} of the {len(rows)} {'chains' if probe.scores_chains else 'rows'} share a group, text, "
-            "states or question with the probe's training rows, and are left out of the metrics. "
-            "`featurestore auc` cross-fits such rows.",
-        )
-    if probe.by_length:
-        shortest, longest = probe.by_length[0]["shortest"], probe.by_length[-1]["longest"]
-        lengths = scored.by_chain().lengths
-        if (is_outside := (lengths < shortest) | (lengths > longest)).mean() > (probe.fpr_bound or 0):
-            yield Caution(
-                WarningCode.FPR_VARIES_WITH_LENGTH,
-                f"The threshold was set on chains of {shortest} to {longest} rows, and {is_outside.sum()} of these "
-                f"{len(lengths)} are shorter or longer, so its false-positive rate may not hold. Fit the probe on "
-                "chains of their length.",
-            )
-
-
-def _in_probe_terms(probe: SavedProbe, target: Target, scores: Array) -> tuple[Target, Array]:
-    """With classes in the probe's order, and then those that it does not know."""
-    if probe.task == "binary":
-        return target, scores
-    if probe.task == "number":
-        values = target.values if target.kind == "number" else np.full(scores.shape, np.nan)
-        return Number(values, tuple(probe.names)), scores
-    places = {name: place for place, name in enumerate(dict.fromkeys([*probe.names, *target.names]))}
-    scores = np.pad(scores, [(0, 0), (0, len(places) - len(probe.names))], constant_values=NEVER)
-    return Classes(np.array([*map(places.get, target.names), -1])[target.values], tuple(places)), scores
-
-
-def _flag_fields(
-    probe: SavedProbe, query: ApplyQuery, unseen: Scored, cautions: list[Caution]
-) -> dict[str, Any]:
-    """The metrics of a binary probe. Its AUC and rates are of what its threshold was set on: rows, or chains."""
-    (threshold, fpr, calibration), resampling = flagging(probe), (query.bootstrap, query.seed, query.resample)
-    rows, chains = (part.only(part.labels >= 0) for part in (unseen, unseen.by_chain()))
-    flagged = chains if probe.per == "chain" else rows
-    metrics = flagged.estimates([AUC], *resampling)
-    if probe.per == "chain" and not probe.scores_chains:
-        metrics |= rows.estimates([replace(AUC, name="step_auc")], *resampling)
-    metrics |= flag_metrics(unseen, probe.per, threshold, probe.live_threshold, calibration, *resampling)
-    if 0 < (n_negative := int((flagged.labels == 0).sum())) < 3 / fpr:
-        message = f"{n_negative} negative {probe.per}s are too few to tell their rate from {100 * fpr:g}%."
-        cautions.append(Caution(WarningCode.FEW_NEGATIVES, message))
-    if probe.per != "chain":
-        return {"metrics": metrics}
-    cautions += chains.length_cautions(threshold)
-    return {"metrics": metrics, "by_length": chains.by_length(threshold, probe.live_threshold)}
+        result = ask("apply", store, {**options, "probe": probe})
+    emit(result.warnings)
+    return result

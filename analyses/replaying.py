@@ -6,15 +6,17 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from analyses.api import ask
-from analyses.applying import apply_probe
 from analyses.dose_response import steering
 from analyses.operations import OPERATIONS
+from analyses.operations.fitting import fit
 from analyses.results import Replay, Result
 from analyses.results.base import Row
+from analyses.utils.execution import Execution
 from featurestore.errors import FeatureStoreWarning, InputError, NotFoundError, listing
 from featurestore.history import records
 from featurestore.history.answer import Answer, DatasetRead, Source, answers_of, listed
-from featurestore.opening import StoreLike, opened
+from featurestore.opening import StoreLike, open_local, opened
+from featurestore.query import FitQuery
 
 # Another processor or BLAS rounds differently. This is of a number's size, or of 1 if that is larger.
 TOLERANCE = 1e-5
@@ -42,7 +44,9 @@ def options_of(answer: Answer, stored: Sequence[Row]) -> Row:
     """Its options, held to the datasets that it read: a store that has grown could read a slice's name otherwise."""
     fields = OPERATIONS[answer.operation].query.model_fields if answer.operation in OPERATIONS else {}
     options = {name: value for name, value in _EARLIER_DEFAULTS.items() if name in fields} | answer.query
-    if "(" in str(options.get("probe")):
+    if answer.operation == "apply":
+        options["probe"] = answer.probe
+    elif "(" in str(options.get("probe")):
         raise InputError(
             f"This query used a classifier from Python, {options['probe']!s:.200}, which a record cannot rebuild. "
             "Ask it again in Python."
@@ -63,11 +67,13 @@ def options_of(answer: Answer, stored: Sequence[Row]) -> Row:
 def _run_again(store: Any, answer: Answer) -> Result:
     if answer.operation == "steering":
         return steering(store, str(answer.probe))
-    if answer.operation == "apply":
-        return apply_probe(store, str(answer.probe), **options_of(answer, store.datasets()))
+    if answer.operation == "fit":  # which saves nothing here
+        query = FitQuery.of(options_of(answer, store.datasets()))
+        with Execution() as execution:
+            return fit(open_local(store).snapshot(), query, execution).result
     if answer.operation not in OPERATIONS:
         raise InputError(
-            f"This is not a result of {listing([*OPERATIONS, 'apply', 'steering'])}. If a later release made it, "
+            f"This is not a result of {listing([*OPERATIONS, 'fit', 'steering'])}. If a later release made it, "
             "upgrade featurestore. If it names no operation, run the query again."
         )
     return ask(answer.operation, store, options_of(answer, store.datasets()))

@@ -23,6 +23,8 @@ class World(NamedTuple):
     correlation: float = 0.0  # between the states of a group
     lengths: tuple[int, int] = (1, 1)
     width: int = 64
+    n_control: int = 0  # groups of unlabelled negatives from another source, which set the threshold
+    is_other_source: bool = False  # whose states have other means and spreads
 
     def draw(self, rng: np.random.Generator, labels: Any) -> tuple[Any, Any, Any]:
         """The states, groups and chains of the rows of a group for each label."""
@@ -33,6 +35,8 @@ class World(NamedTuple):
         groups = of_chain[chains]
         states = np.sqrt(1 - self.correlation) * rng.standard_normal((len(chains), self.width), np.float32)
         states += np.sqrt(self.correlation) * rng.standard_normal((len(labels), self.width))[groups]
+        if self.is_other_source:
+            states = states * np.linspace(0.8, 1.6, self.width) + np.linspace(0.5, 0, self.width)
         states[:, :8] += 0.6 * labels[groups, None] / np.sqrt(np.mean(self.lengths))
         return states, groups, chains
 
@@ -51,6 +55,14 @@ CASES: dict[str, tuple[World, dict[str, Any]]] = {
     "pool=mean": (_CHAINS, {"pool": "mean"}),
     "aggregate=mean": (_CHAINS, {"aggregate": "mean"}),
     **{name: (_CHAINS, {"probe": name}) for name in ("softmax", "attention", "rolling", "multimax")},
+    "control": (World(width=256, n_control=400), {}),
+    "control, 1%": (World(n_control=1000), {"fpr": 0.01}),
+    "control, uneven groups": (World(200, (1, 1, 1, 2, 20), 0.5, n_control=200), {}),
+    "control, mlp": (World(width=16, n_control=400), {"probe": "mlp"}),
+    "control, per=chain": (_CHAINS._replace(n_control=200), {"per": "chain"}),
+    "control, attention": (_CHAINS._replace(n_control=200), {"probe": "attention"}),
+    "cv": (World(), {"probe": "cv", "folds": 3}),
+    "control, cv": (World(n_control=400), {"probe": "cv", "folds": 3}),
 }
 
 
@@ -77,7 +89,7 @@ def _negative_scores(probe: featurestore.SavedProbe, world: World, rng: Any, n: 
 
 
 def simulate(folder: Path, case: str, runs: int) -> Outcome:
-    """Each run draws a training set, saves a probe, and scores fresh negatives and positives."""
+    """Each run draws a training set, saves a probe, and scores fresh rows. With a control, the negatives are its."""
     (world, options), rng = CASES[case], np.random.default_rng(list(CASES).index(case))
     n_fresh = 4000 if world.lengths == (1, 1) else 1000
     rates, bounds, gaps = [], [], []
@@ -85,12 +97,16 @@ def simulate(folder: Path, case: str, runs: int) -> Outcome:
         store, labels = featurestore.open(folder / str(run), create=True), np.arange(world.n_groups) % 2
         states, groups, chains = world.draw(rng, labels)
         store.add("d", states, {"label": labels[groups], "group_id": groups, "chain_id": chains}, model="toy")
+        source, asked = world._replace(is_other_source=world.n_control > 0), {"folds": 2, **options}
+        if world.n_control:
+            states, groups, chains = source.draw(rng, np.zeros(world.n_control))
+            meta = {"label": [None] * len(groups), "group_id": -1 - groups, "chain_id": chains}
+            store.add("traffic", states, meta, model="toy")
+            asked["control"] = "traffic"
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", featurestore.FeatureStoreWarning)
-            probe = analyses.fit_probe(
-                store, "p", train="d", layer=0, bootstrap=0, folds=2, seed=run, **options
-            )
-        negatives = _negative_scores(probe, world, rng, n_fresh)
+            probe = analyses.fit_probe(store, "p", train="d", layer=0, bootstrap=0, seed=run, **asked)
+        negatives = _negative_scores(probe, source, rng, n_fresh)
         thresholds = [value for value in (probe.threshold, probe.live_threshold) if value is not None]
         rates.append((negatives[:, : len(thresholds)] > thresholds).mean(axis=0))
         bounds.append([probe.fpr_bound])

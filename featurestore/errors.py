@@ -51,6 +51,9 @@ class WarningCode(StrEnum):
     LABEL_MEANING_DIFFERS = auto()
     TOKEN_KIND_DIFFERS = auto()
     LAYERS_LEFT_OUT = auto()
+    CONTROL_READ_DIFFERS = auto()
+    DATA_SHIFTED = auto()
+    SCORES_HIGHER = auto()
     # Test rows that a fit has seen
     SPLIT_IGNORES_GROUPS = auto()
     GROUPS_LEAK = auto()

@@ -50,10 +50,23 @@ def _probe(value: Any) -> Any:
     return value
 
 
+def _probe_or_cv(value: Any) -> Any:
+    return value if isinstance(value, str) and value == "cv" else _probe(value)
+
+
 Name = Annotated[str, Field(min_length=1, max_length=2000)]
 Sql = Annotated[str, Field(min_length=1, max_length=10_000)]
 CommaNames = Annotated[Name, OR_LIST]  # such as `a,b`, or from Python a list
 Layer = Annotated[int, Field(ge=0, lt=MAX_LAYER)]
+LayerOrCv = Annotated[Any, PlainValidator(_layer_or_cv, json_schema_input_type=Layer | Literal["cv"])]
+ProbeOrCv = Annotated[
+    Any,
+    PlainValidator(_probe_or_cv, json_schema_input_type=Literal[(*PROBES, "cv")]),
+    Field(
+        description=f"{', '.join(PROBES)}, or cv to choose among the first three by cross-validation.",
+        json_schema_extra=COMMON,
+    ),
+]
 Names = Annotated[list[Name], Field(min_length=1, max_length=32), BeforeValidator(_as_list)]
 Slices = Annotated[list[CommaNames], Field(min_length=1, max_length=32), BeforeValidator(_as_list)]
 Baselines = Annotated[
@@ -234,9 +247,7 @@ class _Pair(Evaluating):
 class AucQuery(_Pair):
     """How well a probe trained on one slice ranks another."""
 
-    layer: Annotated[Any, PlainValidator(_layer_or_cv, json_schema_input_type=Layer | Literal["cv"])] = Field(
-        description="The layer, or cv to choose it inside the folds.", examples=[27]
-    )
+    layer: LayerOrCv = Field(description="The layer, or cv to choose it inside the folds.", examples=[27])
     test_layer: Layer | None = Field(None, description="The layer to test on. Default: layer.")
     layers: LayerList = Field(None, description="Candidates for layer=cv. Default: all but the model's last.")
     repeats: int = Field(1, ge=1, le=50, description="Also give the spread over this many fold seeds.")
@@ -444,26 +455,72 @@ class FitQuery(AnyTarget):
     """A probe to save."""
 
     train: CommaNames = Field(description="The slice to train on.")
-    layer: Layer = Field(description="The layer.")
+    layer: LayerOrCv = Field(description="The layer, or cv to choose it by cross-validation.")
+    probe: ProbeOrCv = "logistic"
+    layers: LayerList = Field(
+        None, description="Candidates for layer=cv. Default: all, or fewer for large data."
+    )
     fpr: float = Field(
         0.05,
         gt=0,
         lt=1,
-        description="The false-positive rate that the threshold is set for, on held-out groups.",
+        description="The false-positive rate that the threshold is set for.",
         json_schema_extra=COMMON,
     )
+    control: CommaNames | None = Field(
+        None,
+        description="Ordinary traffic to set the threshold on. It needs no labels. Default: held-out groups of train.",
+        json_schema_extra=COMMON,
+    )
+    control_where: Sql | None = Field(None, description="An SQL condition on the control rows.")
     per: Literal["step", "chain"] = Field(
         "step", description="Whether that rate is of steps or whole chains. A pooling implies chains."
     )
+
+    @property
+    def chooses(self) -> bool:
+        return "cv" in (self.layer, self.probe)
+
+    @property
+    def unit(self) -> str:
+        """What the false-positive rate is of: `step` or `chain`."""
+        return "chain" if self.scores_chains else self.per
+
+    def cross_fit(self) -> EvaluateQuery:
+        """The query that gives the probe's metrics."""
+        options = {name: getattr(self, name) for name in self.model_fields_set & set(AnyTarget.model_fields)}
+        options |= {"train": self.train, "layer": self.layer, "test_where": self.train_where}
+        if self.per == "chain" and not self.scores_chains:
+            options["aggregate"] = "max"
+        if self.chooses:  # the kind and C are then chosen with the layer
+            options = {
+                name: value for name, value in options.items() if name not in ("probe", "C") or value != "cv"
+            }
+            options["layer"] = "cv"
+        return EvaluateQuery.of(options)
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.layer != "cv" and self.layers is not None:
+            raise ValueError("layers lists the candidates for layer=cv. Set that, or leave layers out")
+        if self.control_where and not self.control:
+            raise ValueError("control_where narrows the control slice. Name that with control")
+        return self
 
 
 class ApplyQuery(_Labelled):
     """A saved probe on stored rows. The model and the groups are the probe's, unless they are given."""
 
-    test: CommaNames = Field(description="The slice to score.")
+    test: CommaNames = Field(description="The slice to score.", examples=["final"])
     test_where: Sql | None = Field(None, description="An SQL condition on the rows.")
     resample: Resample = "groups"
     scores: Scores = False
+
+
+class NamedApplyQuery(ApplyQuery):
+    """A saved probe's scores on stored rows, and whether its threshold holds there."""
+
+    probe: Name = Field(description="The saved probe.", examples=["steps"])
 
 
 class StudyOptions(AuditQuery, title="The papers"):

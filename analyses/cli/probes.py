@@ -14,6 +14,7 @@ from featurestore.cli.flags import with_flags
 from featurestore.errors import ConflictError, listing
 from featurestore.opening import open_local
 from featurestore.utils.display import columns_text, text_table, visible
+from featurestore.utils.layer_lists import format_layers
 from featurestore.utils.progress import say
 
 ReplaceOption = Annotated[bool, typer.Option("--replace", help="Replace what has the same name.")]
@@ -33,11 +34,25 @@ def _task_facts(saved: "featurestore.SavedProbe") -> dict[str, str]:
         "1 means": saved.label_means,
         "threshold": f"{saved.threshold:.3f}, for a false-positive rate of {percent:g}% of {unit}{bound}",
     }
+    if control := saved.training.get("control"):
+        name = dict(saved.training["query"]).get("control")
+        facts["control"] = (
+            f"{control['n_used']} {unit} of {name}, in {control['n_groups']} groups; "
+            f"left out {control['n_positive']} with label 1, and {control['n_seen']} tied to the training rows"
+        )
     if saved.live_threshold is not None:
         facts["live"] = (
             f"{saved.live_threshold:.3f}, for that rate of chains that are tested at each row as it comes"
         )
     return facts | {"probability": "sigmoid({:.3f} × score {:+.3f})".format(*saved.calibration)}
+
+
+def _choice_facts(saved: "featurestore.SavedProbe") -> dict[str, str]:
+    if (choice := saved.training.get("choice")) is None:
+        return {}
+    C = dict(saved.training).get("C")
+    among = f"among layers {format_layers(choice['layers'])} and {', '.join(choice['probes'])}"
+    return {"chosen": f"by cross-validation {among}" + (f", with C {C:g}" if C else "")}
 
 
 def _describe(saved: "featurestore.SavedProbe", json: bool) -> None:
@@ -56,6 +71,7 @@ def _describe(saved: "featurestore.SavedProbe", json: bool) -> None:
         f"width {saved.width}",
         "model": f"{saved.model}, weights {saved.weights_id}, {saved.dtype}",
         "trained on": f"{saved.training['n_train']} {unit} of {options['train']}, read at {read}",
+        **_choice_facts(saved),
         **({"tokens": saved.token_where} if saved.token_where else {}),
         **({"erased": options["erase"]} if options.get("erase") else {}),
         **_task_facts(saved),
@@ -67,6 +83,8 @@ def _describe(saved: "featurestore.SavedProbe", json: bool) -> None:
     print("\n" + columns_text([f"held out, by {saved.level}", *keys], rows))
     if saved.by_length:
         print("\nBy the number of rows read in a chain:\n" + text_table(saved.by_length))
+    if saved.audit:
+        print("\nIts audit on other data:\n" + text_table(saved.audit))
 
 
 @probe.command()

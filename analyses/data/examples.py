@@ -241,8 +241,13 @@ class Examples(columns.Columns):
 
     def seen_by(self, probe: SavedProbe, rows: Array) -> Array:
         """Whether each row shares a group, text, states or question with the probe's training rows."""
-        layer = probe.layer if probe.layer in self.layers() else self.layers()[-1]
-        return np.asarray(np.isin(self.hashes(rows, layer), probe.seen[probe.seen != 0]).any(axis=0))
+        return self.is_among(
+            probe.seen, rows, probe.layer if probe.layer in self.layers() else self.layers()[-1]
+        )
+
+    def is_among(self, hashes: Array, rows: Array, layer: int) -> Array:
+        """Whether each row has one of these, which `hashes` made of other rows."""
+        return np.asarray(np.isin(self.hashes(rows, layer), hashes[hashes != 0]).any(axis=0))
 
     def mean_index(self, center: str) -> Array:
         """For each row, which mean is subtracted from it."""

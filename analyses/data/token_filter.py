@@ -57,6 +57,11 @@ def token_filter(examples: Examples, part: Slice, options: Fitting) -> tuple[str
     return where or None, not (is_thinned or choice.why_not(live=True)), cautions
 
 
+def with_tokens(where: str | None, token_where: str | None) -> str | None:
+    """A condition on rows, narrowed to the tokens that a probe reads."""
+    return " AND ".join(f"(\n{part}\n)" for part in (where, token_where) if part) if token_where else where
+
+
 def read_places(examples: Examples, part: Slice, token_where: str | None) -> dict[str, Any]:
     """Where in their texts the rows were read, as far as the prompt settings do not say: fields of `Training`."""
     prompt, rows = part.datasets[0].states.prompt, examples.stored.meta.take(examples.stored_rows(part.rows))

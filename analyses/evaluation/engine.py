@@ -1,5 +1,6 @@
 """Running fits on the features of a layer, choosing their C and layer inside the folds, and scoring with them."""
 
+import copy
 import hashlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
@@ -68,6 +69,12 @@ class Engine:
         if self.options.C != 1 and not self.family.takes_C:
             penalised = [name for name in PROBES if family_of(name).takes_C]
             raise InputError(f"C applies only to the {' and '.join(penalised)} probes. Leave it out.")
+
+    def with_probe(self, name: str) -> "Engine":
+        """For another linear family, on the same fits."""
+        other = copy.copy(self)
+        other.options, other.family = self.options.model_copy(update={"probe": name}), family_of(name)
+        return other
 
     def cautions(self) -> Iterator[Caution]:
         """About the options, and the fits so far."""
@@ -245,7 +252,7 @@ class Engine:
 
         return self.each_fit(cross_fitted, features, jobs)
 
-    def _validation_score(self, job: Job, scores: Array) -> float:
+    def validation_score(self, job: Job, scores: Array) -> float:
         """What a choice inside the folds maximises."""
         inner, target = self.splitter.inner_pair(job[0]), job[1]
         metric, labels = HEADLINE[target.kind], target.values[inner.rows]
@@ -264,7 +271,7 @@ class Engine:
                 features, batch, lambda inner: self.train(features, dict.fromkeys(inner, Cs), bases)
             )
             for job, path in paths.items():
-                best = int(np.argmax([self._validation_score(job, scores) for scores in path]))
+                best = int(np.argmax([self.validation_score(job, scores) for scores in path]))
                 yield job, Cs[best], path[best].copy()
 
     def fit_jobs(self, features: Features, jobs: Sequence[Job]) -> Trained:
@@ -338,7 +345,7 @@ class Engine:
 
         def at_layer(layer: int) -> dict[Job, float]:
             of_jobs = inner_scores(self.features([layer], pairs))
-            return {job: self._validation_score(job, scores) for job, (scores,) in of_jobs.items()}
+            return {job: self.validation_score(job, scores) for job, (scores,) in of_jobs.items()}
 
         table = self.each_layer(at_layer, layers, pairs)
         return {

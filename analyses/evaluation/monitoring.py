@@ -1,6 +1,6 @@
 """A saved probe's scores on stored rows, and how its flags do there: by row, by chain, and at every token."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
 import numpy as np
@@ -25,6 +25,7 @@ _MOST_BANDS, _LEAST_IN_BAND = 4, 20
 class Scored:
     """Rows, or chains. Each array has a value for each."""
 
+    rows: Array  # their numbers among the examples
     chains: Array
     groups: Array
     labels: Array  # -1 where there is none
@@ -44,11 +45,14 @@ class Scored:
         else:
             scores = score(HiddenStates(*arguments), rows, [Probe.of(scorer)], execution.tuning)[:, 0]
             lengths, peaks = np.ones(len(rows), dtype=np.int64), scores
-        return cls(
-            examples.chains[rows], examples.groups[rows], examples.target.values[rows], lengths, scores, peaks
-        )
+        labels = examples.target.values[rows]
+        return cls(rows, examples.chains[rows], examples.groups[rows], labels, lengths, scores, peaks)
 
-    def only(self, kept: Array) -> "Scored":
+    @classmethod
+    def none(cls) -> Self:
+        return cls(*(np.empty(0, dtype=np.int64) for _ in fields(cls)))
+
+    def only(self, kept: Array | slice) -> "Scored":
         return Scored(*(values[kept] for values in vars(self).values()))
 
     def by_chain(self) -> "Scored":
@@ -57,6 +61,19 @@ class Scored:
         runs = Runs(np.unique(self.chains, return_counts=True)[1])
         highest = {name: runs.max(values) for name, values in vars(rows).items()}
         return Scored(**highest | {"lengths": runs.sum(rows.lengths)})
+
+    def negatives(self, partial_chains: Array, with_unlabelled: bool) -> tuple["Scored", "Scored"]:
+        """The rows, and the whole chains, that count as label 0.
+
+        A chain's labels may stop at its first error, so no unlabelled row of a chain with label 1 does.
+        """
+        if not len(self.rows):
+            return self, self
+        is_assumed = (self.labels < 0) & ~np.isin(self.chains, self.chains[self.labels == 1])
+        rows = replace(self, labels=np.where(is_assumed & with_unlabelled, 0, self.labels))
+        chains = rows.by_chain()
+        is_clean = (chains.labels == 0) & ~np.isin(chains.chains, partial_chains)
+        return rows.only(rows.labels == 0), chains.only(is_clean)
 
     def rate(self, name: str, is_flagged: Array, label: int) -> Metric:
         """The share of those with this label that are flagged."""

@@ -1,7 +1,7 @@
 """A threshold with its bound, and probabilities.
 
-Both hold only if they come from scores that the saved probe itself gives to rows that it was not fitted on. The
-folds' probes will not do: each has a scale of its own.
+A threshold holds only if it comes from scores that the saved probe itself gives to rows that it was not fitted on.
+The folds' probes will not do: each has a scale of its own.
 """
 
 from typing import NamedTuple
@@ -23,6 +23,19 @@ class Threshold(NamedTuple):
     is_extrapolated: bool  # the negatives were too few to show so low a rate
 
 
+def _copies(groups: Array) -> float:
+    """The design effect if a group's scores were copies of each other."""
+    sizes = np.unique(groups, return_counts=True)[1]
+    return float(sizes @ sizes / len(groups))
+
+
+def design_effect(scores: Array, groups: Array) -> float:
+    """How many of these scores tell as much as one independent score."""
+    centred, index = scores - scores.mean(), np.unique(groups, return_inverse=True)[1]
+    effect = np.square(np.bincount(index, centred)).sum() / (centred @ centred or 1)
+    return float(np.clip(effect, 1, _copies(groups)))
+
+
 def fit_threshold(scores: Array, groups: Array, fpr: float) -> Threshold:
     """The score that a share `fpr` of new negatives exceed, on average over draws of these negatives.
 
@@ -36,11 +49,7 @@ def fit_threshold(scores: Array, groups: Array, fpr: float) -> Threshold:
         fpr: The wanted false-positive rate, between 0 and 1.
     """
     n, falling = len(scores), np.sort(scores)[::-1]
-    _, index, sizes = np.unique(groups, return_inverse=True, return_counts=True)
-    copies = sizes @ sizes / n  # the design effect if a group's negatives were copies of each other
-    centred = scores - scores.mean()
-    effect = np.square(np.bincount(index, centred)).sum() / (centred @ centred or 1)
-    effect = float(np.clip(effect, 1, copies))
+    effect, copies = design_effect(scores, groups), _copies(groups)
     rank = min(fpr * (n / effect + 1), n / effect)
     # The mean of the scores that make up one independent negative at this rank.
     start = max(rank - 1, 0) * effect

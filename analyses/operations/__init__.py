@@ -37,6 +37,7 @@ OPERATIONS = {
         Operation("compare", "compare:compare", queries.CompareQuery, results.CompareResult),
         Operation("controls", "controls:controls", queries.ControlsQuery, results.ControlsResult),
         Operation("project", "project:project", queries.ProjectQuery, results.ProjectResult),
+        Operation("apply", "apply:apply_named", queries.NamedApplyQuery, results.ApplyResult),
         Operation("audit", "audit:audit", queries.AuditQuery, results.AuditResult),
     )
 }

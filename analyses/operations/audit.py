@@ -13,7 +13,7 @@ from analyses.data.splits import Pair, Subset
 from analyses.evaluation import baselines
 from analyses.evaluation.audit.detectors import Detectors
 from analyses.evaluation.audit.kinds import Kinds
-from analyses.evaluation.audit.nested import NestedProbes
+from analyses.evaluation.audit.nested import NestedProbes, candidates
 from analyses.evaluation.audit.rows import calibration, count_by_reason, worst
 from analyses.evaluation.baselines.base import Scorer
 from analyses.evaluation.engine import fits_of
@@ -27,20 +27,6 @@ from featurestore.errors import Caution, InputError, WarningCode
 from featurestore.query import AuditQuery, described
 
 _SHUFFLES = 20  # the fewest that can give a p-value below 0.05
-_CS, _THINNED_CS = (1e-3, 1e-2, 1e-1, 1.0), (1e-3, 1e-1)
-_FLOPS = 2.6e12  # what the Gram matrices of the choice of layer may take
-_LEAST_LAYERS = 5
-
-
-def _candidates(experiment: Experiment, asked: Sequence[int] | None) -> tuple[list[int], bool]:
-    """The layers, and whether the data is so large that they are thinned: evenly, down from the last."""
-    layers, width = experiment.examples.layers(asked), experiment.examples.selection.width
-    rows = 0.3 * len(experiment.pair.train.rows)  # in an inner fit of a half, of which a layer has 200
-    most = max(_LEAST_LAYERS, int(_FLOPS / (200 * rows * width * min(rows, width))))
-    most = _LEAST_LAYERS if experiment.engine.family.network else most
-    if asked is not None or len(layers) <= most:
-        return layers, False
-    return layers[::-1][:: -(-len(layers) // most)][::-1], True
 
 
 def _shares(experiment: Experiment) -> dict[float, list[Pair]]:
@@ -110,8 +96,7 @@ def audit(snapshot: Snapshot, query: AuditQuery, execution: Execution) -> AuditR
         shuffled, cautions = shuffles(experiment, _SHUFFLES)
     except InputError as error:
         shuffled, cautions = [], [Caution(WarningCode.SHUFFLES_LEFT_OUT, str(error))]
-    layers, is_thinned = _candidates(experiment, query.layers)
-    Cs = () if not experiment.engine.family.takes_C else _THINNED_CS if is_thinned else _CS
+    layers, Cs, is_thinned = candidates(experiment, query.layers)
     pairs = [*experiment.pairs, *shares[0.25], *shares[0.75], *(kinds.pairs if kinds else ())]
     trials = [(one, examples.target) for one in pairs] + [(pair, target) for target in shuffled]
     probes = NestedProbes(experiment.engine, trials, layers, Cs)

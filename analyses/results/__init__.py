@@ -5,7 +5,7 @@ from analyses.results.base import SCORES, Estimate, Result
 from analyses.results.cells import Cell, CompareResult, Control, ControlsResult, MatrixResult, SweepResult
 from analyses.results.geometry import Axes, ProjectResult
 from analyses.results.replay import Replay
-from analyses.results.saved_probes import ApplyResult, Dose, SteeringResult
+from analyses.results.saved_probes import ApplyResult, Dose, FitResult, Shift, SteeringResult
 from analyses.results.targets import AucResult, EvaluateResult, Roc, Spread
 
 __all__ = [
@@ -22,11 +22,13 @@ __all__ = [
     "Dose",
     "Estimate",
     "EvaluateResult",
+    "FitResult",
     "MatrixResult",
     "ProjectResult",
     "Replay",
     "Result",
     "Roc",
+    "Shift",
     "Spread",
     "SteeringResult",
     "SweepResult",

@@ -49,11 +49,12 @@ _TITLES = {
     "controls": "A probe beside its controls",
     "audit": "A probe beside cheaper detectors",
     "project": "States in two dimensions",
+    "fit": "A probe that was saved",
     "apply": "Scores of a saved probe",
     "steering": "Steering along a saved probe",
 }
 _HEADLINES: dict[str, Callable[[Row], str]] = {
-    **dict.fromkeys(["auc", "evaluate", "ensemble"], _one),
+    **dict.fromkeys(["auc", "evaluate", "ensemble", "fit"], _one),
     **dict.fromkeys(["sweep", "matrix"], _best),
     "compare": lambda result: _one(result, "difference", "difference"),
     "controls": lambda result: _one(result["probe"]),

@@ -1,13 +1,50 @@
-"""The results of applying a saved probe, and of steering along it."""
+"""The results of fitting a probe to save, of applying it, and of steering along it."""
 
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from pydantic import Field
 
 from analyses import charts
 from analyses.results.base import Estimate, Record, Result, Table, interval, metric_columns
-from analyses.results.targets import Predictions
+from analyses.results.targets import AucResult, EvaluateResult, Predictions
 from featurestore.errors import InputError
+from featurestore.probes import SavedProbe
+
+_NO_RATE = {
+    "outside": "They lie outside what its threshold was set on",
+    "higher_scores": "They score higher than the rows that set its threshold, through more positives or a shift",
+    "untested": "A test for a shift takes 10 unseen groups without label 1, and as many that the probe kept",
+}
+
+
+class FitResult(EvaluateResult):
+    """What the history keeps of a `fit_probe` that chose its layer or kind, or had a control."""
+
+    saved: dict[str, Any] = Field(description="The probe's layer, kind, C, thresholds and calibration.")
+
+    @classmethod
+    def of(cls, cross_fitted: AucResult, query: dict[str, Any], probe: SavedProbe) -> Self:
+        training, names = probe.training, {"threshold", "live_threshold", "fpr_bound", "calibration"}
+        saved = {name: dict(training["query"])[name] for name in ("layer", "probe", "C")}
+        control = training["control"]["datasets"] if "control" in training else []
+        fields = {
+            "query": query,
+            "datasets": cross_fitted.datasets
+            + [item for item in control if item not in cross_fitted.datasets],
+            "saved": saved | probe.model_dump(mode="json", include=names),
+            **probe.model_dump(include={"warnings", "warning_codes"}),
+        }
+        return cls(**dict(cross_fitted) | fields)
+
+
+class Shift(Record):
+    """Whether the unseen rows without label 1 differ from those that set a probe's threshold."""
+
+    status: Literal["none_found", "higher_scores", "outside", "untested"] = Field(
+        description="higher_scores: unlabelled rows score higher, through more positives or more false alarms."
+    )
+    p_value: float | None = None
+    n_groups: int = Field(description="Those that were compared.")
 
 
 class ApplyResult(Predictions, Result):
@@ -21,6 +58,13 @@ class ApplyResult(Predictions, Result):
         description="Rows that share a group, text, states or question with its training slice. Metrics leave them out."
     )
     metrics: dict[str, Estimate]
+    shift: Shift | None = Field(
+        None, description="For a binary probe, the test against its threshold's rows."
+    )
+    fpr: float | None = Field(
+        None, description="The threshold's own rate. Null unless that test found no shift."
+    )
+    fpr_bound: float | None = Field(None, description="Its 95% bound, likewise.")
     scored: Literal["row", "chain"] = Field("row", description="What gets a score, and is counted.")
     level: Literal["row", "chain"] = Field("row", description="What the AUC and the rates are of.")
     by_length: list[dict[str, Any]] = Field([], description="Metrics of chains of each range of lengths.")
@@ -46,6 +90,15 @@ class ApplyResult(Predictions, Result):
     def _remarks(self) -> list[str]:
         verb = "predicts" if self.names else f"flags {self.n_flagged} of"
         lines = [f"Probe {self.probe} {verb} the {self.n_scored} {self.scored}s of {self.test}."]
+        if self.fpr is not None and self.fpr_bound is not None and self.shift:
+            lines.append(
+                f"No shift was found from the rows that set its threshold, in {self.shift.n_groups} groups. On such "
+                f"rows its false-positive rate is {100 * self.fpr:g}%, and at most {self.fpr_bound:.1%}."
+            )
+        elif self.shift:
+            lines.append(
+                f"{_NO_RATE[self.shift.status]}, so the threshold's own false-positive rate is not given."
+            )
         if self.level == "chain":
             lines.append("The AUC and the rates are of whole chains.")
         for band in self.by_length:

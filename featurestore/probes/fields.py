@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 from pydantic import ConfigDict, Field, PlainSerializer, PlainValidator, WrapValidator, with_config
 from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
 
+STATE_SUMS = 8  # in each row of a probe's `reference`, after its score
+
 _record = with_config(ConfigDict(strict=True, extra="allow", allow_inf_nan=False))
 
 
@@ -74,11 +76,33 @@ class TrainingDataset(TypedDict):
 
 
 @_record
+class Control(TypedDict):
+    """The traffic that set a probe's thresholds."""
+
+    datasets: list[TrainingDataset]
+    n_used: int  # rows or chains
+    n_groups: int
+    n_positive: int  # left out for their label
+    n_seen: int  # left out for a tie to the training rows
+
+
+@_record
+class Choice(TypedDict):
+    """What cross-validation chose among. The query has the winners."""
+
+    layers: list[int]
+    probes: list[str]
+    Cs: list[float | str]
+
+
+@_record
 class Training(TypedDict):
     query: Query
     n_train: int
-    # The examples that set its thresholds. Probes up to release 0.2.0 held out none.
+    # The examples that set its thresholds, if no control did. Probes up to release 0.2.0 held out none.
     n_held_out: NotRequired[int]
+    control: NotRequired[Control]
+    choice: NotRequired[Choice]
     datasets: Annotated[list[TrainingDataset], Field(min_length=1)]
     token_kinds: dict[str, float]
     has_line_breaks: bool

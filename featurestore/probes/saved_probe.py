@@ -9,11 +9,12 @@ from typing import Any, Literal, NamedTuple, Self
 import numpy as np
 import safetensors
 import safetensors.numpy
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError, model_validator
 
 from featurestore.errors import Caution, InputError, WarningCode
 from featurestore.probes.aggregates import AGGREGATES, Doubles
 from featurestore.probes.fields import (
+    STATE_SUMS,
     Hashes,
     LengthBand,
     MetricValue,
@@ -70,7 +71,7 @@ class SavedProbe(BaseModel):
     names: list[str] = Field([], description="Its classes or numeric columns, in the order of its scores.")
     training: Training = Field(description="The query that it was fitted by, and the data's fingerprints.")
     metrics: dict[str, MetricValue] = Field(
-        description="Cross-fitted, but for the rates and Brier score of its held-out groups."
+        description="Cross-fitted, but for the rates and Brier score of its held-out groups, or its control's FPR."
     )
     level: Literal["row", "chain"] = Field("row", description="What the AUC among its metrics is of.")
     calibration: tuple[float, float] | None = Field(
@@ -93,6 +94,12 @@ class SavedProbe(BaseModel):
     seen: Hashes = Field(
         repr=False, description="Hashes of the training rows' groups, texts, states and questions."
     )
+    reference: Tensor | None = Field(
+        None, repr=False, description="A sample of the rows that set its threshold, to compare new rows with."
+    )
+    audit: list[dict[str, JsonValue]] = Field(
+        [], repr=False, description="If an audit saved it, that audit's row for each test slice."
+    )
     warnings: list[str] = []
     warning_codes: list[str] = Field([], description="A stable name for each warning, in the same order.")
 
@@ -114,6 +121,8 @@ class SavedProbe(BaseModel):
             names = {"query"} if self.aggregate == "attention" else set()
         if set(self.tensors) != names:
             raise ValueError(f"direction and tensors do not agree: it needs the tensors {sorted(names)}")
+        if self.reference is not None and self.reference.shape[1:] != (1 + STATE_SUMS,):
+            raise ValueError(f"its reference must have {1 + STATE_SUMS} columns")
         if "none" not in (self.pool, self.aggregate):
             raise ValueError("pool and aggregate cannot both be set")
         size = self.width
@@ -245,7 +254,8 @@ class SavedProbe(BaseModel):
 
     def summary(self) -> dict[str, Any]:
         """Everything but the arrays."""
-        return {**self.model_dump(mode="json", exclude={"direction", "tensors", "seen"}), "width": self.width}
+        arrays = {"direction", "tensors", "seen", "reference"}
+        return {**self.model_dump(mode="json", exclude=arrays), "width": self.width}
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the whole probe to a file.
@@ -292,6 +302,7 @@ def _is_json(path: Path) -> bool:
 def to_bytes(probe: SavedProbe) -> bytes:
     tensors = {**probe.tensors, "bias": np.array([probe.bias]), "seen": probe.seen}
     tensors |= {} if probe.direction is None else {"direction": probe.direction}
+    tensors |= {} if probe.reference is None else {"reference": probe.reference}
     return safetensors.numpy.save(tensors, metadata={"probe": json.dumps(probe.summary())})
 
 
@@ -302,6 +313,7 @@ def _fields_in(data: bytes) -> dict[str, Any]:
         "direction": tensors.pop("direction", None),
         "bias": tensors.pop("bias")[0],
         "seen": tensors.pop("seen"),
+        "reference": tensors.pop("reference", None),
     }
     return {**json.loads(header["__metadata__"]["probe"]), **arrays, "tensors": tensors}
 

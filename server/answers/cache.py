@@ -17,7 +17,7 @@ from featurestore.catalog.snapshot import Snapshot
 from featurestore.errors import FeatureStoreError
 from featurestore.history.answer import listed
 from featurestore.options import inner_types
-from featurestore.query import AnyTarget, CompareQuery, ProjectQuery
+from featurestore.query import AnyTarget, CompareQuery, NamedApplyQuery, ProjectQuery
 from featurestore.storage.datasets import Dataset
 from featurestore.storage.records import DerivedRecord, ProbeRecord
 from featurestore.utils.hashing import digest
@@ -62,8 +62,8 @@ def _readable(snapshot: Snapshot, query: Any) -> list[Dataset]:
 
 
 def _beyond_options(query: Any, snapshot: Snapshot, datasets: list[Dataset]) -> Any:
-    """The saved probe that a picture follows; or whether C was given, where the target may be a number."""
-    if isinstance(query, ProjectQuery):
+    """The saved probe that it reads; or whether C was given, where the target may be a number."""
+    if isinstance(query, ProjectQuery | NamedApplyQuery):
         probes = snapshot.commit.records(ProbeRecord)
         return [entry for entry, record in probes.items() if record.name == query.probe]
     if isinstance(query, CompareQuery):

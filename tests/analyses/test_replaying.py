@@ -26,6 +26,7 @@ QUERIES = {
     "compare": ({"train": "final", "layer": [2, 3], "versus": "probe=lda", **QUICK}, "layers 2-3"),
     "controls": ({"train": "final", "layer": 2, "shuffles": 2, "directions": 2, **QUICK}, "layer 2"),
     "project": ({"slice": "final", "layer": 2}, "layer 2"),
+    "apply": ({"probe": "kept", "test": "final", "bootstrap": 50}, "layer 2"),
     "audit": ({"train": "final", "layers": "2", "bootstrap": 100}, "layer 2"),
 }
 
@@ -55,6 +56,8 @@ def test_every_operation_is_recorded_captioned_and_replayed(store, name):
     fields = OPERATIONS[name].query.model_fields
     usual = {key: 2 if key == "layer" else "final" for key, field in fields.items() if field.is_required()}
     options, layers = QUERIES.get(name, (usual, "layer 2"))
+    if name == "apply":
+        analyses.fit_probe(store, "kept", train="facts", layer=2, bootstrap=0)
     result = ask(name, store, options)
     assert store.history(limit=1)["operation"].to_pylist() == [name]
     id = newest(store)

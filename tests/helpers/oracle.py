@@ -10,9 +10,9 @@ from sklearn.preprocessing import StandardScaler
 from threadpoolctl import threadpool_limits
 
 from analyses.evaluation.experiment import Experiment
-from analyses.probe_fitting import held_out
+from analyses.operations.fitting import held_out
 from analyses.utils.execution import Execution
-from featurestore.query import EvaluateQuery, FitQuery
+from featurestore.query import FitQuery
 
 
 def logistic(C=1.0, balanced=True, **settings):
@@ -82,7 +82,14 @@ def assert_scores(result, expected, tolerance=1e-3):
 def fitted_rows(store, probe):
     """Which of its slice's labelled rows, or pooled chains, a saved probe was fitted on."""
     asked = FitQuery.of(probe.training["query"])
-    query = asked.model_dump(exclude={"fpr", "per"}) | {"test_where": asked.train_where}
-    query |= {"aggregate": "max"} if asked.per == "chain" and not asked.scores_chains else {}
-    experiment = Experiment(store.snapshot(), EvaluateQuery.of(query), Execution())
-    return ~held_out(experiment, asked)[experiment.pair.train.rows]
+    experiment = Experiment(store.snapshot(), asked.cross_fit(), Execution())
+    is_held = (
+        held_out(experiment.splitter, experiment.evaluator, asked.fpr)
+        if probe.training["n_held_out"]
+        else None
+    )
+    return (
+        np.ones(len(experiment.pair.train.rows), bool)
+        if is_held is None
+        else ~is_held[experiment.pair.train.rows]
+    )

@@ -9,7 +9,7 @@ import { html, nothing } from "../vendor/lit-html.js";
 import { pastCards, pastSettings, pastTitle, timeOf } from "./past.js";
 
 const PAGE = 50;
-const OPERATIONS = "auc evaluate sweep matrix ensemble compare controls audit project apply steering".split(" ");
+const OPERATIONS = "auc evaluate sweep matrix ensemble compare controls audit project fit apply steering".split(" ");
 
 /** @type {(row: Row, open: string | undefined) => Content} */
 const entry = (row, open) =>

@@ -90,3 +90,11 @@ def test_so_do_grouped_rows_and_live_thresholds(tmp_path, one_thread, case):
     assert len(outcome.mean_rates) == 1 + (CASES[case][0].lengths != (1, 1))
     assert all(0.04 < rate < 0.06 for rate in outcome.mean_rates)
     assert max(outcome.exceeded) <= 0.08
+
+
+@pytest.mark.slow
+def test_so_does_fresh_traffic_from_a_controls_source(tmp_path, one_thread):
+    outcome = simulate(tmp_path, "control, cv", 25)
+    assert 0.04 < outcome.mean_rates[0] < 0.06
+    assert outcome.exceeded[0] <= 0.12
+    assert abs(outcome.calibration_gap) < 0.03

@@ -8,6 +8,7 @@ from support import add
 
 import analyses
 import featurestore
+from analyses.evaluation.audit import nested
 from analyses.operations import audit as operation
 from analyses.results.audit import COMBINED
 
@@ -18,7 +19,7 @@ CONFIDENCE = ("logprob", "logprob_mean", "logprob_min", "logprob_first", "entrop
 @pytest.fixture(autouse=True)
 def few_fits(monkeypatch, one_thread):
     monkeypatch.setattr(operation, "_SHUFFLES", 1)
-    monkeypatch.setattr(operation, "_CS", (0.01,))
+    monkeypatch.setattr(nested, "_CS", (0.01,))
     monkeypatch.setattr("analyses.evaluation.refit.SPLITS", 2)
 
 

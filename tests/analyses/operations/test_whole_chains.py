@@ -13,6 +13,7 @@ from tuned import STREAMED, tuned
 
 import analyses
 import featurestore
+from analyses.evaluation.audit import nested
 from analyses.operations import audit
 from featurestore.errors import InputError
 
@@ -104,7 +105,7 @@ def test_compare_pairs_chains_whatever_tokens_each_side_reads(store):
 def test_the_audit_judges_chains(store, way, monkeypatch):
     monkeypatch.setattr(audit, "_SHUFFLES", 1)
     monkeypatch.setattr("analyses.evaluation.refit.SPLITS", 2)
-    monkeypatch.setattr(audit, "_CS", (1.0,))
+    monkeypatch.setattr(nested, "_CS", (1.0,))
     monkeypatch.setattr("analyses.probes.descent.MOST_EPOCHS", 5)
     answers, real = [], audit.AuditResult
     monkeypatch.setattr(audit, "AuditResult", lambda **fields: answers.append(real(**fields)) or answers[0])

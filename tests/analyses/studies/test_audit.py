@@ -15,6 +15,7 @@ from support import add
 
 import analyses
 import featurestore
+from analyses.evaluation.audit import nested
 from analyses.evaluation.shuffling import LabelShuffler
 from analyses.operations import audit as operation
 
@@ -38,8 +39,8 @@ def audit(store, **options):
 def few_fits(monkeypatch):
     """Only `informed`, which is made first, has all of the shuffles and penalties."""
     monkeypatch.setattr(operation, "_SHUFFLES", 1)
-    monkeypatch.setattr(operation, "_CS", (0.01,))
-    monkeypatch.setattr(operation, "_THINNED_CS", (0.01,))
+    monkeypatch.setattr(nested, "_CS", (0.01,))
+    monkeypatch.setattr(nested, "_THINNED_CS", (0.01,))
 
 
 @pytest.fixture
@@ -283,7 +284,7 @@ def test_a_shuffle_chooses_its_own_layer(tmp_path, monkeypatch, two_splits):
 
 @pytest.mark.slow
 def test_large_data_thins_the_candidates_and_says_so(tmp_path, monkeypatch):
-    monkeypatch.setattr(operation, "_FLOPS", 1)
+    monkeypatch.setattr(nested, "_FLOPS", 1)
     store, states = featurestore.open(tmp_path, create=True), np.random.default_rng(0).normal(size=(40, 9, 3))
     add(store, "answers", states, label=np.arange(40) % 2, group_id=range(40))
     assert "thinned to layers 0,2,4,6,8, and C among 0.01" in repr(audit(store))
