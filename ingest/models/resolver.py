@@ -144,9 +144,16 @@ def load_for_probe(probe: SavedProbe, model: Any, tokenizer: Any, device: str | 
             f"Probe {probe.name!r} was fitted on {probe.model}, and means nothing on this model, which {cause}. "
             "Give the model that it was fitted on, or ingest with this one and fit a probe on that."
         )
-    key = (ref.weights_id, probe.dtype, device)
+    return shared_weights(ref, probe.dtype, device), loading.load_tokenizer(ref)
+
+
+def shared_weights(ref: identity.ModelRef, dtype: str, device: str | None) -> Any:
+    """The model, which is loaded only if nothing else holds it."""
+    from ingest.models import loading
+
+    key = (ref.weights_id, dtype, device)
     if (weights := _loaded.get(key)) is None or ref.loaded:
-        weights = loading.load_model(ref, device, probe.dtype)
+        weights = loading.load_model(ref, device, dtype)
         if not ref.loaded:  # a notebook's own model may be changed later
             _loaded[key] = weights
-    return weights, loading.load_tokenizer(ref)
+    return weights

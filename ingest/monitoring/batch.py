@@ -16,11 +16,11 @@ from ingest.monitoring import drafts, inputs, records
 from ingest.monitoring.reader import STOPPED, ProbeReader
 from ingest.monitoring.results import Scored
 from ingest.prompts.plan import check_tokens, locate_chains, noting, portions, remarks_on
-from ingest.prompts.read_points import Located
+from ingest.prompts.read_points import Located, find_read_points
 from ingest.prompts.rendering import render
-from ingest.prompts.responses import open_ended, settled
+from ingest.prompts.responses import open_ended, response_prompt, settled
 from ingest.prompts.settings import Unreadable
-from ingest.prompts.tokens import TokenChain
+from ingest.prompts.tokens import TokenChain, tokenise
 
 _ROWS_AT_ONCE = 4096
 
@@ -46,6 +46,18 @@ def score_source(
     if not (probe.scores_chains and probe.prompt["read"] == "every"):  # rare tokens are part of any text
         notes += unfamiliar_tokens(probe, [read.token for chain in scored for read in chain.reads])
     return Scored.of(reader, scored, notes)
+
+
+def locate_conversation(chain: Chain, reader: ProbeReader) -> Located:
+    """One conversation as `score_source` reads it, but it may have no read points, or pass the model's context."""
+    settings, tokenizer = reader.settings, reader.tokenizer
+    chain = _from_text(chain, Source(None, "chats", [chain]), reader)
+    if isinstance(chain, Question):
+        prompt, tokens = response_prompt(chain, settings, tokenizer, reader.template)
+    else:
+        prompt = render(chain, settings, reader.template)
+        (tokens,) = tokenise([prompt], tokenizer)
+    return _chosen([Located(chain, prompt, tokens, find_read_points(prompt, tokens, reader.rule))], reader)[0]
 
 
 def _located(source: Source, reader: ProbeReader, prompt_tokens: int | None) -> list[Located]:

@@ -22,8 +22,12 @@ from ingest.options import LiveOptions
 from ingest.prompts.plan import remarks_on
 from ingest.prompts.read_points import Located, ReadPoint
 
-# NumPy's threads spin for a tenth of a second after a product, on the cores that the model's next pass needs.
 _thread_pools = cache(ThreadpoolController)
+
+
+def one_blas_thread() -> Any:
+    """NumPy's threads spin for a tenth of a second after a product, on the cores that the model's next pass needs."""
+    return _thread_pools().limit(limits=1, user_api="blas")
 
 
 @dataclass(frozen=True)
@@ -40,15 +44,11 @@ class Event:
     flagged: bool | None
 
 
-class DraftStates:
-    """The states of a draft's tokens. Once it has ended, only their scores are kept, as `final`."""
+class TokenStates:
+    """One layer's states of a text that grows."""
 
-    def __init__(self, draft: Draft) -> None:
-        self.draft = draft
-        self.final: records.ScoredChain | None = None
-        self._sums = [
-            np.zeros(draft.reader.shape.width)
-        ]  # up to each token, so that a mean is one difference
+    def __init__(self, width: int) -> None:
+        self._sums = [np.zeros(width)]  # up to each token, so that a mean is one difference
 
     def __len__(self) -> int:
         return len(self._sums) - 1
@@ -58,24 +58,42 @@ class DraftStates:
         for state in states[len(self) - position :].float().cpu().numpy():
             self._sums.append(self._sums[-1] + state)
 
+    def cut(self, n_kept: int) -> None:
+        del self._sums[n_kept + 1 :]
+
+    def at(self, points: list[ReadPoint]) -> Any:
+        """(points, width)."""
+        sums, bounds = self._sums, [(point.token_start, point.token_index + 1) for point in points]
+        means = [(sums[stop] - sums[start]) / (stop - start) for start, stop in bounds]
+        return records.finite(np.reshape(means, (-1, len(sums[0]))))
+
+
+class DraftStates:
+    """The states of a draft's tokens. Once it has ended, only their scores are kept, as `final`.
+
+    Drafts of one text under several probes of one layer may share what is `heard`.
+    """
+
+    def __init__(self, draft: Draft, heard: TokenStates | None = None) -> None:
+        self.draft, self.heard = draft, TokenStates(draft.reader.shape.width) if heard is None else heard
+        self.final: records.ScoredChain | None = None
+
     def read(self, located: Located, points: list[ReadPoint]) -> tuple[Located, Any]:
         """The chain with those of the points that the probe's choice of tokens keeps, and their states."""
-        reader, sums = self.draft.reader, self._sums
+        reader = self.draft.reader
         if reader.probe.token_where:
             rows = records.point_rows(located._replace(points=points), reader)
             points = list(compress(points, map(reader.probe.token_choice.keeps, rows)))
-        bounds = [(point.token_start, point.token_index + 1) for point in points]
-        states = np.reshape([(sums[b] - sums[a]) / (b - a) for a, b in bounds], (-1, reader.shape.width))
-        return located._replace(points=points), records.finite(states)
+        return located._replace(points=points), self.heard.at(points)
 
     def scored(self) -> records.ScoredChain:
         located = self.draft.located()
-        points = located.points if len(self) >= len(located.tokens.ids) else []
-        with _thread_pools().limit(limits=1, user_api="blas"):
+        points = located.points if len(self.heard) >= len(located.tokens.ids) else []
+        with one_blas_thread():
             return records.scored_chain(*self.read(located, points), self.draft.reader)
 
     def finish(self) -> records.ScoredChain:
-        self.final, self._sums = self.scored(), self._sums[:1]
+        self.final, self.heard = self.scored(), TokenStates(self.draft.reader.shape.width)
         return self.final
 
 
@@ -170,10 +188,14 @@ class Follower:
     """Keeps a `LiveChain` up to date. It is told each token when that is chosen, and has its state one pass later.
 
     A token gets its event once it has a state and is known to be part of the response.
+
+    Attributes:
+        n_clean: The tokens, the prompt's too, up to the last tested one at which the chain could have ended unflagged.
     """
 
     def __init__(self, states: DraftStates, chain: LiveChain, stop_on_flag: bool = False) -> None:
         self.states, self.draft, self.chain, self._stop_on_flag = states, states.draft, chain, stop_on_flag
+        self.n_clean = 0
         self._restart()
 
     def _restart(self) -> None:
@@ -182,7 +204,7 @@ class Follower:
 
     def begin(self) -> None:
         """Score the prompt, once it is heard. Its last tokens may already be the beginning of the reply."""
-        self.chain.prompt_tokens = len(self.states)
+        self.chain.prompt_tokens = len(self.states.heard)
         while self.draft.can_accept:
             self.draft.accept()
         self._update()
@@ -203,7 +225,7 @@ class Follower:
 
     def _advance(self) -> None:
         chain, draft = self.chain, self.draft
-        while draft.can_accept and not self.states.final and len(draft.tokens.ids) < len(self.states):
+        while draft.can_accept and not self.states.final and len(draft.tokens.ids) < len(self.states.heard):
             token, piece = draft.accept()
             if draft.ends_in_tag(len(piece)):  # which may change what the earlier read points are
                 self._restart()
@@ -226,10 +248,13 @@ class Follower:
         chain, located = self.chain, self.draft.located(self._n_settled)
         settled = located.points if is_over else list(takewhile(self.draft.is_settled, located.points))
         self._n_settled += len(settled)
-        with _thread_pools().limit(limits=1, user_api="blas"):
-            if scores := self._running.push(self.states.read(located, settled)[1]).tolist():
+        tested, states = self.states.read(located, settled)
+        with one_blas_thread():
+            if scores := self._running.push(states).tolist():
                 self._settled_score = scores[-1]
                 chain.highest = max(scores if chain.highest is None else [chain.highest, *scores])
+                if not chain.flagged and scores[-1] <= self.draft.reader.probe.threshold_for(repeated=False):
+                    self.n_clean = tested.points[-1].token_index + 1
             rest = self.states.read(located, located.points[len(settled) :])[1]
             chain.score = float(copy.copy(self._running).push(rest)[-1]) if len(rest) else self._settled_score
 
@@ -269,7 +294,8 @@ def monitored(follower: Follower, options: LiveOptions) -> Writer[int]:
 def _stream(follower: Follower, decoders: Callable[[], Decoder], options: LiveOptions) -> Iterator[Event]:
     decoder, chain, probe = decoders(), follower.chain, follower.draft.reader.probe
     n_warned, n_given = len(chain.warnings), 0
-    row = decoder.add(monitored(follower, options), [Hook(probe.layer, probe.site, follower.states.hear)])
+    hook = Hook(probe.layer, probe.site, follower.states.heard.hear)
+    row = decoder.add(monitored(follower, options), [hook])
     try:
         while not row.done():
             # The last event is tested again if the response turns out to end there.

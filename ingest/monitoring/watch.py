@@ -188,7 +188,7 @@ class _Call:
         for row, row_states, kept in zip(ids, states, self._mask.bool(), strict=True):
             follower = self._follower(row[kept].tolist())
             follower.draft.padding.update(self._padding)
-            follower.states.hear(0, row_states[kept.to(states.device)])
+            follower.states.heard.hear(0, row_states[kept.to(states.device)])
             follower.begin()
             self.rows.append(follower)
 
@@ -196,7 +196,7 @@ class _Call:
         states = self.heard[-1].reshape(len(self.rows), -1, self.heard[-1].shape[-1])
         for row, state in zip(self.rows, states[:, -1:].cpu(), strict=True):
             if not row.states.final:
-                row.states.hear(len(row.states), state)
+                row.states.heard.hear(len(row.states.heard), state)
 
     def finish(self, output: Any) -> None:
         """The last token has been chosen, but has not been through the model."""

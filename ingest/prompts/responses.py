@@ -69,8 +69,10 @@ class ResponseText:
         whole = piece.rstrip("\ufffd")
         self._seen += len(whole)
         if whole and whole == piece and len(self._window) > 4 * _CONTEXT:
-            self._window = self._window[-_CONTEXT:]
-            self._seen = len(self._decode(self._window))
+            context = self._decode(self._window[-_CONTEXT:])
+            # Some tokenizers decode no character of a run of bytes that begins inside one.
+            if not context.startswith("\ufffd"):
+                self._window, self._seen = self._window[-_CONTEXT:], len(context)
         self.pieces.append(whole)
         before, self.text = len(self.text), self.text + whole
         if not any(stop in self.text[max(0, before - len(stop) + 1) :] for stop in self._stops):
