@@ -16,6 +16,7 @@ from benchmarks import (
     host,
     intervals,
     live,
+    serving,
     targets,
     upkeep,
 )
@@ -28,6 +29,7 @@ CASES: dict[str, Callable[[], Iterator[Line]]] = {
     "p-true": answers.p_true,
     "samples": answers.samples,
     "live": live.overhead,
+    "serve": serving.completions,
     "gpu": gpu.gpu,
     "host": host.host,
     "auc": cases.auc,

@@ -21,13 +21,13 @@ from benchmarks.harness import FOLDER, REPEATS, Line, agree
 from featurestore import FeatureStoreWarning
 
 N_TOKENS = int(os.environ.get("TOKENS", "100"))
-_TOPICS = ("a lighthouse", "the history of tea", "how bridges are built", "a long walk in the mountains")
+TOPICS = ("a lighthouse", "the history of tea", "how bridges are built", "a long walk in the mountains")
 
 
 def _monitor() -> Any:
     """Multimax is the dearest family. What it has learnt plays no part."""
     rows = [
-        {"messages": [*_chat(f"Is {n} even?"), {"role": "assistant", "content": "Yes."}], "label": n % 2}
+        {"messages": [*chat_of(f"Is {n} even?"), {"role": "assistant", "content": "Yes."}], "label": n % 2}
         for n in range(20)
     ]
     store = FOLDER / "scratch" / "live"
@@ -36,11 +36,11 @@ def _monitor() -> Any:
     return ingest.Monitor(analyses.fit_probe(store, "p", train="chats", layer=12, probe="multimax"))
 
 
-def _chat(text: str) -> list[dict[str, str]]:
+def chat_of(text: str) -> list[dict[str, str]]:
     return [{"role": "user", "content": text}]
 
 
-def _timed(model: Any, run: Callable[[], Any]) -> tuple[Any, float, float]:
+def timed(model: Any, run: Callable[[], Any]) -> tuple[Any, float, float]:
     """The result, its seconds, and those as a multiple of the passes that generating alone needs."""
     edges: list[float] = []
 
@@ -61,7 +61,7 @@ def _line(case: str, monitor: Any, ours: Callable[[], Any], plain: Callable[[], 
     results = {}
     for turn in range(4 * REPEATS):
         for run in (ours, plain)[:: (-1) ** turn]:
-            results[run], time_taken, multiple = _timed(monitor.model, run)
+            results[run], time_taken, multiple = timed(monitor.model, run)
             seconds[run].append(time_taken)
             multiples[run].append(multiple)
     chains, written = results[ours], results[plain][:, -N_TOKENS:].tolist()
@@ -85,7 +85,7 @@ def _line(case: str, monitor: Any, ours: Callable[[], Any], plain: Callable[[], 
 def overhead() -> Iterator[Line]:
     warnings.simplefilter("ignore", FeatureStoreWarning)
     monitor = _monitor()
-    chats = [_chat(f"Write a very long essay about {topic}.") for topic in _TOPICS]
+    chats = [chat_of(f"Write a very long essay about {topic}.") for topic in TOPICS]
     one, four = monitor.watch(chats[:1]).inputs, monitor.watch(chats).inputs
 
     def plain(inputs: dict[str, Any]) -> Any:

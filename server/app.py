@@ -22,9 +22,10 @@ from featurestore.options import explain
 from featurestore.utils.hashing import digest
 from featurestore.utils.version import __version__, versions
 from server.limits import Limits
-from server.routes import catalog, results, rows, scoring
+from server.routes import catalog, chat, results, rows, scoring
+from server.routes.chat_request import ChatRequest
 from server.routes.service import Service
-from server.web.guards import Guards, respond
+from server.web.guards import Guards, Refusal, is_openai, respond
 from server.web.routing import route
 from server.web.schemas import Health, Problem
 
@@ -70,20 +71,43 @@ _DESCRIPTION = """Probe queries, SQL and hidden states from one store. Options h
 numbers, as in Python and the shell. An unknown parameter is refused. [The explorer](./) uses only these routes."""
 
 
-async def _invalid_body(_: Request, error: Any) -> Response:
-    faults = [{**fault, "loc": fault["loc"][1:] or fault["loc"]} for fault in error.errors()]
-    detail = explain(faults, ("operation", "query", "probe", "text", "read"))
-    if any(fault["type"] == "json_invalid" or fault["loc"] == ("body",) for fault in faults):
-        detail = "The body must be a JSON object, sent with Content-Type: application/json."
-    return respond(Problem(status=422, error="InputError", detail=detail.encode(errors="replace").decode()))
+_MESSAGES = '"messages": [{"role": "user", "content": "…"}]'
+# For each route with a body: its fields, and what to send.
+_BODIES = {
+    "/jobs": (("operation", "query"), '{"operation": "NAME", "query": {…}}'),
+    "/score": (
+        scoring.ScoreRequest.model_fields,
+        f'{{"probe": "NAME", "text": "…"}} or {{"probe": "NAME", {_MESSAGES}}}',
+    ),
+    "/v1/chat/completions": (ChatRequest.model_fields, f'{{"model": "ID", {_MESSAGES}}}'),
+}
+
+
+async def _invalid_body(request: Request, error: Any) -> Response:
+    path, faults = request.url.path, [{**fault, "loc": fault["loc"][1:]} for fault in error.errors()]
+    fields, usual = _BODIES.get(path, ((), ""))
+    detail, param = explain(faults, fields), next((str(f["loc"][0]) for f in faults if f["loc"]), None)
+    if any(f["type"] == "json_invalid" or (not f["loc"] and f["type"] != "value_error") for f in faults):
+        detail, param = "The body must be a JSON object, sent with Content-Type: application/json.", None
+    if usual and (
+        param is None or any(f["type"] == "missing" or f["loc"][:1] == ("messages",) for f in faults)
+    ):
+        detail += f" Send {usual}."
+    code = "unsupported_parameter" if faults[0]["type"] == "extra_forbidden" else None
+    if code and is_openai(path):
+        detail += f" This server supports: {', '.join(fields)}."
+    return respond(
+        Refusal(422, "InputError", detail.encode(errors="replace").decode(), param, code).problem, path
+    )
 
 
 async def _no_route(request: Request, error: Any) -> Response:
     kind, cause = "NotFoundError" if error.status_code == 404 else "InputError", error.detail
-    if error.status_code == 404 and request.url.path == "/score":
-        cause = "This server loads no model, so it scores no text. Start it with --with-model"
+    path = request.url.path
+    if error.status_code == 404 and path in ("/score", "/v1/chat/completions", "/v1/models"):
+        cause = "This server loads no model, so it scores and writes no text. Start it with --with-model"
     response = respond(
-        Problem(status=error.status_code, error=kind, detail=f"{cause}. /docs lists the routes.")
+        Problem(status=error.status_code, error=kind, detail=f"{cause}. /docs lists the routes."), path
     )
     response.headers.update(error.headers or {})
     return response
@@ -95,6 +119,7 @@ def create_app(
     token: str | None = None,
     loopback: bool = True,
     with_model: bool = False,
+    stop_on_flag: bool = False,
     limits: Limits | None = None,
 ) -> FastAPI:
     """`loopback` refuses any Host header but this machine's own."""
@@ -122,7 +147,7 @@ def create_app(
         Guards, token=token, loopback=loopback, limits=service.limits, problems=service.problems
     )
     described = [Security(HTTPBearer(auto_error=False))] if token else []  # Guards checks it
-    scored = [scoring.router(service)] if with_model else []
+    scored = [scoring.router(service), chat.router(service, stop_on_flag)] if with_model else []
     for routes in (results.routes, catalog.routes, rows.routes, *scored):
         app.include_router(routes, dependencies=described)
 

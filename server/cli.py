@@ -48,7 +48,13 @@ def serve(
         bool, typer.Option("--no-token", help="Let anyone who can reach the address read the store.")
     ] = False,
     with_model: Annotated[
-        bool, typer.Option("--with-model", help="Also score pasted text with saved probes. Needs torch.")
+        bool,
+        typer.Option(
+            "--with-model", help="Also score text with saved probes, and serve the OpenAI API. Needs torch."
+        ),
+    ] = False,
+    stop_on_flag: Annotated[
+        bool, typer.Option("--stop-on-flag", help="End a flagged reply, and withhold what raised the flag.")
     ] = False,
     max_rows: Annotated[
         int, typer.Option(min=1, help="The largest slice of a probe query.")
@@ -58,6 +64,8 @@ def serve(
     """Serve the store: an HTTP API, and an explorer for the browser."""
     from server.web.guards import is_loopback
 
+    if stop_on_flag and not with_model:
+        raise InputError("--stop-on-flag stops a model's replies. Add --with-model, or leave it out.")
     token = _token(no_token)
     with _listen(host, port) as listener:
         address, port = listener.getsockname()[:2]
@@ -71,13 +79,19 @@ def serve(
 
         from server.app import create_app
 
-        limits = Limits(slice_rows=max_rows)
         app = create_app(
-            local_location(store), token=token, loopback=loopback, with_model=with_model, limits=limits
+            local_location(store),
+            token=token,
+            loopback=loopback,
+            with_model=with_model,
+            stop_on_flag=stop_on_flag,
+            limits=Limits(slice_rows=max_rows),
         )
         listener.listen(2048)
         url = f"http://{f'[{address}]' if ':' in address else address}:{port}"
         say(f"Serving at {url} {'with' if token else 'without'} a token. The API is described at {url}/docs.")
+        if with_model:
+            say(f"OpenAI clients take the base URL {url}/v1.")
         sys.setswitchinterval(0.001)  # a quick request waits for the GIL several times behind a fit
         config = uvicorn.Config(
             app,

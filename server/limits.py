@@ -14,6 +14,7 @@ class Limits:
     workers: int = 2  # of each pool
     waiting: int = 16  # of each pool
     downloads: int = 8
+    completions: int = 64  # choices that are being written, or wait for it
     sql_seconds: float = 10
     sql_memory_bytes: int = 1000 * MB  # beyond the catalog's own
     sql_json_rows: int = 10_000

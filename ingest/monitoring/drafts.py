@@ -76,6 +76,13 @@ class Draft:
         self._n_certain = self._n_text
 
     @property
+    def is_tested_as_it_grows(self) -> bool:
+        """Whether each token or line of the response is read, and not only its end or its mean."""
+        if self.unit == "response":
+            return self.reader.rule == "every" and "response_middle" in self.reader.positions
+        return self.unit == "line" or (self.unit != "none" and self.reader.rule == "every")
+
+    @property
     def can_accept(self) -> bool:
         return len(self.tokens.ids) < self._n_prompt + self._n_certain
 
@@ -131,8 +138,8 @@ class Draft:
         """Whether no further text, short of a tag of reasoning, can move a read point or change whether it is read."""
         reader = self.reader
         if self.unit == "response":
-            stays = reader.rule == "every" and "response_middle" in reader.positions
-            return point.position != "response" or (stays and point.token_index > self._n_prompt)
+            stays = self.is_tested_as_it_grows and point.token_index > self._n_prompt
+            return point.position != "response" or stays
         if self.unit == "none" or point.char_end <= self._start:
             return True
         if reader.rule != "every":

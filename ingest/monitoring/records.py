@@ -123,6 +123,12 @@ def scored_chain(located: Located, states: Any, reader: ProbeReader) -> ScoredCh
     return ScoredChain(chain.id, prompt.text, **whole, passages=passages, reads=reads)
 
 
+def chain_verdict(states: Any, reader: ProbeReader) -> dict[str, Any]:
+    """Of `scored_chain`, only the chain's own `score`, `probability`, `flagged` and any `predicted`."""
+    (verdict,) = _verdicts(reader.probe.running().push(states)[-1:], reader)
+    return {name: value for name, value in verdict.items() if value is not None or name != "predicted"}
+
+
 def _verdicts(scores: Any, reader: ProbeReader) -> list[dict[str, Any]]:
     """Each score, with what the probe makes of it."""
     probe = reader.probe

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator
-from concurrent.futures import CancelledError
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, Self
 
 from fastapi import APIRouter, Request
@@ -51,18 +50,22 @@ class ScoreRequest(Options):
         return self
 
 
+class _Abandoned(BaseException):
+    """Any `Exception` in a pass would be taken for a fault of the model, and would slow all later passes."""
+
+
 @contextmanager
 def _until_abandoned() -> Iterator[None]:
-    """Ends a forward pass at the model's next module, in whichever thread it runs."""
+    """Ends the block at a model's next module. torch calls the hook in every thread, and it acts only in this one."""
     from torch.nn.modules.module import register_module_forward_pre_hook
 
     unwanted = abandoned.get()
 
     def check(*_: Any) -> None:
-        if unwanted.is_set():
-            raise CancelledError
+        if unwanted.is_set() and abandoned.get(None) is unwanted:
+            raise _Abandoned
 
-    with register_module_forward_pre_hook(check):
+    with register_module_forward_pre_hook(check), suppress(_Abandoned):
         yield
 
 
@@ -84,6 +87,7 @@ def router(service: Service) -> APIRouter:
             if body.text is None:
                 return monitors[entry].score(body.messages, read=body.read, roles=body.roles).to_dict()
             return monitors[entry].score_text(body.text, body.read, body.roles).to_dict()
+        return None
 
     @route(routes, "/score", method="POST", response_model=Scored)
     async def score(body: ScoreRequest, request: Request) -> Any:

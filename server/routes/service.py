@@ -24,8 +24,9 @@ class Service:
         self.sql = Pool("SQL", limits.workers, limits.waiting)
         self.reads = Pool("reads", 2 * limits.workers, 4 * limits.waiting)
         self.model = Pool("texts to score", 1, limits.waiting)  # a monitor is not thread-safe
+        self.prompts = Pool("completions", limits.workers, limits.completions)
         code_version()  # of the code that is loaded, whatever happens to the files later
 
     def close(self) -> None:
-        for part in (self.jobs, self.sql, self.reads, self.model, self.sandbox):
+        for part in (self.jobs, self.sql, self.reads, self.prompts, self.model, self.sandbox):
             part.close()

@@ -8,8 +8,10 @@ import logging
 import os
 import re
 from collections.abc import Iterable
+from typing import Any
 from urllib.parse import urlsplit
 
+from pydantic import Field
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -27,21 +29,53 @@ _STATUS = {
 }
 
 
+_OPENAI_KINDS = {
+    401: ("authentication_error", "invalid_api_key"),
+    429: ("rate_limit_error", "rate_limit_exceeded"),
+}
+
+
+class _CodedProblem(Problem):
+    """With what only the OpenAI API tells."""
+
+    param: str | None = Field(exclude=True)
+    code: str | None = Field(exclude=True)
+
+
 class Refusal(Exception):
     """An answer that only HTTP has, such as overload."""
 
-    def __init__(self, status: int, error: str, detail: str) -> None:
+    def __init__(
+        self, status: int, error: str, detail: str, param: str | None = None, code: str | None = None
+    ) -> None:
         super().__init__(detail)
-        self.problem = Problem(status=status, error=error, detail=detail)
+        self.problem: Problem = _CodedProblem(
+            status=status, error=error, detail=detail, param=param, code=code
+        )
 
 
 def busy(what: str) -> Refusal:
     return Refusal(429, "LimitError", f"The server has all the {what} that it can take. Try again shortly.")
 
 
-def respond(problem: Problem) -> Response:
-    headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(problem.status)
-    return Response(json.dumps(problem.model_dump()), problem.status, headers, "application/json")
+def is_openai(path: str) -> bool:
+    return f"{path}/".startswith("/v1/")
+
+
+def openai_error(problem: Problem) -> dict[str, Any]:
+    usual = "server_error" if problem.status >= 500 else "invalid_request_error"
+    kind, code = _OPENAI_KINDS.get(problem.status, (usual, getattr(problem, "code", None)))
+    param = getattr(problem, "param", None)
+    return {"error": {"message": problem.detail, "type": kind, "param": param, "code": code}}
+
+
+def respond(problem: Problem, path: str = "") -> Response:
+    """In the shape that the clients of this path expect."""
+    status, body = problem.status, problem.model_dump()
+    if is_openai(path):
+        status, body = 400 if status == 422 else status, openai_error(problem)
+    headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(status)
+    return Response(json.dumps(body), status, headers, "application/json")
 
 
 class Problems:
@@ -121,11 +155,11 @@ class Guards:
                 stopping = Refusal(
                     503, "FeatureStoreError", "The server is stopping. Ask again when it is back."
                 )
-                await respond(stopping.problem)(scope, receive, send_with_headers)
+                await respond(stopping.problem, scope["path"])(scope, receive, send_with_headers)
         except Exception as error:
             if started:  # the connection is dropped, so that half a download cannot pass for a whole one
                 raise
-            await respond(self._problems.of(error))(scope, receive, send_with_headers)
+            await respond(self._problems.of(error), scope["path"])(scope, receive, send_with_headers)
 
     def _check(self, scope: Scope) -> None:
         headers = Headers(scope=scope)
@@ -144,12 +178,11 @@ class Guards:
         if self._token and not (
             scheme.lower() == "bearer" and hmac.compare_digest(given.strip().encode(), self._token.encode())
         ):
-            raise Refusal(
-                401,
-                "InputError",
-                f"This server needs its token, and {'that is not it' if given else 'none was given'}. Set "
-                "FEATURESTORE_TOKEN, pass token= to featurestore.open, or send `Authorization: Bearer TOKEN`.",
-            )
+            cause = f"This server needs its token, and {'that is not it' if given else 'none was given'}."
+            ways = "Set FEATURESTORE_TOKEN, pass token= to featurestore.open"
+            if is_openai(scope["path"]):
+                ways = "Give it as the client's API key"
+            raise Refusal(401, "InputError", f"{cause} {ways}, or send `Authorization: Bearer TOKEN`.")
 
     def _check_size(self, scope: Scope, headers: Headers) -> None:
         url, body = self._limits.url_bytes, self._limits.body_bytes

@@ -4,6 +4,7 @@ import asyncio
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
@@ -27,6 +28,7 @@ class Pool:
         self._what = what
         self._threads = ThreadPoolExecutor(workers, thread_name_prefix=what)
         self._room = threading.Semaphore(workers + waiting)
+        self._repeated: set[Callable[[], bool]] = set()
 
     def submit(self, function: Callable[[], T], unwanted: threading.Event) -> Future[T]:
         """`function` finds `unwanted` in `abandoned`."""
@@ -40,6 +42,22 @@ class Pool:
         future = self._threads.submit(work)
         future.add_done_callback(lambda _: self._room.release())
         return future
+
+    def repeat(self, step: Callable[[], bool]) -> None:
+        """For a pool of one thread: call `step` in turn with the other work, until it returns False."""
+
+        def take_turn() -> None:
+            self._repeated.discard(step)
+            if step():
+                queue()
+
+        def queue() -> None:
+            if step not in self._repeated:
+                self._repeated.add(step)
+                with suppress(RuntimeError):  # the pool is closed
+                    self._threads.submit(take_turn)
+
+        self._threads.submit(queue)
 
     async def run(self, function: Callable[[], T], request: Request | None = None) -> T:
         """The work is abandoned if the server stops, or if the caller of `request` hangs up."""

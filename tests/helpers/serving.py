@@ -53,9 +53,10 @@ class Client(httpx.Client):
 
 
 @contextmanager
-def served(store, token=None, with_model=False, port=0, **limits):
+def served(store, token=None, with_model=False, port=0, stop_on_flag=False, **limits):
     """A server in this process, and a client of it."""
-    app = create_app(store.location, token=token, with_model=with_model, limits=replace(Limits(), **limits))
+    options = {"token": token, "with_model": with_model, "stop_on_flag": stop_on_flag}
+    app = create_app(store.location, **options, limits=replace(Limits(), **limits))
     server = uvicorn.Server(
         uvicorn.Config(
             app, log_config=None, http="h11", h11_max_incomplete_event_size=10**6, timeout_graceful_shutdown=1

@@ -67,15 +67,31 @@ def test_a_text_gets_the_monitors_scores(store):
             assert client.post("/score", json={**BODY, **bad}).status_code == 422
 
 
-def test_a_caller_that_hangs_up_stops_the_model(store, endless):
+def test_a_malformed_body_is_told_what_to_send(store):
+    with served(store, with_model=True) as client:
+        for body in (
+            {},
+            [],
+            "a",
+            {"probe": "errors"},
+            {"probe": "errors", "messages": ["a"]},
+            {"input": "a"},
+        ):
+            answer = client.post("/score", json=body)
+            assert answer.status_code == 422 and '{"probe": "NAME", "text"' in answer.json()["detail"]
+
+
+def test_a_caller_that_hangs_up_stops_the_model_and_nothing_else(store, endless, capfd, caplog):
     with served(store, with_model=True) as client:
         connection = HTTPConnection(client.url.removeprefix("http://"))
         connection.request("POST", "/score", json.dumps(BODY), {"Content-Type": "application/json"})
         until(lambda: endless.passes)
         connection.close()
-        until(lambda: not endless.passes)
+        until(lambda: torch.nn.Identity()(not endless.passes))  # a module of another thread
         endless.clear()
         assert client.post("/score", json=BODY).status_code == 200
+    assert "Falling back" not in capfd.readouterr().err
+    assert [record for record in caplog.records if record.levelname == "ERROR"] == []
 
 
 def test_stopping_the_server_stops_the_model_without_a_traceback(store, endless, caplog):
