@@ -11,7 +11,7 @@ from .errors import (
 )
 from .opening import open as open
 from .probes import Probes as Probes, SavedProbe as SavedProbe
-from .remote import RemoteStore as RemoteStore
+from .remote.store import RemoteStore as RemoteStore
 from .selection import Selection as Selection
 from .store import Store as Store
 from .writing.relabelling import RelabelResult as RelabelResult

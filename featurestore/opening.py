@@ -1,18 +1,37 @@
-"""`featurestore.open`."""
+"""`featurestore.open`, and where a store is: a folder, `s3://…`, or a server's address."""
 
 from __future__ import annotations
 
 import os
 from typing import TYPE_CHECKING, TypeAlias
 
+from featurestore.errors import InputError
 from featurestore.store import Store
-from featurestore.utils.locations import Location, default_location, is_server, local_location
 
 if TYPE_CHECKING:
-    from featurestore.remote import RemoteStore
+    from featurestore.remote.store import RemoteStore
 
+Location = str | os.PathLike[str] | None
 # What every function takes as its `store`: an open one, or where one is.
 StoreLike: TypeAlias = "Store | RemoteStore | Location"
+
+
+def default_location(store: StoreLike) -> str:
+    location = store if isinstance(store, str | os.PathLike | None) else store.location
+    return os.fspath(location) if location else os.environ.get("FEATURESTORE") or "store"
+
+
+def is_server(location: str) -> bool:
+    return location.startswith(("http://", "https://"))
+
+
+def local_location(store: StoreLike) -> str:
+    """Where the files of a store, open or not, are. It refuses a server."""
+    if is_server(location := default_location(store)):
+        raise InputError(
+            f"{location} is a server, and this needs the store's files. Give its folder or s3://…."
+        )
+    return location
 
 
 def open(location: Location = None, *, create: bool = False, token: str | None = None) -> Store | RemoteStore:
@@ -29,7 +48,7 @@ def open(location: Location = None, *, create: bool = False, token: str | None =
     location = default_location(location)
     if not is_server(location):
         return Store(location, create=create)
-    from featurestore.remote import RemoteStore
+    from featurestore.remote.store import RemoteStore
 
     return RemoteStore(location, token)
 

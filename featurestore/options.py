@@ -126,10 +126,8 @@ def _label(value: object) -> object:
     return value
 
 
-class SelectOptions(Options):
+class SelectOptions(Options, title="Choosing rows"):
     """Which rows and layers to read."""
-
-    model_config = ConfigDict(title="Choosing rows")
 
     slice: _Names | None = Field(None, description="The slice. Default: every dataset.", examples=["final"])
     dataset: _Names | None = Field(None, description="Look for the slice only in these datasets.")

@@ -18,7 +18,6 @@ from featurestore.storage.objects import Folder, connect
 from featurestore.storage.records import LensRecord
 from featurestore.utils.column_names import Names
 from featurestore.utils.layer_lists import Layers
-from featurestore.utils.locations import local_location
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -135,7 +134,7 @@ class Store:
 
     @takes(SelectOptions)
     def select(self, slice: Names = None, **options: Any) -> Selection:
-        """Select rows. No states are read until they are options for.
+        """Select rows. No states are read until they are asked for.
 
         Args:
             slice: A slice such as `final` or `cot_chains:step2`, or a list of them. Default: every dataset.
@@ -313,7 +312,7 @@ class Store:
             raise InputError("A result names its own datasets and model. Give it without those.")
         else:
             contents = Contents.behind(snapshot, answers := answers_of(result, self.answer))
-        target = Store(local_location(destination), create=True)
+        target = Store(destination, create=True)
         copied = copy(snapshot, contents, target.storage, replace)
         target.refresh()
         chosen = list(contents.layers) if dataset or model else None

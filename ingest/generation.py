@@ -9,11 +9,10 @@ from pathlib import Path
 from typing import Any, cast
 
 from featurestore.errors import InputError, NotFoundError, needs_extra
-from featurestore.opening import StoreLike
+from featurestore.opening import StoreLike, local_location
 from featurestore.options import takes
 from featurestore.utils.column_names import renaming_notes, with_fields
 from featurestore.utils.hashing import digest
-from featurestore.utils.locations import local_location
 from featurestore.utils.progress import say
 from ingest import pipeline
 from ingest.grading import graders, labels

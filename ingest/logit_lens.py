@@ -5,11 +5,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from featurestore.catalog import slices
 from featurestore.catalog.snapshot import Snapshot
 from featurestore.errors import InputError, NotFiniteError, needs_extra
 from featurestore.opening import StoreLike, open_local
-from featurestore.options import comma_separated
 from featurestore.storage.commits import now
 from featurestore.storage.datasets import Dataset
 from featurestore.storage.entries import to_parquet
@@ -17,7 +15,7 @@ from featurestore.storage.records import LensRecord
 from featurestore.utils.progress import progress
 from featurestore.writing.maintenance import entry_damage
 from featurestore.writing.small_entries import write_derived
-from ingest.models import identity, resolver
+from ingest.models import resolver
 
 TOP = 50
 
@@ -49,18 +47,9 @@ def lens(
     """
     repository = open_local(store)
     snapshot = repository.snapshot()
-    given, candidates = None, snapshot.datasets
-    if not (model is None or isinstance(model, str)):
-        known = [(item.states.weights_id, item.states.source) for item in candidates]
-        given, model = resolver.resolve(model, tokenizer, known), None
-        candidates = [item for item in candidates if item.states.weights_id == given.weights_id]
-        if not candidates:
-            raise InputError(
-                "No dataset of the store was made with this model's weights. Ingest one with it first."
-            )
-    names = comma_separated(dataset).split(",")
+    datasets, given = resolver.stored_datasets(snapshot.datasets, dataset, model, tokenizer)
     statuses, loaded = {}, {}
-    for item in [slices.one_dataset(candidates, name.strip(), model) for name in names]:
+    for item in datasets:
         if item.states.site != "residual":
             raise InputError(
                 f"{item.title} holds {item.states.site} outputs, and the output head reads the residual "
@@ -70,11 +59,7 @@ def lens(
         if held and not (replace or any(entry_damage(snapshot.storage, snapshot.commit, e) for e in held)):
             statuses[item.name] = "unchanged"
             continue
-        ref = given or identity.recorded(item.model, item.states.source, item.states.weights_id)
-        if ref.weights_id != item.states.weights_id:
-            raise InputError(
-                f"The weights of {item.model} have changed since {item.name} was stored. Ingest it again."
-            )
+        ref = resolver.model_of(item, given)
         with needs_extra("ingest"):  # torch is imported only if there is work
             from ingest.models import anatomy, loading
         if (key := (ref.weights_id, item.states.dtype)) not in loaded:
@@ -97,9 +82,8 @@ def _store(snapshot: Snapshot, dataset: Dataset, model: Any) -> None:
     with progress(f"Lens of {dataset.name}", array.n_rows * len(array.layers), "states") as advance:
         for layer in array.layers:
             blocks = []
-            for rows in map(array.rows_of, range(array.n_blocks)):
-                states = np.empty((len(rows), array.width), dtype=np.float32)
-                array.read(np.array(rows), layer, states)
+            for block in range(array.n_blocks):
+                states = array.read_block(block, layer)
                 # Equal states, as at layer 0, are computed once, and so get exactly equal probabilities.
                 _, first, inverse = np.unique(states.view(f"V{4 * array.width}")[:, 0], True, True)
                 hidden = torch.from_numpy(states[first]).to(device, model.dtype)
@@ -114,7 +98,7 @@ def _store(snapshot: Snapshot, dataset: Dataset, model: Any) -> None:
                     for top in (ids.int(), probabilities)
                 ]
                 blocks.append(pa.table(columns, ["ids", "probabilities"]))
-                advance(len(rows))
+                advance(len(states))
             files[f"layer-{layer}.parquet"] = to_parquet(pa.concat_tables(blocks))
     record = LensRecord(
         kind="lens", of=dataset.states_id, created=now(), top=ids.shape[1], vocabulary=logits.shape[1]

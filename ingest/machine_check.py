@@ -328,9 +328,8 @@ def _write(states: Floats, folder: str | None) -> tuple[Check, float | None]:
                 for number in range(count):
                     writer.write(number, block)
 
-        seconds, read = _timed(write), np.empty_like(by_layer)
-        for layer in array.layers:
-            array.read(np.array(array.rows_of(count - 1)), layer, read[layer])
+        seconds = _timed(write)
+        read = [array.read_block(count - 1, layer) for layer in array.layers]
     return Check(
         name, "passed" if np.array_equal(read, by_layer) else "failed"
     ), count * block.nbytes / seconds

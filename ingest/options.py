@@ -6,13 +6,15 @@ import datetime
 import json
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
-from featurestore.options import COMMON, OR_LIST, LayerList, Options, group
+from featurestore.options import COMMON, OR_LIST, LayerList, Options, comma_separated, group
+from featurestore.utils.column_names import several
+from featurestore.utils.display import option_words
 from featurestore.utils.labels import meaning
 
 READS = ("span", "step-end", "last", "every", "mean")
@@ -56,10 +58,7 @@ Scheduler = Annotated[
 
 def _split(value: Any) -> Any:
     """`a,b` as a list. A repeated flag gives several such texts."""
-    texts = [value] if isinstance(value, str) else value
-    if not (isinstance(texts, list | tuple) and all(isinstance(text, str) for text in texts)):
-        return value
-    return [piece.strip() for text in texts for piece in text.split(",")]
+    return several(texts) if isinstance(texts := comma_separated(value), str) and texts else value
 
 
 def _known_read(read: str | None) -> str | None:
@@ -77,6 +76,21 @@ def _known_read(read: str | None) -> str | None:
 def _unescaped(text: str) -> str:
     """A shell passes `\\n` as two characters. LaTeX such as `\\neq` needs its backslash doubled."""
     return re.sub(r"\\([n\\])", lambda m: "\n" if m[1] == "n" else "\\", text)
+
+
+def as_flags(options: Mapping[str, Any]) -> str:
+    """Options as they are typed in a shell."""
+
+    def typed(name: str, value: Any) -> Any:
+        if isinstance(value, list):
+            return [typed(name, item) for item in value]
+        if name in ("template", "stop"):
+            return value.replace("\\", "\\\\").replace("\n", "\\n")
+        if isinstance(value, dict):
+            return json.dumps(value, default=str)
+        return f"<the function {getattr(value, '__name__', '')}>" if callable(value) else value
+
+    return " ".join(option_words({name: typed(name, value) for name, value in options.items()}))
 
 
 Columns = str | list[str] | None
@@ -139,7 +153,7 @@ class _TableOptions(_ChatOptions):
         None,
         description="The column whose values never straddle train and test, or several, such as city,year.",
     )
-    template: str | None = Field(
+    template: Annotated[str, AfterValidator(_unescaped)] | None = Field(
         None, description="The prompt around the text, with {text} and {column} fields."
     )
     skip_bad: bool = Field(False, description="Go on without bad rows, and record which they were.")
@@ -267,11 +281,6 @@ class IngestOptions(_TableOptions):
         except ValueError:
             raise ValueError("""write a JSON object, such as '{"enable_thinking": false}'""") from None
 
-    @field_validator("template")
-    @classmethod
-    def _line_breaks(cls, template: str | None) -> str | None:
-        return template and _unescaped(template)
-
 
 class RunOptions(IngestOptions, ReadOptions):
     confidence: bool = Field(
@@ -287,9 +296,7 @@ class RunOptions(IngestOptions, ReadOptions):
     )
 
 
-class GenerateOptions(IngestOptions):
-    model_config = ConfigDict(title="Questions and responses")
-
+class GenerateOptions(IngestOptions, title="Questions and responses"):
     question: str | None = Field(
         None, description="The column with the question, as text or messages. Default: by name."
     )
@@ -379,9 +386,7 @@ _JUDGE = "A Hugging Face instruct or entailment model, or the base URL of an Ope
 _OR_PATH = BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value)
 
 
-class _AskingOptions(Options):
-    model_config = ConfigDict(title="The judge")
-
+class _AskingOptions(Options, title="The judge"):
     judge_model: str | None = Field(
         None,
         description="The server's model. Default: the only one that it lists. Its key is read from OPENAI_API_KEY.",
@@ -397,9 +402,7 @@ class _AskingOptions(Options):
     )
 
 
-class JudgeOptions(_AskingOptions):
-    model_config = ConfigDict(title="Labels")
-
+class JudgeOptions(_AskingOptions, title="Labels"):
     judge: Annotated[str, _OR_PATH] = Field(min_length=1, description=_JUDGE)
     undecided: bool = Field(
         False,
@@ -412,9 +415,7 @@ class JudgeOptions(_AskingOptions):
     device: Device = None
 
 
-class BaselineOptions(_AskingOptions):
-    model_config = ConfigDict(title="Baselines")
-
+class BaselineOptions(_AskingOptions, title="Baselines"):
     only: Annotated[
         list[Literal["p_true", "consistency", "embedding", "judge"]] | None, BeforeValidator(_split)
     ] = Field(None, min_length=1, description="The baselines to add. Default: all that the dataset allows.")
@@ -456,10 +457,8 @@ class SteerOptions(Options):
     device: Device = None
 
 
-class MonitorOptions(Options):
+class MonitorOptions(Options, title="Where to read"):
     """Where a saved probe reads new text. Template and chat settings are the probe's own."""
-
-    model_config = ConfigDict(title="Where to read")
 
     read: Annotated[str | None, AfterValidator(_known_read)] = Field(
         None,
@@ -472,9 +471,7 @@ class MonitorOptions(Options):
     drop: Drop = None
 
 
-class LiveOptions(MonitorOptions):
-    model_config = ConfigDict(title="With --generate")
-
+class LiveOptions(MonitorOptions, title="With --generate"):
     max_new_tokens: int = Field(
         200,
         ge=1,
@@ -485,10 +482,8 @@ class LiveOptions(MonitorOptions):
     seed: int = Field(0, ge=0, lt=2**63, description="Seed for sampling.")
 
 
-class ScoreOptions(MonitorOptions, _ColumnOptions):
+class ScoreOptions(MonitorOptions, _ColumnOptions, title="Reading the input"):
     """How to understand text that is to be scored."""
-
-    model_config = ConfigDict(title="Reading the input")
 
     prompt_tokens: int | None = Field(
         None,

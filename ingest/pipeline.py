@@ -10,12 +10,11 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from featurestore.errors import needs_extra
-from featurestore.opening import StoreLike, open_local
+from featurestore.opening import StoreLike, local_location, open_local
 from featurestore.options import takes
 from featurestore.storage.records import StatesRecord
-from featurestore.utils.locations import local_location
 from featurestore.utils.progress import say
-from ingest.datasets.generated import cot_generated
+from ingest.datasets.builtin import cot_generated
 from ingest.datasets.sources import load_source
 from ingest.layouts.chains import refuse
 from ingest.options import RunOptions

@@ -6,13 +6,11 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from featurestore.catalog import slices
-from featurestore.catalog.snapshot import Snapshot
 from featurestore.errors import ConflictError, InputError, emit, listing, needs_extra
 from featurestore.opening import StoreLike, open_local
 from featurestore.options import takes
-from featurestore.storage.datasets import Dataset
 from featurestore.writing.baseline_scores import add_scores, key_of
-from ingest.models import identity, resolver
+from ingest.models import resolver
 from ingest.options import BaselineOptions
 
 if TYPE_CHECKING:
@@ -64,7 +62,8 @@ def baselines(
     """
     asked, repository = BaselineOptions.of(options), open_local(store)
     snapshot = repository.snapshot()
-    dataset, given = _dataset(snapshot, name, model, tokenizer)
+    datasets, given = resolver.stored_datasets(snapshot.datasets, name, model, tokenizer)
+    dataset = slices.one_dataset(datasets, name, None)
     with needs_extra("ingest"):
         from ingest.detectors.base import Subject
 
@@ -86,20 +85,6 @@ def baselines(
                     ]
                 )
     return BaselinesResult(dataset.name, dataset.model, status, cost, left_out)
-
-
-def _dataset(
-    snapshot: Snapshot, name: str, model: Any, tokenizer: Any
-) -> tuple[Dataset, identity.ModelRef | None]:
-    if model is None or isinstance(model, str):
-        return slices.one_dataset(snapshot.datasets, name, model), None
-    named = slices.narrow(snapshot.datasets, name, None)
-    known = [(item.states.weights_id, item.states.source) for item in named]
-    # A model with hooks is identified by the name that it was stored under.
-    given = resolver.resolve(model, tokenizer, known, name=named[0].model)
-    if not (fitting := [item for item in named if item.states.weights_id == given.weights_id]):
-        raise InputError(f"{name!r} was not made with this model's weights. Give the model that made it.")
-    return slices.one_dataset(fitting, name, None), given
 
 
 def _detectors(subject: Subject, given: set[str]) -> tuple[list[Detector], list[str], dict[str, str]]:

@@ -9,7 +9,7 @@ import typer
 
 from featurestore.cli.common import StoreOption
 from featurestore.errors import InputError
-from featurestore.utils.locations import local_location
+from featurestore.opening import local_location
 from featurestore.utils.progress import say
 from server.limits import Limits
 

@@ -1,4 +1,4 @@
-"""What asking again found."""
+"""What running a query again found."""
 
 from typing import Any
 
@@ -11,10 +11,10 @@ _SHOWN = 10
 
 
 class Replay(Record):
-    """The answer of `replay`."""
+    """The result of `replay`."""
 
     matches: bool = Field(description="Whether every recorded number came out again.")
-    n_questions: int = Field(description="How many were asked again. A study's chart may hold several.")
+    n_questions: int = Field(description="How many queries were run again. A study's chart may hold several.")
     n_numbers: int = Field(description="How many numbers were compared.")
     largest_difference: float = Field(description="Between a recorded number and its new value.")
     differences: list[dict[str, Any]] = Field(

@@ -9,10 +9,9 @@ from analyses.studies.cross_position import cross_position
 from analyses.studies.report import Report
 from analyses.studies.runner import Runner
 from featurestore.errors import NotFoundError, emit, listing, suggestion
-from featurestore.opening import StoreLike, opened
+from featurestore.opening import StoreLike, default_location, is_server, opened
 from featurestore.options import takes
 from featurestore.query import StudyOptions
-from featurestore.utils.locations import default_location, is_server
 
 _STUDIES = {"audit": audit, "cross-position": cross_position, "cross-format": cross_format}
 _NEEDS = {

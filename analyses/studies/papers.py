@@ -16,7 +16,7 @@ from analyses.studies.report import PUBLISHED
 from analyses.studies.runner import Runner
 from featurestore.catalog import slices
 from featurestore.errors import InputError, NotFoundError, WarningCode, listing
-from featurestore.utils.locations import default_location
+from featurestore.opening import default_location
 
 PAPERS: Row = {"interval": "test", "auc_method": "pooled", "resample": "rows"}
 OURS: Row = {"interval": "refit", "auc_method": "within_folds", "resample": "groups"}

@@ -18,14 +18,8 @@ ARROW = "application/vnd.apache.arrow.stream"
 BATCH_BYTES = 32 << 20  # states that a server reads at a time
 
 
-def format_places(places: NDArray[np.int64]) -> str:
-    """Such as `0-255,300`."""
-    runs = np.split(places, np.flatnonzero(np.diff(places) != 1) + 1)
-    return ",".join(str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs)
-
-
 def parse_places(text: str, n_rows: int) -> NDArray[np.int64]:
-    """The inverse of `format_places`, for a selection of `n_rows`."""
+    """Places such as `0-255,300`, in a selection of `n_rows`."""
     runs = []
     for piece in text.split(","):
         match = re.fullmatch(r"([0-9]{1,15})(?:-([0-9]{1,15}))?", piece.strip())

@@ -17,7 +17,7 @@ from featurestore.history.records import as_table
 from featurestore.options import HistoryOptions, SelectOptions, takes
 from featurestore.probes.collection import Probes
 from featurestore.probes.saved_probe import SavedProbe, from_bytes
-from featurestore.remote.connection import BATCH_BYTES, Connection, exception_of, format_places
+from featurestore.remote.connection import BATCH_BYTES, Connection, exception_of
 from featurestore.selection import TEXT_COLUMNS, Selection
 from featurestore.storage.states import BLOCK_ROWS, Floats, Rows
 from featurestore.utils.column_names import Names
@@ -165,7 +165,7 @@ class RemoteSelection(Selection):
 
     def _naming(self, part: int, rows: Rows) -> dict[str, str]:
         dataset, model, version = self._datasets[part]
-        return {"dataset": dataset, "model": model, "version": version, "rows": format_places(rows)}
+        return {"dataset": dataset, "model": model, "version": version, "rows": format_layers(rows.tolist())}
 
     def _fetch(self, part: int, rows: Rows, layers: list[int]) -> Floats:
         parameters = self._naming(part, rows) | {"layers": format_layers(layers)}

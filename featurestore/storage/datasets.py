@@ -26,10 +26,6 @@ class StateSpace(NamedTuple):
     site: str
     width: int
 
-    @classmethod
-    def of(cls, states: StatesRecord) -> StateSpace:
-        return cls(states.weights_id, states.site, states.width)
-
 
 def weights_ids(states: Any) -> set[str]:
     """Of a record of states or a saved probe: its id, and the same with hub commits, as other stores may have it."""
@@ -53,7 +49,7 @@ class Dataset:
 
     @property
     def space(self) -> StateSpace:
-        return StateSpace.of(self.states)
+        return StateSpace(self.states.weights_id, self.states.site, self.states.width)
 
     @property
     def target(self) -> DefaultTarget | None:

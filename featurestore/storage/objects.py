@@ -6,7 +6,7 @@ import shutil
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -27,12 +27,15 @@ class Storage(ABC):
     def get(self, key: str) -> bytes | None:
         """The file's content, or None if there is no such file."""
 
-    @abstractmethod
-    def put(self, key: str, data: bytes) -> None: ...
+    def put(self, key: str, data: bytes) -> None:
+        self._write(key, data, "overwrite")
 
-    @abstractmethod
     def create(self, key: str, data: bytes) -> bool:
         """Write only if the key is free. Of any number of racing callers, exactly one gets True."""
+        return self._write(key, data, "create")
+
+    @abstractmethod
+    def _write(self, key: str, data: bytes, mode: Literal["create", "overwrite"]) -> bool: ...
 
     @abstractmethod
     def children(self, prefix: str) -> list[str]:
@@ -78,12 +81,6 @@ class Folder(Storage):
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
             return None
 
-    def put(self, key: str, data: bytes) -> None:
-        self._write(key, data, os.replace)
-
-    def create(self, key: str, data: bytes) -> bool:
-        return self._write(key, data, self._link)
-
     def _link(self, temporary: Path, path: Path) -> bool:
         try:
             os.link(temporary, path)
@@ -103,12 +100,12 @@ class Folder(Storage):
         self._make(self.root / STAGING)
         return self.root / STAGING / f"{uuid.uuid4().hex}.tmp"
 
-    def _write(self, key: str, data: bytes, place: Callable[[Path, Path], bool | None]) -> bool:
+    def _write(self, key: str, data: bytes, mode: Literal["create", "overwrite"]) -> bool:
         if os.name == "nt":
             raise InputError(
                 "Windows cannot flush a folder, which a safe commit needs. Write the store from WSL."
             )
-        path = self.root / key
+        path, place = self.root / key, self._link if mode == "create" else os.replace
         for _ in range(_RETRIES):
             temporary = self.scratch()
             try:
@@ -208,12 +205,6 @@ class S3(Storage):
         with self._explained(), suppress(FileNotFoundError):
             return bytes(self._bucket.get(key).bytes())
         return None
-
-    def put(self, key: str, data: bytes) -> None:
-        self._write(key, data, "overwrite")
-
-    def create(self, key: str, data: bytes) -> bool:
-        return self._write(key, data, "create")
 
     def _write(self, key: str, data: bytes, mode: Literal["create", "overwrite"]) -> bool:
         from obstore.exceptions import AlreadyExistsError

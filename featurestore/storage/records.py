@@ -175,12 +175,11 @@ _TYPES: dict[str, type[Record]] = {
     "metadata": MetadataRecord,
     "probe": ProbeRecord,
     "derived": DerivedRecord,
+    "derived lens": LensRecord,
+    "derived steering": SteeringRecord,
 }
-_DERIVED_KINDS: dict[str, type[Record]] = {"lens": LensRecord, "steering": SteeringRecord}
 
 
 def parse_record(fields: dict[str, Any]) -> Record:
-    model = _TYPES.get(fields["type"], Record)
-    if model is DerivedRecord:
-        model = _DERIVED_KINDS.get(fields["kind"], model)
+    model = _TYPES.get(f"{fields['type']} {fields.get('kind')}") or _TYPES.get(fields["type"], Record)
     return model.model_validate(fields)

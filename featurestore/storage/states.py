@@ -92,8 +92,7 @@ class StatesArray:
         chunk = np.ascontiguousarray(states, dtype="<f4")
         require_finite(chunk[:, None], block * self.block_rows, [self.layers[index]])
         if len(chunk) < self.block_rows:
-            fill = np.full((self.block_rows - len(chunk), self.width), np.nan, dtype="<f4")
-            chunk = np.concatenate([chunk, fill])
+            chunk = np.pad(chunk, [(0, self.block_rows - len(chunk)), (0, 0)], constant_values=np.nan)
         packed = blosc.compress(chunk, b"lz4", _LEVEL, blosc.SHUFFLE)
         if self.sealed_with:
             packed = _ending_in(packed, self._seal(block, index))
@@ -102,13 +101,10 @@ class StatesArray:
 
     def copy_chunk(self, source: StatesArray, block: int, index: int) -> None:
         """From an array that has the same rows, and this layer among its own."""
-        layer = self.layers[index]
         if (source.sealed_with, source.layers) == (self.sealed_with, self.layers):
             self.storage.put(self.chunk_key(block, index), source.whole_chunk(block, index))
         else:
-            rows = np.array(self.rows_of(block))
-            source.read(rows, layer, states := np.empty((len(rows), self.width), dtype="float32"))
-            self.write_chunk(block, index, states, overwrite=True)
+            self.write_chunk(block, index, source.read_block(block, self.layers[index]), overwrite=True)
 
     def whole_chunk(self, block: int, index: int) -> bytes:
         data = self.storage.get(key := self.chunk_key(block, index))
@@ -128,11 +124,11 @@ class StatesArray:
             return "a chunk that belongs in another place"
         return None
 
-    def faults(self, blocks: Iterable[int] | None = None) -> list[tuple[int, str, str]]:
+    def faults(self, blocks: Iterable[int]) -> list[tuple[int, str, str]]:
         """Block, key and fault of each bad chunk."""
         return [
             (block, self.chunk_key(block, index), fault)
-            for block in (range(self.n_blocks) if blocks is None else blocks)
+            for block in blocks
             for index in range(len(self.layers))
             if (fault := self.chunk_fault(self.storage.get(self.chunk_key(block, index)), block, index))
         ]
@@ -141,6 +137,12 @@ class StatesArray:
         sizes = self.storage.sizes(entry_key(self.entry))
         indexes = range(len(self.layers))
         return [b for b in range(self.n_blocks) if not all(sizes.get(self.chunk_key(b, i)) for i in indexes)]
+
+    def read_block(self, block: int, layer: int) -> Floats:
+        """(rows, width)."""
+        rows = np.array(self.rows_of(block))
+        self.read(rows, layer, states := np.empty((len(rows), self.width), dtype=np.float32))
+        return states
 
     def read(self, rows: Rows, layer: int, out: Floats) -> None:
         """Fill `out`, (len(rows), width), from one layer."""

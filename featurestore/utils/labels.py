@@ -55,9 +55,7 @@ def stated_meaning(column: str, positive: str | None, label_means: str | None) -
     return label_means or evident
 
 
-def label_map(
-    values: Iterable[Any], column: str, positive: str | None = None, otherwise: str = ""
-) -> dict[str | None, int | None]:
+def label_map(values: Iterable[Any], column: str, positive: str | None) -> dict[str | None, int | None]:
     """The label for each spelling among `values`. Raises unless they make at most two classes."""
     counts = Counter(text for text in map(spelling, values) if text is not None)
     classes = {text: SPELLINGS.get(text, text) for text in counts}
@@ -65,7 +63,7 @@ def label_map(
     if len(set(classes.values())) > 2:
         raise InputError(
             f"{column} has {len(counts)} different values, and a label takes two: {counted}. Name another "
-            f"column, or correct the values; an empty one means unlabelled. {otherwise}".strip()
+            "column, or correct the values; an empty one means unlabelled."
         )
     if positive is None:
         if not set(counts) <= set(SPELLINGS):

@@ -130,12 +130,7 @@ class DatasetWriter:
         """Blocks that are not written, and written blocks that are damaged."""
         unwritten = self.array.unwritten_blocks()
         sizes = self.storage.sizes(entry_key(self.array.entry))
-        indexes = range(len(self.array.layers))
-        begun = [
-            block
-            for block in range(self.array.n_blocks)
-            if any(self.array.chunk_key(block, index) in sizes for index in indexes)
-        ]
+        begun = {block for block, index in self.array.places() if self.array.chunk_key(block, index) in sizes}
         damaged = sorted({block for block, _, fault in self.array.faults(begun) if fault != "missing"})
         return sorted(set(unwritten) - set(damaged)), damaged
 

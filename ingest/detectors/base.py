@@ -2,16 +2,15 @@
 
 import json
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from featurestore.catalog.snapshot import Snapshot
-from featurestore.errors import InputError
 from featurestore.storage.datasets import Dataset
 from featurestore.utils.hashing import digest
 from featurestore.writing.baseline_scores import Scores
-from ingest.models import identity
+from ingest.models import identity, resolver
 from ingest.models.loading import Model
 from ingest.options import BaselineOptions
 from ingest.workers import jobs
@@ -50,17 +49,12 @@ class Subject:
 
     @cached_property
     def _ref(self) -> identity.ModelRef:
-        dataset, states = self.dataset, self.dataset.states
+        states = self.dataset.states
         if not (self.given or states.source):
             raise InapplicableError("the store cannot load the model that made these states")
         if states.hooks and not self.given:
             raise InapplicableError("these states were made under hooks, which the store does not have")
-        ref = self.given or identity.recorded(dataset.model, states.source, states.weights_id)
-        if ref.weights_id != states.weights_id:
-            raise InputError(
-                f"The weights of {dataset.model} have changed since {dataset.name} was stored. Ingest it again."
-            )
-        return replace(ref, name=dataset.model)
+        return resolver.model_of(self.dataset, self.given)
 
 
 class _Work(NamedTuple):

@@ -17,7 +17,7 @@ from ingest.layouts.messages import as_functions, as_messages, usual_role
 from ingest.options import GenerateOptions, ReadOptions
 from ingest.readers import limits
 from ingest.readers.cells import RowError, as_name, as_text, is_empty
-from ingest.readers.table import Ambiguity, Column, Row, Table, as_flags, survey
+from ingest.readers.table import Ambiguity, Column, Row, Table, hint, survey
 
 Options = TypeVar("Options", ReadOptions, GenerateOptions)
 
@@ -54,7 +54,7 @@ def assemble(
         table.notes[:], table.warnings[:] = notes, []
         table.ignore(added.get("ignore", options.ignore))
     if len(causes) > 1:
-        causes.append(f"To take the first reading of each, pass {as_flags(added)}.")
+        causes.append(f"To take the first reading of each, pass {hint(added)}.")
     if causes and source.bad and not options.skip_bad:
         causes.append(str(refuse(source.bad)))
     if causes:

@@ -12,9 +12,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from featurestore.catalog import slices
 from featurestore.errors import InputError, listing
 from featurestore.probes import SavedProbe
 from featurestore.storage.datasets import Dataset
+from featurestore.utils.column_names import Names, several
 from featurestore.utils.progress import say
 from ingest.models import identity
 from ingest.options import IngestOptions
@@ -157,3 +159,31 @@ def shared_weights(ref: identity.ModelRef, dtype: str, device: str | None) -> An
         if not ref.loaded:  # a notebook's own model may be changed later
             _loaded[key] = weights
     return weights
+
+
+def stored_datasets(
+    stored: Sequence[Dataset], names: Names, model: Any, tokenizer: Any
+) -> tuple[list[Dataset], identity.ModelRef | None]:
+    """The datasets of these names, and `model` if that is a loaded one. It may also name one of the store's."""
+    if model is None or isinstance(model, str):
+        return [slices.one_dataset(stored, name, model) for name in several(names)], None
+    named = slices.narrow(stored, names, None)
+    known = [(item.states.weights_id, item.states.source) for item in named]
+    # A model with hooks is identified by the name that it was stored under.
+    given = resolve(model, tokenizer, known, name=named[0].model)
+    fitting = [item for item in named if item.states.weights_id == given.weights_id]
+    if others := sorted({item.name for item in named} - {item.name for item in fitting}):
+        raise InputError(
+            f"{others[0]!r} was not made with this model's weights. Give the model that made it."
+        )
+    return [slices.one_dataset(fitting, name, None) for name in several(names)], given
+
+
+def model_of(dataset: Dataset, given: identity.ModelRef | None) -> identity.ModelRef:
+    """The model that made a dataset's states: the one that is `given`, else the one that the store names."""
+    ref = given or identity.recorded(dataset.model, dataset.states.source, dataset.states.weights_id)
+    if ref.weights_id != dataset.states.weights_id:
+        raise InputError(
+            f"The weights of {dataset.model} have changed since {dataset.name} was stored. Ingest it again."
+        )
+    return replace(ref, name=dataset.model)

@@ -3,28 +3,16 @@
 from __future__ import annotations
 
 import hashlib
-import json
 import os
 from pathlib import Path
 from typing import Any
 
-from featurestore.utils.display import option_words
 from ingest.datasets import builtin
-from ingest.options import IngestOptions
+from ingest.options import IngestOptions, as_flags
 from ingest.prompts.request import Request
 
 # These say where and how a run goes, and not what it stores.
 _LEFT_OUT = {"device", "batch_tokens", "workers", "scheduler", "replace", "repair", "dry_run", "show_prompt"}
-
-
-def _as_typed(name: str, value: Any) -> Any:
-    if isinstance(value, list) and name != "layers":
-        return [_as_typed(name, item) for item in value]
-    if name in ("template", "stop"):
-        return value.replace("\\", "\\\\").replace("\n", "\\n")
-    if isinstance(value, dict):
-        return json.dumps(value, default=str)
-    return f"<the function {getattr(value, '__name__', '')}>" if callable(value) else value
 
 
 def _text(value: Any) -> str:
@@ -48,12 +36,12 @@ def made_by(request: Request, verb: str, data: Any, asked: IngestOptions) -> dic
     }
     for name, field in type(asked).model_fields.items():
         if name not in {*options, *_LEFT_OUT} and (value := getattr(asked, name)) != field.default:
-            options[name] = _as_typed(name, value)
+            options[name] = value
     if request.ref.name != options["model"]:
         options["model_name"] = request.ref.name
     files = []
     if is_named and not is_builtin and (path := Path(data).expanduser()).is_file():  # not a pipe
         with path.open("rb") as file:
             files.append({"path": _text(data), "sha256": hashlib.file_digest(file, "sha256").hexdigest()})
-    words = option_words({name: value for name, value in options.items() if value is not None})
-    return {"command": " ".join(["ingest", verb, *words]), "files": files}
+    flags = as_flags({name: value for name, value in options.items() if value is not None})
+    return {"command": f"ingest {verb} {flags}", "files": files}

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import pickle
 import re
-import shlex
 import sqlite3
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -15,7 +14,9 @@ from sys import getsizeof
 from typing import Any, NamedTuple
 
 from featurestore.errors import InputError, LimitError, listing, suggestion
+from featurestore.options import comma_separated
 from featurestore.utils.column_names import Names, Tiers, normal, several
+from ingest.options import as_flags
 from ingest.readers import limits
 from ingest.readers.cells import RowError, brief, clean, is_empty, nested_or_text
 
@@ -29,19 +30,13 @@ class Ambiguity(InputError):
     """A file that can be read in several ways. `readings` has the options for each, the likeliest first."""
 
     def __init__(self, cause: str, *readings: Mapping[str, Any]) -> None:
-        super().__init__(f"{cause} Pass {', or '.join(map(as_flags, readings))}." if readings else cause)
+        super().__init__(f"{cause} Pass {', or '.join(map(hint, readings))}." if readings else cause)
         self.readings = readings
 
 
-def as_flags(options: Mapping[str, Any]) -> str:
-    """Return options as they are typed in a shell."""
-    words = []
-    for name, value in options.items():
-        text = ",".join(value) if isinstance(value, list) else str(value)
-        if name == "template":
-            text = text.replace("\\", "\\\\").replace("\n", "\\n")
-        words += [f"--{name.replace('_', '-')}", shlex.quote(text)]
-    return " ".join(words)
+def hint(reading: Mapping[str, Any]) -> str:
+    """Return a reading's flags, each once."""
+    return as_flags({name: comma_separated(value) for name, value in reading.items()})
 
 
 def is_none(option: Names) -> bool:

@@ -10,7 +10,7 @@ from tiny_models import load
 
 import featurestore
 import ingest
-from ingest.datasets.generated import cot_generated
+from ingest.datasets.builtin import cot_generated
 from ingest.forward.decoding import Decoder
 
 
