@@ -1,7 +1,5 @@
 """`ingest check`: whether this machine and model give the right states, and how fast."""
 
-from __future__ import annotations
-
 import os
 import resource
 import sys

@@ -1,7 +1,5 @@
 """The options of `ingest`'s commands, for the shell and Python alike."""
 
-from __future__ import annotations
-
 import datetime
 import json
 import os

@@ -3,8 +3,6 @@
 Keys and types that this release does not know are kept, since a later release may have written them.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any, Literal
 

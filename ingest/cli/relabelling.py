@@ -1,7 +1,5 @@
 """`featurestore relabel`. It lives here because the readers of users' files do."""
 
-from __future__ import annotations
-
 from typing import Annotated, Any
 
 import typer

@@ -1,7 +1,5 @@
 """The built-in datasets. All are seeded, and in all of them label 1 is an error."""
 
-from __future__ import annotations
-
 import operator
 import random
 import re

@@ -1,7 +1,5 @@
 """What `--dataset` names, and the settings under which it is read."""
 
-from __future__ import annotations
-
 import hashlib
 import os
 from dataclasses import fields

@@ -1,7 +1,5 @@
 """From a layout to its chains, each with an id, a group, a format and the other columns."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar

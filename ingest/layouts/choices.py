@@ -1,7 +1,5 @@
 """Multiple choice: where a table has its choices, and how it names the right one."""
 
-from __future__ import annotations
-
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable

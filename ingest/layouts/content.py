@@ -1,7 +1,5 @@
 """The columns that hold what the model reads: a text, messages, token ids, or a prompt and what follows it."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Groups: the question that a chat belongs to, and `--n`, a seeded sample in whole groups."""
 
-from __future__ import annotations
-
 import heapq
 import re
 from collections import Counter, defaultdict

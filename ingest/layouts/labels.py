@@ -1,7 +1,5 @@
 """From a column's values to 1, 0 and unlabelled, and what the 1 means; or to classes or numbers."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """A chat's messages and tools, from the forms in which files hold them to the one that chat templates take."""
 
-from __future__ import annotations
-
 import json
 import re
 from typing import Any

@@ -1,7 +1,5 @@
 """A text, messages, token ids or a completion, and the spans in them to read, in any of their usual forms."""
 
-from __future__ import annotations
-
 import re
 from collections import Counter
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Step-labelled reasoning: a question, its steps, and a label for each or the index of the first mistake."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Layouts with a label for each whole text: statements, chats and completions, contrast pairs and multiple choice."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from itertools import takewhile
 

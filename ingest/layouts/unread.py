@@ -1,7 +1,5 @@
 """Columns on which a label may depend and that the model does not see. They are refused until the user chooses."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from itertools import chain

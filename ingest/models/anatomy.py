@@ -1,7 +1,5 @@
 """A loaded model's parts: finding them, listening to them, and running them as they are measured."""
 
-from __future__ import annotations
-
 import inspect
 import threading
 import weakref

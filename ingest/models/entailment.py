@@ -1,7 +1,5 @@
 """A natural language inference model: does one text entail another?"""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any

@@ -4,8 +4,6 @@ A `weights_id` has a part for the model and, after a `+`, one for its adapter. E
 the configuration, the same for a folder and on the hub. In some stores a part is a hub commit instead.
 """
 
-from __future__ import annotations
-
 import hashlib
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence

@@ -1,7 +1,5 @@
 """The identity of a loaded model, which may have been trained, edited or hooked in a notebook."""
 
-from __future__ import annotations
-
 import hashlib
 from contextlib import suppress
 from functools import partial

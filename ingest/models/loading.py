@@ -1,7 +1,5 @@
 """Loading a model's configuration, tokenizer and weights, with any LoRA adapter."""
 
-from __future__ import annotations
-
 import re
 import warnings
 from collections.abc import Collection, Iterator

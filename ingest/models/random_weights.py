@@ -1,7 +1,5 @@
 """A model and a tokenizer that need no download, for measuring a machine."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

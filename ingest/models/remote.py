@@ -1,7 +1,5 @@
 """A model behind an OpenAI-compatible server. Its key goes into requests' headers, and nowhere else."""
 
-from __future__ import annotations
-
 import os
 import threading
 import time

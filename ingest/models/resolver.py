@@ -3,8 +3,6 @@
 The same weights are one model, whether they come from a folder, from any hub commit, or are already loaded.
 """
 
-from __future__ import annotations
-
 import os
 import weakref
 from collections.abc import Sequence

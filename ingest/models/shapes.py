@@ -1,7 +1,5 @@
 """What a model's configuration says of its size, and of how it may be run."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The command that makes a dataset again, which `featurestore show` prints. It is no part of a fingerprint."""
 
-from __future__ import annotations
-
 import hashlib
 import os
 from pathlib import Path

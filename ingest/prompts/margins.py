@@ -4,8 +4,6 @@ Most datasets have none, apart from strays. Some have the same on purpose, as pr
 template do. So every text, in an ingest and in scoring, is given the margins that most of the dataset's have.
 """
 
-from __future__ import annotations
-
 import re
 from collections import Counter
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Every row of a dataset and the token behind it, fixed before any weights are loaded."""
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager

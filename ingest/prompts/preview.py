@@ -1,7 +1,5 @@
 """`--dry-run`: the chosen tokens in their context."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import Any
 

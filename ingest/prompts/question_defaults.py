@@ -1,7 +1,5 @@
 """How questions are asked where the user does not say."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace

@@ -1,7 +1,5 @@
 """Where in a prompt a state is read. Ingest, scoring and live scoring all find it here."""
 
-from __future__ import annotations
-
 import re
 import unicodedata
 from collections.abc import Iterator

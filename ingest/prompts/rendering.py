@@ -1,7 +1,5 @@
 """From a chain to the prompt that the model sees, with its spans moved along."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from featurestore.errors import InputError

@@ -1,7 +1,5 @@
 """One cell's value as the type that a layout needs, or the reason why its row is bad."""
 
-from __future__ import annotations
-
 import ast
 import json
 import re

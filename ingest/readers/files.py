@@ -1,7 +1,5 @@
 """A user's data as a table: decompression, decoding, and the choice of a parser by content and suffix."""
 
-from __future__ import annotations
-
 import gzip
 import io
 import os

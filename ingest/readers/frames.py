@@ -1,7 +1,5 @@
 """Parquet files, and tables held in Python. Those are known by their methods, so that pandas is not imported."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from contextlib import suppress

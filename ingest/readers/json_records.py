@@ -1,7 +1,5 @@
 """JSON and JSON Lines, record by record, so that each keeps its line number and a large file can be sampled."""
 
-from __future__ import annotations
-
 import io
 import json
 import re

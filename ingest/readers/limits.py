@@ -1,7 +1,5 @@
 """How much the readers take. docs/files.md states the same numbers."""
 
-from __future__ import annotations
-
 from sys import getsizeof
 from typing import Any
 

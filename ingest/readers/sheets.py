@@ -1,7 +1,5 @@
 """CSV, TSV and Excel: the header, and the rows below it with their line numbers. Cells stay as written."""
 
-from __future__ import annotations
-
 import csv
 import re
 import string

@@ -1,7 +1,5 @@
 """Rows from any source, with where each came from, and the search for their columns."""
 
-from __future__ import annotations
-
 import pickle
 import re
 import sqlite3

@@ -1,7 +1,5 @@
 """`--template`: text with `{text}` and `{column}` fields. `{{` and `}}` are literal braces."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping
 

@@ -1,7 +1,5 @@
 """A chat as its template renders it, and which of its turns are read."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 from dataclasses import replace
 

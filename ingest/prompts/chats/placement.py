@@ -4,8 +4,6 @@ Searching the prompt for a piece could hit a repeat of it. So the chat is render
 mark at the end of each piece, and the marks are looked for.
 """
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Iterable

@@ -1,7 +1,5 @@
 """A model's chat template, with a fixed date, and what it turns out to have a place for and to write."""
 
-from __future__ import annotations
-
 import datetime
 import json
 import re

@@ -1,7 +1,5 @@
 """A message in the form that one chat template takes, and the pieces of it that should reach the prompt."""
 
-from __future__ import annotations
-
 import json
 from contextlib import suppress
 from typing import Any, NamedTuple
