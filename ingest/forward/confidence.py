@@ -48,12 +48,11 @@ class BatchConfidence:
             targets = torch.from_numpy(self._targets[which]).to(logits.device)
             chosen = logits[rows, targets]
             step = max(1, _CACHED_VALUES // logits.shape[1]) if logits.device.type == "cpu" else len(logits)
-            top, log_total, entropy = torch.cat([_normalise(part) for part in logits.split(step)])[rows].T
+            top, log_total, entropy = torch.cat([normalise(part) for part in logits.split(step)])[rows].T
             logprobs = torch.where(targets == _LIKELIEST, 0, chosen - top) - log_total
             self._panels.append((which, torch.stack([logprobs, entropy], dim=1)))
 
     def write(self, out: Confidence) -> None:
-        """Each row's sum, mean, least and first log-probability and its mean entropy. NaN if it scores no token."""
         values = np.empty((len(self._targets), 2))
         for which, panel in self._panels:
             values[which] = panel.cpu().numpy()
@@ -69,15 +68,19 @@ class BatchConfidence:
             for row, is_ahead, (first, stop) in zip(
                 chain.rows, scored[:, 0] > chain.ends, bounds, strict=True
             ):
-                logprobs, entropies = (values[[next(ahead)]] if is_ahead else values[first:stop]).T
-                if len(logprobs):
-                    out[row] = logprobs.sum(), logprobs.mean(), logprobs.min(), logprobs[0], entropies.mean()
-                else:
-                    out[row] = np.nan
+                out[row] = summarise(values[[next(ahead)]] if is_ahead else values[first:stop])
             offset += len(tokens) + n_ahead
 
 
-def _normalise(logits: Any) -> Any:
+def summarise(scores: NDArray[np.float64]) -> tuple[float, ...]:
+    """`FIELDS`, from a log-probability and an entropy for each of a row's tokens. NaN if it has none."""
+    logprobs, entropies = scores.T
+    if not len(scores):
+        return (np.nan,) * len(FIELDS)
+    return logprobs.sum(), logprobs.mean(), logprobs.min(), logprobs[0], entropies.mean()
+
+
+def normalise(logits: Any) -> Any:
     """For each token: the top logit, the log of the sum of exponentials below it, and the entropy. Spoils `logits`."""
     top = logits.amax(dim=1)
     weights = logits.sub_(top[:, None]).clamp_(min=-80).exp()  # smaller ones are slow, and add nothing

@@ -67,7 +67,7 @@ class Decoder:
         """How many are running or waiting."""
         return len(self._added) + sum(len(each.running) + len(each.waiting) for each in self._batchers)
 
-    def run(self, writers: Sequence[Writer[T]], taps: Sequence[Tap] = ()) -> Iterator[tuple[int, T]]:
+    def run(self, writers: Sequence[Writer[T]], taps: Sequence[Tap | None] = ()) -> Iterator[tuple[int, T]]:
         """Each writer's place and what it returns, as they finish. Those with a common prefix are run together."""
         places = {
             self.add(writer, tap=tap): at for at, (writer, tap) in enumerate(zip_longest(writers, taps))

@@ -24,6 +24,7 @@ from featurestore.store import Store
 from featurestore.utils.hashing import digest
 from ingest.forward.decoding import Decoder, Writer
 from ingest.forward.p_true import PTrue
+from ingest.forward.recording import Recording, Recordings
 from ingest.forward.sampling import Sampling
 from ingest.layouts.chains import Question, Response
 from ingest.models.loading import Model, end_tokens, load_config
@@ -85,27 +86,43 @@ class Responder:
     model: Model
     decoding: Decoding
     p_true: PTrue | None = None
+    recordings: Recordings | None = None
 
     def __call__(self, prompts: Prompts, say: jobs.Say) -> Iterator[tuple[str, dict[str, Any]]]:
         keys, decoder = list(prompts), Decoder(self.model.weights, self.model.batch_tokens, say)
-        for at, fields in decoder.run([self._write(ids.tolist(), seed) for ids, seed in prompts.values()]):
+        recordings = self.recordings if self.recordings and Recordings.suit(decoder.model) else None
+        writers, taps = [], []
+        for ids, seed in prompts.values():
+            recording = Recording(len(ids), recordings) if recordings else None
+            writers.append(self._write(ids.tolist(), seed, recording))
+            taps.append(recording.tap if recording else None)
+        for at, fields in decoder.run(writers, taps):
             yield keys[at], fields
 
-    def _write(self, prompt: list[int], seed: int) -> Writer[dict[str, Any]]:
+    def _write(self, prompt: list[int], seed: int, recording: Recording | None) -> Writer[dict[str, Any]]:
         decoding, response, n_taken = self.decoding, None, 0
         logits = yield prompt
         draw = decoding.sampling.drawer(seed, prompt)
         text = ResponseText(self.model.tokenizer, prompt, decoding.stops)
+        if recording:
+            recording.begin(logits)
         while (token := draw(logits)) not in decoding.end_tokens:
-            if response := text.add(token):
+            response = text.add(token)
+            if recording:
+                recording.follow(text, logits)
+            if response:
                 break
             if len(text.ids) == decoding.max_new_tokens or len(prompt) + len(text.ids) == decoding.context:
                 break
             logits, n_taken = (yield [token]), n_taken + 1
         response = response or text.ended(cut_off=token not in decoding.end_tokens)
+        chain = prompt + (response.ids or [])
+        if recording:
+            if len(chain) > len(prompt) + n_taken:  # the last token has no state yet
+                _, n_taken = (yield [token]), n_taken + 1
+            recording.finish(chain)
         if self.p_true is None:
             return asdict(response)
-        chain = prompt + (response.ids or [])
         p_true = yield from self.p_true.after(chain, min(len(chain), len(prompt) + n_taken))
         return asdict(response) | {"p_true": p_true}
 
@@ -119,6 +136,7 @@ class Written:
     n_generated: int = 0
     checkpoints: jobs.Checkpoints | None = None  # to release once the dataset is committed
     p_true: Mapping[str, float | None] = field(default_factory=dict)  # of the new ones, by `tokens_hash`
+    recordings: Recordings | None = None
 
     def files(self, plan: Plan) -> dict[str, bytes]:
         """For the states' entry."""
@@ -154,12 +172,16 @@ def write_responses(
     donors = [item for item in before.datasets if not (is_hooked or item.states.hooks)]
     responses = held_responses(before, sorted(donors, key=lambda item: item.name == request.name), keys)
     missing = {key: item for key, item in wanted if key not in responses}
-    p_true, n_generated = {}, 0
+    p_true, n_generated, recordings = {}, 0, None
     if missing:
         storage, about = Store(before.storage.url, create=True).storage, f"responses of {request.name!r}"
         checkpoints = jobs.Checkpoints.claim(storage, about, uuid.uuid4().hex if is_hooked else mark)
         n_generated = len(missing.keys() - checkpoints.values().keys())
-        responder = Responder(request.model, decoding, p_true_of(request))
+        options = request.options
+        # A user's hook may treat the last token of a pass apart, and a worker's temporary files are its own.
+        if not (is_hooked or options.workers or options.scheduler or request.settings.read == "every"):
+            recordings = Recordings(request.layers, options.site)
+        responder = Responder(request.model, decoding, p_true_of(request), recordings)
         written = jobs.resumed(request, responder, by_prefix(missing), checkpoints, "Generating", "responses")
         for key, fields in written.items():
             if "p_true" in fields:
@@ -167,7 +189,9 @@ def write_responses(
             responses[key] = Response(**fields)
     for question, key in zip(questions, keys, strict=True):
         question.response = responses[key]
-    return Written([(key, responses[key]) for key in keys], mark, n_generated, checkpoints, p_true)
+    return Written(
+        [(key, responses[key]) for key in keys], mark, n_generated, checkpoints, p_true, recordings
+    )
 
 
 def p_true_of(request: Request) -> PTrue | None:

@@ -24,6 +24,7 @@ from featurestore.utils.progress import say
 from featurestore.writing.baseline_scores import Scores, held_scores, without_scores
 from featurestore.writing.dataset_writer import DatasetWriter, NewDataset
 from ingest.forward.confidence import FIELDS, Confidence
+from ingest.forward.recording import Recordings
 from ingest.models.devices import choose_device
 from ingest.prompts.plan import Plan
 from ingest.prompts.request import Request
@@ -47,7 +48,9 @@ def store(
     if new.confidence and confidence is None:
         checkpoints = jobs.Checkpoints.claim(writer.storage, f"confidence of {new.name!r}", new.confidence)
     if not was_whole:
-        computed, by_block = _fill(request, plan, writer, checkpoints)
+        computed, by_block = _fill(
+            request, plan, writer, checkpoints, written.recordings if written else None
+        )
         if by_block:
             confidence = np.concatenate([by_block[block] for block in sorted(by_block)])
     examples = (
@@ -63,7 +66,11 @@ def store(
 
 
 def _fill(
-    request: Request, plan: Plan, writer: DatasetWriter, checkpoints: jobs.Checkpoints | None
+    request: Request,
+    plan: Plan,
+    writer: DatasetWriter,
+    checkpoints: jobs.Checkpoints | None,
+    recordings: Recordings | None,
 ) -> tuple[int, dict[int, Confidence]]:
     """Write the blocks that are lacking. Returns how many chains were run and, with `checkpoints`, the confidence."""
     array, states = writer.array, writer.new.states
@@ -85,7 +92,9 @@ def _fill(
     donors = [] if checkpoints else tasks.find_held(request.before, plan, states)
     held = [item for item in donors if item.dataset.states_id != array.entry]
     (longest,) = plan.items(np.flatnonzero(plan.chain_of == np.argmax(np.diff(plan.ids.edges))))
-    filler = tasks.Filler(array.storage.url, array.entry, states, request.model, longest, checkpoints)
+    filler = tasks.Filler(
+        array.storage.url, array.entry, states, request.model, longest, checkpoints, recordings
+    )
     work = partial(tasks.tasks, plan, array, pending, damaged, held, unmeasured - {*unwritten, *damaged})
     n_rows, first_rows = sum(len(array.rows_of(block)) for block in pending), []
     try:

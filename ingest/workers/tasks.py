@@ -17,6 +17,7 @@ from featurestore.storage.states import Floats, StatesArray, states_array
 from featurestore.writing.dataset_writer import BlockWriter
 from ingest.forward.confidence import FIELDS, Confidence
 from ingest.forward.extractor import Extractor
+from ingest.forward.recording import Recordings
 from ingest.models.loading import Model
 from ingest.prompts.plan import Plan
 from ingest.prompts.tokens import Ints, TokenChain
@@ -121,6 +122,7 @@ class Filler:
     model: Model
     longest: TokenChain
     checkpoints: Checkpoints | None  # for each block's confidence, if that is to be computed
+    recordings: Recordings | None = None  # of responses that this process has just written
     _extractor: Extractor | None = None
 
     def __call__(
@@ -174,6 +176,8 @@ class Filler:
             )
             if all(len(chain.ids) < len(self.longest.ids) for chain in chains):
                 self._extractor.try_alone(self.longest)
-        if self._extractor:
+        if self._extractor and self.recordings:
+            self.recordings.run(self._extractor, chains, states, advance, confidence)
+        elif self._extractor:
             self._extractor.run(chains, states, advance, confidence)
         return states, confidence, [start + int(chain.rows[0]) for chain in chains]
