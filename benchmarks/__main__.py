@@ -25,6 +25,7 @@ from benchmarks.harness import FOLDER, Line
 CASES: dict[str, Callable[[], Iterator[Line]]] = {
     "ingest": cases.extraction,
     "generate": answers.generation,
+    "limit": answers.limit,
     "confidence": answers.confidence,
     "p-true": answers.p_true,
     "samples": answers.samples,
@@ -52,13 +53,20 @@ CASES: dict[str, Callable[[], Iterator[Line]]] = {
     "ingest-growth": growth.ingest_growth,
     "probe-growth": growth.probe_growth,
 }
+WITH_A_FILE: dict[str, Callable[[str], Iterator[Line]]] = {"gsm8k": answers.gsm8k}  # given as CASE=PATH
 GROUPS = {"studies": ["cross-position", "cross-format"]}
 
 
 def main() -> None:
     names = [name for given in sys.argv[1:] for name in GROUPS.get(given, [given])]
-    if unknown := set(names) - set(CASES):
-        sys.exit(f"There is no case {', '.join(unknown)}. Choose from: {' '.join(CASES)}.")
+    known = dict(CASES)
+    for name in names:
+        case, _, path = name.partition("=")
+        if path and case in WITH_A_FILE:
+            known[name] = partial(WITH_A_FILE[case], path)
+    if unknown := set(names) - set(known):
+        choices = [*CASES, *(f"{case}=PATH" for case in WITH_A_FILE)]
+        sys.exit(f"There is no case {', '.join(unknown)}. Choose from: {' '.join(choices)}.")
     print(
         "| Case | Ours | Rival | Result | Target | Met | Check |\n|---|---|---|---|---|---|---|", flush=True
     )
@@ -66,7 +74,7 @@ def main() -> None:
         shutil.rmtree(FOLDER / "scratch", ignore_errors=True)
         (FOLDER / "scratch").mkdir(parents=True)
         try:
-            for line in CASES[name]():
+            for line in known[name]():
                 met = {None: "", True: "yes", False: "no"}[None if line.met is None else bool(line.met)]
                 cells = (line.case, line.ours, line.rival, line.result, line.target, met, line.note)
                 print(f"| {' | '.join(cells)} |", flush=True)

@@ -7,11 +7,26 @@ import os
 import random
 import statistics
 from collections.abc import Iterator
+from itertools import compress
+from pathlib import Path
 
 import numpy as np
 
 from benchmarks import data
-from benchmarks.harness import FOLDER, Line, agree, race, running, start, state_error, tuned, versus
+from benchmarks.harness import (
+    FOLDER,
+    REPEATS,
+    Contender,
+    Line,
+    agree,
+    race,
+    running,
+    start,
+    state_error,
+    tuned,
+    versus,
+)
+from featurestore.utils.machine import cpu_count
 from ingest.datasets.builtin import capitals
 
 N_QUESTIONS = int(os.environ.get("QUESTIONS", "600"))
@@ -46,6 +61,56 @@ def generation() -> Iterator[Line]:
         error = state_error(ours.results["states"], script.results["states"])
         note = f"{agree('responses', float(differing), 0)}; {agree('states', error, 1e-4)}"
         yield versus(f"Generate and store {N_QUESTIONS} short answers", ours, script, 1.5, note)
+
+
+def gsm8k(path: str) -> Iterator[Line]:
+    """`path` is its test.jsonl. RIVALS=generate or RIVALS=continuous runs one, and NEW_TOKENS sets the limit."""
+    n, limit = int(os.environ.get("QUESTIONS", "128")), int(os.environ.get("NEW_TOKENS", "512"))
+    rows = [json.loads(line) for line in Path(path).read_text().splitlines()[:n]]
+    with running(start("ours", "script_answers:ours", model=data.MODEL, stop=None)) as (ours,):
+        race((ours,), {"questions": rows, "max_new_tokens": limit})
+        title, lengths = f"{n} GSM8K questions, up to {limit} new tokens", ours.results["n_tokens"]
+        note = f"{lengths.mean():.0f} tokens a response; {ours.results['cut_off'].sum()} cut off"
+        yield Line(title, ours.summary(), note=note)
+        for rival in os.environ.get("RIVALS", "generate,continuous").split(","):
+            name, target = {"generate": ("model.generate", 3), "continuous": ("generate_batch", 1)}[rival]
+            settings = {"model": data.MODEL, "stop": None, "continuous": rival == "continuous"}
+            with running(start(f"{name} and a pass", "script_answers:generate", cpu_count(), **settings)) as (
+                script,
+            ):
+                race((script,), {"prompts": ours.results["prompts"].tolist(), "max_new_tokens": limit})
+                yield versus(title, ours, script, target, _same_responses(ours, script))
+
+
+def _same_responses(ours: Contender, script: Contender) -> str:
+    """Among thousands of tokens, rounding may decide a near tie, after which a response goes its own way."""
+    is_same = ours.results["responses"] == script.results["responses"]
+    agree("responses", 1 - is_same.mean(), 0.05)
+    states = (each.results["states"][np.repeat(is_same, each.results["n_rows"])] for each in (ours, script))
+    return f"{is_same.sum()} responses equal; {agree('their states', state_error(*states), 1e-4)}"
+
+
+def limit() -> Iterator[Line]:
+    """Of the questions that are answered within the lower limit."""
+    task = _questions(N_QUESTIONS // 6)
+    low, high = (start(f"a limit of {n}", "script_answers:ours", model=data.MODEL) for n in ("64", "4,096"))
+    with running(low, high):
+        low.run(task | {"max_new_tokens": 64})
+        rows = json.loads(Path(str(task["questions"])).read_text())
+        task["questions"] = rows = list(compress(rows, ~low.results["cut_off"]))
+        for _ in range(REPEATS):
+            for contender, n_tokens in ((high, 4096), (low, 64)):
+                contender.seconds.append(contender.run(task | {"max_new_tokens": n_tokens}))
+        added = statistics.median(a / b for a, b in zip(high.seconds, low.seconds, strict=True)) - 1
+        times, note = (high.summary(), f"{low.name}: {low.summary()}"), _same_responses(high, low)
+        yield Line(
+            f"{len(rows)} short answers under {high.name}",
+            *times,
+            f"{added:+.0%}",
+            "+15%",
+            added <= 0.15,
+            note,
+        )
 
 
 def p_true() -> Iterator[Line]:

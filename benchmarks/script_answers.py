@@ -13,29 +13,34 @@ from benchmarks.harness import FOLDER
 from benchmarks.pools import mapper
 
 _BATCH = 32
+_CONTINUOUS_ROWS = 8
 _loaded = {}
 
 
-def _load(name):
+def _load(name, stop="\n"):
     import transformers
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="float32")
     # Its own `stop_strings` would scan the vocabulary again for each batch.
     texts = tokenizer.batch_decode([[token] for token in range(len(tokenizer))])
-    ends = [tokenizer.eos_token_id, *(token for token, text in enumerate(texts) if "\n" in text)]
+    ends = [tokenizer.eos_token_id, *(token for token, text in enumerate(texts) if stop and stop in text)]
     _loaded.update(model=model, tokenizer=tokenizer, ends=ends)
     _batch(2, ["Warm up the threads."] * 4)
 
 
 def _batch(max_new_tokens, prompts):
     """Each prompt's response, and the states at its last token and at the response's first and last."""
-    import torch
-
     model, tokenizer, ends = _loaded["model"], _loaded["tokenizer"], _loaded["ends"]
     inputs = tokenizer(prompts, padding=True, padding_side="left", return_tensors="pt")
     output = model.generate(**inputs, max_new_tokens=max_new_tokens, do_sample=False, eos_token_id=ends)
-    new = output[:, inputs.input_ids.shape[1] :].tolist()
+    return _read(prompts, output[:, inputs.input_ids.shape[1] :].tolist())
+
+
+def _read(prompts, new):
+    import torch
+
+    model, tokenizer, ends = _loaded["model"], _loaded["tokenizer"], _loaded["ends"]
     responses = [ids[: next((at for at, token in enumerate(ids) if token in ends), None)] for ids in new]
     chains = [prompt + own for prompt, own in zip(tokenizer(prompts).input_ids, responses, strict=True)]
     padded = tokenizer.pad({"input_ids": chains}, padding_side="right", return_tensors="pt")
@@ -50,24 +55,48 @@ def _batch(max_new_tokens, prompts):
     return found
 
 
-def generate(model, processes=1):
-    each = mapper(processes, _load, model)
+def _continuously(max_new_tokens, prompts):
+    """As `_batch`, with transformers' continuous batching. Its attention on a CPU is quadratic in the rows."""
+    import transformers
+
+    model, tokenizer = _loaded["model"], _loaded["tokenizer"]
+    outputs = model.generate_batch(
+        tokenizer(prompts).input_ids,
+        transformers.GenerationConfig(
+            max_new_tokens=max_new_tokens, do_sample=False, eos_token_id=tokenizer.eos_token_id
+        ),
+        transformers.ContinuousBatchingConfig(
+            max_requests_per_batch=_CONTINUOUS_ROWS, max_batch_tokens=256, num_blocks=8 * _CONTINUOUS_ROWS
+        ),
+    )
+    new = {tuple(output.prompt_ids): output.generated_tokens for output in outputs.values()}
+    return [item for text in prompts for item in _read([text], [new[tuple(tokenizer(text).input_ids)]])]
+
+
+def generate(model, processes=1, stop="\n", continuous=False):
+    each = mapper(processes, _load, model, stop)
 
     def run(task):
-        rows = json.loads(Path(task["questions"]).read_text())[: task.get("n")]
-        prompts = [task["template"].format(text=row["question"]) for row in rows]
-        order = sorted(range(len(rows)), key=lambda index: len(prompts[index]))
+        if not (prompts := task.get("prompts")):
+            rows = json.loads(Path(task["questions"]).read_text())[: task.get("n")]
+            prompts = [task["template"].format(text=row["question"]) for row in rows]
+        order, share = (
+            sorted(range(len(prompts)), key=lambda at: len(prompts[at])),
+            -(-len(prompts) // processes),
+        )
+        size, answer = (share, _continuously) if continuous else (min(share, _BATCH), _batch)
         batches = [
-            [prompts[at] for at in order[start : start + _BATCH]] for start in range(0, len(rows), _BATCH)
+            [prompts[at] for at in order[start : start + size]] for start in range(0, len(order), size)
         ]
         answered = (
-            item for batch in each(partial(_batch, task["max_new_tokens"]), batches) for item in batch
+            item for batch in each(partial(answer, task["max_new_tokens"]), batches) for item in batch
         )
         found = [item for _, item in sorted(zip(order, answered, strict=True))]
         states = np.concatenate([states for _, states in found])
         with tempfile.TemporaryFile() as file:
             np.save(file, states)
-        return lambda: {"responses": [text for text, _ in found], "states": states}
+        texts, n_rows = [text for text, _ in found], [len(part) for _, part in found]
+        return lambda: {"responses": texts, "states": states, "n_rows": n_rows}
 
     return run
 
@@ -182,21 +211,29 @@ def _stored(path, query):
     return found
 
 
-def ours(model):
+def ours(model, stop="\n"):
     import ingest
     from benchmarks.ours import remember_the_model
 
     remember_the_model()
-    settings = {"model": model, "dtype": "float32", "name": "answers", "stop": "\n"}
+    settings = {"model": model, "dtype": "float32", "name": "answers", "stop": stop}
 
     def run(task):
         path, options = tempfile.mkdtemp(dir=FOLDER / "scratch"), dict(task)
         ingest.generate(options.pop("questions"), store=path, **settings, **options)
 
         def results():
-            query = "SELECT extra ->> 'response_text' AS text FROM examples WHERE position = 'prompt' ORDER BY row"
+            query = "FROM examples JOIN chains USING (chain_id) WHERE position = 'prompt' ORDER BY row"
             states, rows = _stored(path, query)
-            return {"responses": [row["text"] for row in rows], "states": states}
+            extras = [json.loads(row["extra"]) for row in rows]
+            return {
+                "prompts": [row["prompt"][: row["char_end"]] for row in rows],
+                "responses": [extra["response_text"] for extra in extras],
+                "cut_off": [extra["cut_off"] for extra in extras],
+                "n_tokens": [row["n_tokens"] - row["token_index"] - 1 for row in rows],
+                "states": states,
+                "n_rows": np.diff([*(row["row"] for row in rows), len(states)]),
+            }
 
         return results
 
