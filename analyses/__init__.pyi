@@ -21,6 +21,7 @@ from .results import (
     AuditResult as AuditResult,
     Axes as Axes,
     Cell as Cell,
+    Choice as Choice,
     CompareResult as CompareResult,
     Control as Control,
     ControlsResult as ControlsResult,
@@ -37,6 +38,7 @@ from .results import (
     Spread as Spread,
     SteeringResult as SteeringResult,
     SweepResult as SweepResult,
+    TransferResult as TransferResult,
 )
 from .studies import study as study
 from .studies.report import Report as Report

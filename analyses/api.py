@@ -1,8 +1,10 @@
 """The probe queries, on a local store or on a server."""
 
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
+from analyses.audit_saving import saving
 from analyses.operations import OPERATIONS
 from analyses.results import (
     AucResult,
@@ -13,6 +15,7 @@ from analyses.results import (
     MatrixResult,
     ProjectResult,
     SweepResult,
+    TransferResult,
 )
 from analyses.utils.execution import Execution
 from featurestore import query as queries
@@ -43,12 +46,14 @@ def ask(
         asked = query.model_dump(exclude_defaults=True)
         if isinstance(query, queries.AnyTarget) and query.sets_C:
             asked["C"] = query.C
+        if isinstance(query, queries.AuditQuery):  # whose default depends on the other options
+            asked["probe"] = query.probe
         if "scores" in operation.query.model_fields:
             asked["scores"] = True
         answer = store.run_job(name, asked)
         if isinstance(query, queries.AnyTarget):
             query = query.settled(answer["query"].get("task", "binary"))
-        return operation.result.model_validate({**answer, "query": query.model_dump()})
+        return operation.read({**answer, "query": query.model_dump()})
     if (workers is not None and workers < 1) or (workers and scheduler):
         raise InputError("Give workers, a number from 1, or the address of a scheduler, and not both.")
     with ExitStack() as stack:
@@ -191,20 +196,27 @@ def controls(store: StoreLike, **options: Any) -> ControlsResult:
 
 
 @takes(queries.AuditQuery)
-def audit(store: StoreLike, **options: Any) -> AuditResult:
-    """Whether a probe knows anything that cheaper signals do not. `study(store, "audit")` makes a report of it.
+def audit(
+    store: StoreLike, *, save: str | None = None, replace: bool = False, **options: Any
+) -> AuditResult | TransferResult:
+    """Whether a probe knows anything that cheaper signals do not, or holds on other data.
+
+    `study(store, "audit")` makes a report of it.
 
     Args:
         store: A store, or its folder, bucket or server's address.
+        save: Keep the audited probe under this name. The store must not be a server.
+        replace: Replace a probe of that name.
 
     Returns:
-        The `verdict`, its `summary` in words, and each detector's AUC.
+        The `verdict` and each detector's AUC; or with `test` or `hold_out`, the table `transfers`. Both have a
+        `summary` in words.
 
     Raises:
         NotFoundError: If the store has no such slice, layer or model.
         InputError: If an option is invalid, or the rows cannot answer the query.
     """
-    return _warned(ask("audit", store, options))
+    return _warned(saving(store, save, replace, options, partial(ask, "audit", store)))
 
 
 @takes(queries.ProjectQuery)

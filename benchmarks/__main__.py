@@ -18,6 +18,7 @@ from benchmarks import (
     live,
     serving,
     targets,
+    transfers,
     upkeep,
 )
 from benchmarks.harness import FOLDER, Line
@@ -38,6 +39,7 @@ CASES: dict[str, Callable[[], Iterator[Line]]] = {
     "coverage": intervals.coverage,
     "audit": audit.against_script,
     "audit-growth": audit.at_scale,
+    "hold-out": transfers.hold_out,
     "conversations": conversations.against_probelab,
     "conversation-growth": conversations.at_scale,
     "sweep": cases.sweep,

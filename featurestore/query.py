@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PlainValidator, model_validator
 
-from featurestore.options import COMMON, OR_LIST, LayerList, Options
+from featurestore.options import COMMON, OR_LIST, LayerList, Options, group
 from featurestore.utils.layer_lists import MAX_LAYER, parse_layers
 
 # The probe families. Each is among the FAMILIES of a module in analyses/probes/families/.
@@ -399,9 +399,31 @@ class ControlsQuery(_Pair, AnyTarget):
 
 
 class AuditQuery(_Trained, title="The audit"):
-    """Whether a probe knows anything that the text, the model's confidence and the other baselines do not."""
+    """Whether a probe knows anything that the baselines do not; with test or hold_out, whether it holds elsewhere."""
 
     train: CommaNames = Field(description="The labelled slice, at one position.", examples=["final"])
+    test: Slices | None = Field(
+        None, description="Another slice to test on; repeatable.", json_schema_extra=COMMON
+    )
+    hold_out: Sql | None = Field(
+        None,
+        description="A column or SQL expression, such as dataset. Each of its values is tested on in turn.",
+        json_schema_extra=COMMON,
+    )
+    test_where: Sql | None = Field(None, description="An SQL condition on the rows of the test slices.")
+    control: CommaNames | None = Field(
+        None,
+        description="Ordinary traffic to set the threshold on. It needs no labels. Default: held-out groups of train.",
+        json_schema_extra=COMMON,
+    )
+    control_where: Sql | None = Field(None, description="An SQL condition on the control rows.")
+    fpr: float = Field(0.05, gt=0, lt=1, description="The false-positive rate that the threshold is set for.")
+    probe: ProbeOrCv = Field(
+        "logistic",
+        description=f"{', '.join(PROBES)}. With test or hold_out the default is cv, "
+        "which chooses among the first three.",
+        json_schema_extra=group("The probe"),
+    )
     by: Sql | None = Field(
         None,
         description="A column or SQL expression whose values are kinds of row.",
@@ -414,10 +436,43 @@ class AuditQuery(_Trained, title="The audit"):
     bootstrap: int = Field(2000, ge=100, le=20_000, description="Resamples for the 95% intervals.")
     auc_method: AucMethod = "within_folds"
 
+    @property
+    def is_transfer(self) -> bool:
+        return bool(self.test or self.hold_out)
+
     def cross_fit(self) -> AucQuery:
-        """The query that it is about."""
-        options = {name: value for name, value in self if name not in ("by", "baseline")}
+        """The query that a verdict is about."""
+        options = {name: value for name, value in self if name in AucQuery.model_fields}
         return AucQuery.of(options | {"layer": "cv", "test_where": self.train_where})
+
+    def fitting(self, **chosen: Any) -> "FitQuery":
+        """The query that fits its probe, with the layer and what else was `chosen`."""
+        options = {name: value for name, value in self if name in FitQuery.model_fields and name != "layers"}
+        return FitQuery.of(options | {"task": "binary"} | chosen)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _chooses_the_kind(cls, options: Any) -> Any:
+        is_transfer = isinstance(options, dict) and (options.get("test") or options.get("hold_out"))
+        return {"probe": "cv", **options} if is_transfer and cls is AuditQuery else options
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.is_transfer and self.by:
+            raise ValueError(
+                "by belongs to the verdict on one slice. Leave it out, or give its column as hold_out"
+            )
+        if self.test_where and not self.test:
+            raise ValueError("test_where narrows the test slices. Name those with test")
+        if self.control_where and not self.control:
+            raise ValueError("control_where narrows the control slice. Name that with control")
+        if not self.is_transfer and (self.control or self.fpr != AuditQuery.model_fields["fpr"].default):
+            raise ValueError(
+                "control and fpr set a threshold, which only matters with test, hold_out or save"
+            )
+        if not self.is_transfer and self.probe == "cv":
+            raise ValueError("probe=cv needs test or hold_out. For a verdict, name the family")
+        return self
 
 
 class ProjectQuery(_Rows, title="The picture"):
@@ -529,5 +584,8 @@ class StudyOptions(AuditQuery, title="The papers"):
     train: CommaNames | None = Field(  # type: ignore[assignment]
         None, description="audit: the slice. cross-format: the dataset to train on, by default arithmetic."
     )
-    test: Name | None = Field(None, description="cross-format: the other dataset. Default: capitals.")
+    test: Slices | None = Field(
+        None,
+        description="audit: a slice to test on; repeatable. cross-format: the other dataset, by default capitals.",
+    )
     stride: int = Field(1, ge=1, le=MAX_LAYER, description="Take every this many layers in the layer grid.")

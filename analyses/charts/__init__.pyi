@@ -19,3 +19,4 @@ from .targets import (
     predicted_against_true as predicted_against_true,
     projection as projection,
 )
+from .transfer import transfers as transfers

@@ -43,7 +43,7 @@ def chart_of(rows: Rows) -> Any:
     return alt.Chart({"values": rows})
 
 
-def _rule(**at: float) -> Any:
+def rule(**at: float) -> Any:
     encoding = {axis: alt.datum(value) for axis, value in at.items()}
     return chart_of([{}]).mark_rule(color=GREY, strokeDash=[4, 3]).encode(**encoding)
 
@@ -89,8 +89,8 @@ def curves(rows: Rows, by_depth: bool = False, marked: int | None = None) -> Any
     y = alt.Y("value:Q", title=title, scale=scale)
     return alt.layer(
         base.mark_area(opacity=0.14).encode(y=alt.Y("ci_low:Q", title=title, scale=scale), y2="ci_high:Q"),
-        *(_rule(y=chance) for chance in sorted({row["chance"] for row in rows})),
-        *([] if marked is None else [_rule(x=marked)]),
+        *(rule(y=chance) for chance in sorted({row["chance"] for row in rows})),
+        *([] if marked is None else [rule(x=marked)]),
         base.mark_line(strokeWidth=1.8).encode(y=y),
         base.mark_circle(size=28, opacity=1).encode(y=y, tooltip=_tooltip("name", "layer", "protocol")),
     ).properties(width=520, height=280)
@@ -136,7 +136,7 @@ def intervals(rows: Rows, title: str = "") -> Any:
             x=alt.X("ci_low:Q", title=title, scale=scale), x2="ci_high:Q"
         ),
         base.mark_circle(size=60, opacity=1, color=COLORS[0]).encode(x="value:Q", tooltip=_tooltip("name")),
-        _rule(x=rows[0].get("chance", 0.5)),
+        rule(x=rows[0].get("chance", 0.5)),
     ).properties(width=380, height=alt.Step(24))
 
 
@@ -199,7 +199,7 @@ def learning_curve(rows: Rows) -> Any:
             color=_color("series", points),
         )
     )
-    return (line + _rule(y=0.5)).properties(width=380, height=200)
+    return (line + rule(y=0.5)).properties(width=380, height=200)
 
 
 def cascade(rows: Rows) -> Any:
@@ -237,7 +237,7 @@ def dose_response(rows: Rows) -> Any:
     )
     curve = alt.layer(
         base.mark_area(opacity=0.18).encode(y=alt.Y("low:Q", title=title), y2="high:Q"),
-        _rule(y=0),
+        rule(y=0),
         base.mark_line(point=True).encode(y="effect:Q"),
     )
     out = chart_of([row for row in rows if row["strength"] is None]).encode(
@@ -245,7 +245,7 @@ def dose_response(rows: Rows) -> Any:
     )
     dots = alt.layer(
         out.mark_rule(strokeWidth=2).encode(y=alt.Y("low:Q", title=None), y2="high:Q"),
-        _rule(y=0),
+        rule(y=0),
         out.mark_circle(size=50, opacity=1).encode(y="effect:Q"),
     )
     panels = curve.properties(width=400, height=260), dots.properties(width=80, height=260)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import sys
+import warnings
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -13,7 +15,7 @@ import analyses
 from featurestore import query
 from featurestore.cli.common import JsonOption, StoreOption, print_json
 from featurestore.cli.flags import with_flags
-from featurestore.errors import InputError
+from featurestore.errors import FeatureStoreWarning, InputError
 from featurestore.options import Options
 from featurestore.utils.display import text_table
 from featurestore.utils.progress import say
@@ -62,32 +64,29 @@ def _count(done: int, total: int) -> None:
     print(f"\r{done}/{total} fits" if done < total else "\r\x1b[K", end="", file=sys.stderr, flush=True)
 
 
-def _answer(
+def _counted(
     name: str,
     store: str | None,
-    json: bool,
-    plot: Path | None,
     options: dict[str, Any],
     workers: int | None = None,
     scheduler: str | None = None,
-) -> None:
+) -> Any:
     from analyses.api import ask
     from analyses.utils.execution import Execution
 
     execution = Execution(report=_count if sys.stderr.isatty() else None)
     try:
-        result = ask(name, store, options, workers, scheduler, execution)
+        return ask(name, store, options, workers, scheduler, execution)
     finally:
         if sys.stderr.isatty():
             _count(0, 0)
-    show(result, json, plot)
 
 
 def _command(name: str, model: type[Options], spreads: bool = False) -> Callable[..., None]:
     def alone(
         plot: PlotOption = None, store: StoreOption = None, json: JsonOption = False, **options: Any
     ) -> None:
-        _answer(name, store, json, plot, options)
+        show(_counted(name, store, options), json, plot)
 
     def spread(
         workers: WorkersOption = None,
@@ -97,7 +96,7 @@ def _command(name: str, model: type[Options], spreads: bool = False) -> Callable
         json: JsonOption = False,
         **options: Any,
     ) -> None:
-        _answer(name, store, json, plot, options, workers, scheduler)
+        show(_counted(name, store, options, workers, scheduler), json, plot)
 
     command: Any = spread if spreads else alone
     command.__doc__ = model.__doc__
@@ -117,19 +116,33 @@ project = _command("project", query.ProjectQuery)
 @with_flags(query.AuditQuery)
 def audit(
     out: Annotated[Path | None, typer.Option(help="Also write a report into this folder.")] = None,
+    save: Annotated[str | None, typer.Option(help="Keep the audited probe under this name.")] = None,
+    replace: Annotated[
+        bool, typer.Option("--replace", help="Replace a probe of that name.", rich_help_panel="The audit")
+    ] = False,
     plot: PlotOption = None,
     store: StoreOption = None,
     json: JsonOption = False,
     **options: Any,
 ) -> None:
-    """Say whether a probe knows anything that the text, its length and the model's confidence do not."""
-    if out is None:
-        return _answer("audit", store, json, plot, options)
-    from analyses.results import AuditResult
+    """Say whether a probe knows anything that the baselines do not, or whether it holds on other data."""
+    from analyses.audit_saving import saving
+    from analyses.operations import OPERATIONS
 
-    report = analyses.study(store, "audit", out=out, **options)
-    show(AuditResult.model_validate(report.sections[0].answers[0]), json, plot, warn=False)
-    say(f"The report is {out / 'report.html'}.")
+    def reported(options: dict[str, Any]) -> Any:
+        with warnings.catch_warnings(action="ignore", category=FeatureStoreWarning):  # `show` prints them
+            report = analyses.study(store, "audit", out=out, **options)
+        return OPERATIONS["audit"].read(report.sections[0].answers[0])
+
+    show(
+        saving(store, save, replace, options, reported if out else partial(_counted, "audit", store)),
+        json,
+        plot,
+    )
+    if out:
+        say(f"The report is {out / 'report.html'}.")
+    if save:
+        say(f"Saved the probe {save}.")
 
 
 @with_flags(query.StudyOptions)

@@ -1,8 +1,9 @@
 """A query's slices, ready to be fitted and evaluated."""
 
+import copy
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -37,15 +38,24 @@ class Experiment:
         self.query, self.execution = query.settled(self.examples.target.kind), execution
         self.splitter = HalvingSplitter(self.examples, query)
         self.engine = Engine(self.splitter, execution)
-        self.evaluators = [
+        evaluators = [
             Evaluator(
                 self.splitter, self.splitter.pair(self.examples.slices[train], self.examples.slices[test])
             )
             for train, test in dict.fromkeys(keys)
         ]
-        for evaluator in self.evaluators:
+        for evaluator in evaluators:
             evaluator.require_variation()
-        self.evaluator, self.pair = self.evaluators[0], self.evaluators[0].pair
+        self._set(evaluators)
+
+    def narrowed(self, evaluator: Evaluator) -> Self:
+        """With this evaluator alone, which may be of any pair of its examples."""
+        other = copy.copy(self)
+        other._set([evaluator])  # noqa: SLF001
+        return other
+
+    def _set(self, evaluators: list[Evaluator]) -> None:
+        self.evaluators, self.evaluator, self.pair = evaluators, evaluators[0], evaluators[0].pair
         self.tested = np.unique(np.concatenate([one.pair.rows for one in self.evaluators]))
         self.rows = np.union1d(self.tested, np.concatenate([one.pair.train.rows for one in self.evaluators]))
 

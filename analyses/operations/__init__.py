@@ -1,7 +1,12 @@
 """The probe queries by name, for the server and the client."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache
 from pkgutil import resolve_name
+from typing import Any
+
+from pydantic import TypeAdapter
 
 from analyses import results
 from analyses.operations.recording import answered
@@ -11,6 +16,11 @@ from featurestore.catalog.snapshot import Snapshot
 from featurestore.options import Options
 
 
+@cache
+def _adapter(kind: Any) -> TypeAdapter[results.Result]:
+    return TypeAdapter(kind)
+
+
 @dataclass(frozen=True)
 class Operation:
     """`function` is `module:name` in this folder, and is imported when it first runs."""
@@ -18,7 +28,14 @@ class Operation:
     name: str
     function: str
     query: type[Options]
-    result: type[results.Result]
+    result: Any  # a subclass of Result, or a union of them
+
+    def read(self, answer: bytes | str | Mapping[str, Any]) -> results.Result:
+        """From a result's JSON, or its plain data."""
+        adapter = _adapter(self.result)
+        return (
+            adapter.validate_python(answer) if isinstance(answer, Mapping) else adapter.validate_json(answer)
+        )
 
     def run(self, snapshot: Snapshot, query: Options, execution: Execution) -> results.Result:
         function = resolve_name(f"{__name__}.{self.function}")
@@ -38,6 +55,6 @@ OPERATIONS = {
         Operation("controls", "controls:controls", queries.ControlsQuery, results.ControlsResult),
         Operation("project", "project:project", queries.ProjectQuery, results.ProjectResult),
         Operation("apply", "apply:apply_named", queries.NamedApplyQuery, results.ApplyResult),
-        Operation("audit", "audit:audit", queries.AuditQuery, results.AuditResult),
+        Operation("audit", "audit:audit", queries.AuditQuery, results.AuditResult | results.TransferResult),
     )
 }

@@ -14,12 +14,14 @@ from analyses.evaluation import baselines
 from analyses.evaluation.audit.detectors import Detectors
 from analyses.evaluation.audit.kinds import Kinds
 from analyses.evaluation.audit.nested import NestedProbes, candidates
-from analyses.evaluation.audit.rows import calibration, count_by_reason, worst
+from analyses.evaluation.audit.rows import calibration, count_by_reason, model_labelled, worst
 from analyses.evaluation.baselines.base import Scorer
 from analyses.evaluation.engine import fits_of
 from analyses.evaluation.experiment import Experiment
 from analyses.evaluation.shuffling import against_chance, shuffles
+from analyses.operations.transfers import transfers
 from analyses.results.audit import COMBINED, WITH_PROBE, AuditResult, Detector, verdict_of
+from analyses.results.transfers import TransferResult
 from analyses.utils.arrays import Array
 from analyses.utils.execution import Execution
 from featurestore.catalog.snapshot import Snapshot
@@ -88,7 +90,9 @@ def _not_run(experiment: Experiment, detectors: Detectors) -> dict[str, Any]:
     return {"not_run": names, "commands": commands}
 
 
-def audit(snapshot: Snapshot, query: AuditQuery, execution: Execution) -> AuditResult:
+def audit(snapshot: Snapshot, query: AuditQuery, execution: Execution) -> AuditResult | TransferResult:
+    if query.is_transfer:
+        return transfers(snapshot, query, execution)
     experiment = Experiment(snapshot, query.cross_fit(), execution)
     examples, evaluator, pair = experiment.examples, experiment.evaluator, experiment.pair
     kinds, shares = Kinds(experiment, query.by) if query.by else None, _shares(experiment)
@@ -133,11 +137,7 @@ def audit(snapshot: Snapshot, query: AuditQuery, execution: Execution) -> AuditR
         },
         **_not_run(experiment, detectors),
         cascade=detectors.cascade(aucs),
-        model_labelled=[
-            f"{item.name} is {item.metadata.model_labelled}"
-            for item in examples.datasets
-            if item.metadata.judges and examples.target_name == "label"
-        ],
+        model_labelled=model_labelled(examples),
         cost={"probe": 0} | {name: baseline.cost for name, baseline in detectors.baselines.items()},
         shuffled=against_chance("shuffled labels", chance, evaluator.value(observed)) if chance else None,
         confidence_field=mode(getattr(detectors.baselines.get("confidence"), "chosen", [None])),

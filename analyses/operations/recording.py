@@ -44,6 +44,8 @@ def marked(name: str, model: type[Options] | None, result: R, inputs: list[Row])
     defaults = {option: field.default for option, field in model.model_fields.items()} if model else {}
     if result.query.get("task") == "number" and result.query.get("probe") == "ridge":
         defaults["C"] = "cv"
+    if "transfers" in dict(result):
+        defaults["probe"] = "cv"
     options = {
         option: value
         for option, value in result.query.items()

@@ -7,6 +7,7 @@ from analyses.results.geometry import Axes, ProjectResult
 from analyses.results.replay import Replay
 from analyses.results.saved_probes import ApplyResult, Dose, FitResult, Shift, SteeringResult
 from analyses.results.targets import AucResult, EvaluateResult, Roc, Spread
+from analyses.results.transfers import Choice, TransferResult
 
 __all__ = [
     "SCORES",
@@ -15,6 +16,7 @@ __all__ = [
     "AuditResult",
     "Axes",
     "Cell",
+    "Choice",
     "CompareResult",
     "Control",
     "ControlsResult",
@@ -32,4 +34,5 @@ __all__ = [
     "Spread",
     "SteeringResult",
     "SweepResult",
+    "TransferResult",
 ]

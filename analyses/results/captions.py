@@ -1,6 +1,7 @@
 """A result in words, made from its JSON: the caption of its chart, and its line in the history."""
 
 import os
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -38,6 +39,14 @@ def _applied(result: Row) -> str:
     return ", ".join(metrics + flagged)
 
 
+def _audited(result: Row) -> str:
+    if "transfers" not in result:
+        return f"{result['verdict']}, {_one(result['detectors']['probe'], 'auc', 'auc')}"
+    counts = Counter(row["status"] for row in result["transfers"])
+    others = (f"{count} {status}" for status, count in counts.items() if status != "holds")
+    return ", ".join([f"holds on {counts['holds']} of {counts.total()}", *others])
+
+
 # An operation that is not listed has its name as its title, and no headline.
 _TITLES = {
     "auc": "A probe's AUC",
@@ -58,12 +67,14 @@ _HEADLINES: dict[str, Callable[[Row], str]] = {
     **dict.fromkeys(["sweep", "matrix"], _best),
     "compare": lambda result: _one(result, "difference", "difference"),
     "controls": lambda result: _one(result["probe"]),
-    "audit": lambda result: f"{result['verdict']}, {_one(result['detectors']['probe'], 'auc', 'auc')}",
+    "audit": _audited,
     "apply": _applied,
 }
 
 
 def title(result: Row) -> str:
+    if "transfers" in result:
+        return "A probe on other data"
     return _TITLES.get(result["operation"]) or (result["operation"] or "result").capitalize()
 
 
@@ -89,6 +100,11 @@ def _joined(names: Iterable[Any], between: str = ", ") -> str:
 
 def _parts(result: Row) -> list[Row]:
     """The pieces of a result that each have slices and a layer."""
+    if "transfers" in result:
+        query = result["query"]
+        tests = (["each held-out value"] if query["hold_out"] else []) + listed(query["test"])
+        layers = [row["layer"] for row in result["choices"]]
+        return [{"train": query["train"], "test": "; ".join(tests), "layer": layers}]
     cells = result.get("cells") or [result.get(key) for key in ("first", "second", "probe")]
     return [cell for cell in cells if isinstance(cell, dict)] or [{**result["query"], **result}]
 

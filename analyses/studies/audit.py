@@ -1,10 +1,11 @@
 """An audit as one page, which opens with its verdict."""
 
 from analyses import charts
-from analyses.results import AuditResult
+from analyses.results import AuditResult, TransferResult
 from analyses.results.audit import COMBINED
 from analyses.results.base import interval
 from analyses.studies.runner import Runner
+from analyses.studies.transfers import transfers
 from featurestore.errors import InputError, listing
 from featurestore.query import AuditQuery
 from featurestore.utils.layer_lists import format_layers
@@ -32,18 +33,27 @@ def audit(run: Runner) -> None:
     if run.options.train is None:
         raise InputError("The audit needs the slice to judge. Name it with --train.")
     run.make_folder()
-    result: AuditResult = run.ask(
-        "audit", **{name: getattr(run.options, name) for name in AuditQuery.model_fields}
+    given = run.options.model_fields_set & set(AuditQuery.model_fields)
+    result: AuditResult | TransferResult = run.ask(
+        "audit", **{name: getattr(run.options, name) for name in given}
     )
     read = {(item["fingerprint"], item["dataset"]) for item in result.datasets}
     run.read([item for item in run.store.datasets() if (item["fingerprint"], item["dataset"]) in read])
-    report, penalties = (
-        run.report,
-        f", and C among {listing(f'{C:g}' for C in result.Cs)}" if result.Cs else "",
-    )
-    report.title, report.headline = f"Audit of a probe on {run.options.train}.", "detectors"
-    report.verdict, report.results = result.summary, result.model_dump(mode="json", include=_OPENING)
+    report = run.report
+    report.verdict, report.options["probe"] = result.summary, result.query["probe"]
     report.warnings, report.warning_codes = result.warnings, result.warning_codes
+    if isinstance(result, TransferResult):
+        transfers(run, result)
+    else:
+        _verdict(run, result)
+    report.sections[0].cautions.clear()  # they open the page
+
+
+def _verdict(run: Runner, result: AuditResult) -> None:
+    report = run.report
+    penalties = f", and C among {listing(f'{C:g}' for C in result.Cs)}" if result.Cs else ""
+    report.title, report.headline = f"Audit of a probe on {run.options.train}.", "detectors"
+    report.results = result.model_dump(mode="json", include=_OPENING)
     candidates = f"layers {format_layers(result.layers)}{penalties}"
     report.method = (
         f"{result.n_rows} {result.level}s in {result.n_groups} groups, of which {result.n_positive} have label 1 "
@@ -92,7 +102,6 @@ def _detectors(run: Runner, result: AuditResult, candidates: str) -> None:
         {"detectors": result},
         is_brief=True,
     )
-    run.report.sections[0].cautions.clear()  # they open the page
 
 
 def _cascade(run: Runner, result: AuditResult) -> None:

@@ -65,7 +65,9 @@ def _name(direction: Direction) -> str:
 
 def cross_format(run: Runner) -> None:
     run.accept([*papers.OPTIONS, "train", "test"])
-    source, target = run.options.train or "arithmetic", run.options.test or "capitals"
+    source, (target, *others) = run.options.train or "arithmetic", run.options.test or ["capitals"]
+    if others:
+        raise InputError("The cross-format study takes one --test.")
     if source == target:
         raise InputError("--train and --test name the same dataset. Choose two.")
     datasets = papers.datasets(run, source, target)

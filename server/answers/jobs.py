@@ -98,7 +98,7 @@ class Jobs:
             snapshot = self._store.snapshot()
             key = answer_key(operation, query, snapshot)
             if (answer := self._cache.get(key)) is not None and self._is_new(key):
-                record(snapshot, OPERATIONS[operation].result.model_validate_json(answer))
+                record(snapshot, OPERATIONS[operation].read(answer))
             return snapshot, key, answer
 
         snapshot, key, answer = await run_in_threadpool(look_up)

@@ -182,9 +182,9 @@ def past_answer(service: Service, id: str) -> Any:
 def past_chart(service: Service, id: str, options: PlotOptions) -> Response:
     """The plot of a past result."""
     recorded = service.store.answer(id)["result"]
-    kinds = {name: operation.result for name, operation in OPERATIONS.items()} | {"steering": SteeringResult}
+    readers: dict[str, Any] = {name: operation.read for name, operation in OPERATIONS.items()}
     try:
-        result = kinds[recorded["operation"]].model_validate(recorded)
+        result = (readers | {"steering": SteeringResult.model_validate})[recorded["operation"]](recorded)
     except (KeyError, ValidationError):
         raise ConflictError(
             "This plot needs values that the history does not keep. Run the query again."
@@ -208,7 +208,7 @@ async def replay(service: Service, request: Request, options: ReplayOptions) -> 
     if response.status_code != 200:
         return response
     return await service.reads.run(
-        lambda: replaying.compared([answer], [operation.result.model_validate_json(bytes(response.body))])
+        lambda: replaying.compared([answer], [operation.read(bytes(response.body))])
     )
 
 
@@ -232,6 +232,6 @@ def job_chart(service: Service, id: str, options: PlotOptions) -> Response:
         raise ConflictError(f"The job's state is {job.state}. Only one that is done has a chart.")
     key = f"{job.computation.key}-chart-{options.format}"
     if (drawn := service.cache.get(key)) is None:
-        result = OPERATIONS[job.operation].result.model_validate_json(service.jobs.answer(job))
+        result = OPERATIONS[job.operation].read(service.jobs.answer(job))
         service.cache.put(key, drawn := _drawn(result, options.format))
     return _plot_response(drawn, options.format)

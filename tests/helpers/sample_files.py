@@ -28,6 +28,11 @@ FILES = {
         {"statement": f"{city} is not in {land}.", "label": wrong, "city": city}
         for city, land, wrong in CASES
     ],
+    **{
+        f"{topic}.csv": [{"text": f"A {topic} request, number {n}.", "label": n % 2} for n in range(30)]
+        for topic in ("support", "medical", "legal")
+    },
+    "traffic.csv": [{"text": f"Tell me about item {n}."} for n in range(40)],
     "world_place.csv": [
         {
             "name": f"Site {n}",

@@ -19,6 +19,7 @@ from analyses.evaluation.engine import Engine, Job, Trained, fits_of, grouped
 from analyses.evaluation.experiment import Experiment
 from analyses.probes.probe import Probe, score
 from analyses.probes.training import TrainingSet
+from analyses.solvers import moments
 from analyses.solvers.reduction import Reduction
 from analyses.utils.arrays import Array
 from featurestore.query import Fitting
@@ -30,13 +31,17 @@ _LEAST_LAYERS = 5
 
 
 def candidates(
-    experiment: Experiment, asked: Sequence[int] | None
+    experiment: Experiment, asked: Sequence[int] | None, flops: float | None = None
 ) -> tuple[list[int], Sequence[float], bool]:
-    """The layers, the Cs, and whether the data is so large that both are thinned: layers evenly, from the last."""
+    """The layers, the Cs, and whether the data is so large that both are thinned: layers evenly, from the last.
+
+    `flops` is what the screening of one layer takes, where that is not as in a verdict.
+    """
     layers, width = experiment.examples.layers(asked), experiment.examples.selection.width
     rows, family = 0.3 * len(experiment.pair.train.rows), experiment.engine.family
     # That many rows are in an inner fit of a half, of which a layer has 200.
-    most = max(_LEAST_LAYERS, 0 if family.network else int(_FLOPS / (200 * rows * width * min(rows, width))))
+    flops = flops or 200 * rows * width * min(rows, width)
+    most = max(_LEAST_LAYERS, 0 if family.network else int(_FLOPS / flops))
     is_thinned = asked is None and len(layers) > most
     if is_thinned:
         layers = layers[::-1][:: -(-len(layers) // most)][::-1]
@@ -79,6 +84,31 @@ def _ridges(engine: Engine, features: Features, fit: Fit, targets: Sequence[Targ
     return data.reduced(solve)
 
 
+def _tall_ridges(engine: Engine, features: Features, jobs: list[Job]) -> dict[Job, Sequence[Probe]]:
+    """The same, for those of the jobs whose fits can sum Gram matrices that they share."""
+    tuning, of_fits = engine.execution.tuning, grouped(jobs, lambda job: job[0])
+    fits = [
+        fit
+        for fit in of_fits
+        if moments.suits(len(fit.rows), features.width, tuning) and engine.splitter.weights(fit) is None
+    ]
+
+    def solve(batch: tuple[list[int], Array]) -> dict[Job, Sequence[Probe]]:
+        some, probes = [fits[number] for number in batch[0]], dict[Job, Sequence[Probe]]()
+        targets = list(dict.fromkeys(target for fit in some for _, target in of_fits[fit]))
+        signs = 2.0 * np.column_stack([target.values for target in targets]) - 1
+        lines = moments.ridges(features, [fit.rows for fit in some], batch[1], signs, tuning)
+        for fit, (weights, biases) in zip(some, lines, strict=True):
+            for job in of_fits[fit]:
+                place = targets.index(job[1])
+                probes[job] = [Probe.linear(weights[place].copy(), biases[place])]
+            engine.execution.advance(len(of_fits[fit]))
+        return probes
+
+    batches = list(moments.batches([fit.rows for fit in fits], features.width, tuning))
+    return {job: one for part in engine.execution.map(solve, batches, most=2) for job, one in part.items()}
+
+
 class NestedProbes(dict[Job, Chosen]):
     """The choice of each fit of the `trials`, which are pairs with the target that they are fitted to.
 
@@ -109,7 +139,9 @@ class NestedProbes(dict[Job, Chosen]):
         engine = self._engine
 
         def ridges(jobs: list[Job]) -> Trained:
-            return engine.each_fit(partial(_ridges, engine, features), features, jobs)
+            tall = _tall_ridges(engine, features, jobs)
+            others = [job for job in jobs if job not in tall]
+            return {**tall, **engine.each_fit(partial(_ridges, engine, features), features, others)}
 
         suits_ridge = engine.examples.target.kind == "binary" and not (
             engine.family.network or engine.options.erase

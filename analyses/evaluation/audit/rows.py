@@ -82,3 +82,12 @@ def count_by_reason(examples: Examples, part: Slice, where: str | None) -> dict[
         return {NO_REASON: len(part.unlabelled)} if len(part.unlabelled) else {}
     rows = np.append(part.unlabelled, _responses_outside(examples, part, where))
     return dict(Counter(map(_reason, examples.meta["extra"].take(rows).to_pylist())).most_common())
+
+
+def model_labelled(examples: Examples) -> list[str]:
+    """A phrase for each dataset whose labels, which the query reads, a judge gave."""
+    return [
+        f"{item.name} is {item.metadata.model_labelled}"
+        for item in examples.datasets
+        if item.metadata.judges and examples.target_name == "label"
+    ]

@@ -226,7 +226,7 @@ def test_the_shell_json_and_figures_agree_with_python(planted, name, tmp_path):
         "featurestore", name, *flags, "--json", "--store", planted.location, "--plot", tmp_path / "f.svg"
     )
     assert json.loads(done.stdout) == result.to_dict()
-    again = OPERATIONS[name].result.model_validate(json.loads(done.stdout))
+    again = OPERATIONS[name].read(json.loads(done.stdout))
     assert (str(again), again.table) == (str(result), result.table)
     assert "AUC" in (tmp_path / "f.svg").read_text()
     assert "<table>" in result._repr_html_()

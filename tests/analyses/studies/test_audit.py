@@ -296,7 +296,7 @@ def test_bad_queries_name_the_cause(tmp_path):
         ({}, "--train"),
         ({"train": "answers", "by": "dataset"}, "one value"),
         ({"train": "answers", "by": "topic"}, "topic"),
-        ({"train": "answers", "test": "answers"}, "does not take --test"),
+        ({"train": "answers", "stride": 2}, "does not take --stride"),
     ):
         with pytest.raises(featurestore.InputError, match=words):
             analyses.study(store, "audit", **options)

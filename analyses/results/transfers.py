@@ -1,0 +1,175 @@
+"""The result of an audit across datasets: a row for each test slice or held-out value, and its status."""
+
+from typing import Annotated, Any, Literal
+
+import pyarrow as pa
+from pydantic import Field, PlainSerializer, PlainValidator, computed_field
+
+from analyses import charts
+from analyses.results.base import INTERVAL_NOTES, Estimate, Record, Result, Row, interval
+from featurestore.errors import listing
+from featurestore.utils.display import text_table, visible
+
+Status = Literal["holds", "degrades", "fails", "reversed", "absent", "inconclusive"]
+
+_WEAK_CEILING, _SMALL_GAP = 0.6, 0.1
+_PHRASES = {
+    "degrades": "degrades on",
+    "fails": "fails on",
+    "reversed": "reverses on",
+    "absent": "has nothing to find in",
+    "inconclusive": "is inconclusive on",
+}
+_NAMED = 6  # slices of one status, in the opening sentence
+_NUMBERS = "auc ci_low ci_high ceiling ceiling_low ceiling_high gap gap_low gap_high baseline_auc tpr fpr"
+TRANSFERS = pa.schema(
+    [
+        *((name, pa.string()) for name in ("test", "status")),
+        *((name, pa.float64()) for name in _NUMBERS.split()),
+        *((name, pa.string()) for name in ("baseline", "protocol", "probe")),
+        *((name, pa.int64()) for name in ("layer", "n_test", "n_positive", "n_dropped")),
+    ]
+)
+
+
+def _as_table(value: Any) -> pa.Table:
+    return value if isinstance(value, pa.Table) else pa.Table.from_pylist(value, TRANSFERS)
+
+
+def _bounds(estimate: Estimate | None) -> tuple[float, float]:
+    """NaN where there is no interval, so that no comparison holds."""
+    if estimate is None or estimate.ci_low is None or estimate.ci_high is None:
+        return float("nan"), float("nan")
+    return estimate.ci_low, estimate.ci_high
+
+
+def status_of(auc: Estimate | None, ceiling: Estimate | None, gap: Estimate | None) -> Status:
+    """`gap` is the ceiling less the AUC."""
+    (low, high), (ceiling_low, ceiling_high), (gap_low, gap_high) = map(_bounds, (auc, ceiling, gap))
+    if high < 0.5:
+        return "reversed"
+    if ceiling_low <= 0.5 <= ceiling_high < _WEAK_CEILING:
+        return "absent"
+    if low > 0.5 and gap_high < _SMALL_GAP:
+        return "holds"
+    if low > 0.5 and gap_low > 0:
+        return "degrades"
+    return "fails" if low <= 0.5 and gap_low > 0 else "inconclusive"
+
+
+class Choice(Record):
+    """What one probe took from its training rows."""
+
+    layer: int
+    probe: str = Field(description="Its family.")
+    C: float | None = Field(description="Its inverse penalty, if the family has one.")
+    n_train: int = Field(description="The rows that it was fitted on.")
+    threshold: float | None = Field(description="A score above it is flagged.")
+
+    def __str__(self) -> str:
+        penalty = "" if self.C is None else f" with C = {self.C:g}"
+        return f"{self.probe}{penalty} at layer {self.layer}"
+
+
+class TransferResult(Result):
+    """The result of `audit` with `test` or `hold_out`: whether the probe holds on other data."""
+
+    transfers: Annotated[
+        Any,
+        PlainValidator(_as_table, json_schema_input_type=list[Row]),
+        PlainSerializer(lambda table: table.to_pylist(), return_type=list[Row]),
+    ] = Field(description="A table with a row for each held-out value, and then for each test slice.")
+    chosen: Choice = Field(description="The probe of the whole train slice, which `save` keeps.")
+    choices: list[Row] = Field(description="The same for each row's probe, or each of its folds'.")
+    layers: list[int] = Field(description="The candidate layers.")
+    is_thinned: bool = Field(description="Whether the data's size left fewer candidates than usual.")
+    label_means: str = Field(description="What label 1 means.")
+    level: Literal["row", "chain"] = Field(description="What gets a score, and is counted.")
+    model_labelled: list[str] = Field(
+        description="For each dataset that a judge labelled, which and how much."
+    )
+
+    def _rows(self) -> list[Row]:
+        return list(self.transfers.to_pylist())
+
+    @property
+    def table(self) -> pa.Table:
+        """The same as `transfers`."""
+        return self.transfers
+
+    @property
+    def opening(self) -> str:
+        """The first sentence of `summary`."""
+        rows = self._rows()
+        parts = [f"holds on {sum(row['status'] == 'holds' for row in rows)} of {len(rows)}"]
+        for status, phrase in _PHRASES.items():
+            if names := [row["test"] for row in rows if row["status"] == status]:
+                parts.append(f"{phrase} {listing(names, _NAMED)}")
+        return f"The probe {'; '.join(parts)}."
+
+    @computed_field(description="The table in words.")  # type: ignore[prop-decorator]
+    @property
+    def summary(self) -> str:
+        rows, query, sentences = self._rows(), self.query, [self.opening]
+        holding = [row for row in rows if row["status"] == "holds"]
+        if matched := [row["test"] for row in holding if (row["baseline_auc"] or 0) >= row["ci_low"]]:
+            sentences.append(f"A baseline reaches its interval on {listing(matched, _NAMED)}.")
+        if rated := [row for row in rows if row["fpr"] is not None]:
+            worst = max(rated, key=lambda row: row["fpr"])
+            sentences.append(
+                f"With a threshold set for {100 * query['fpr']:g}% false positives on "
+                f"{query['control'] or 'held-out training groups'}, it flags {'up to ' if rated[1:] else ''}"
+                f"{worst['fpr']:.1%} of the negatives, in {worst['test']}."
+            )
+        sentences.append(f"On the whole train slice, the choice is {self.chosen}.")
+        return " ".join([*sentences, *(f"Dataset {phrase}." for phrase in self.model_labelled)])
+
+    def to_record(self) -> dict[str, Any]:
+        """As the history and a PNG keep it."""
+        return self.to_dict()
+
+    def _brief(self) -> list[Row]:
+        return [
+            {
+                **{name: row[name] for name in ("test", "status", "auc")},
+                "interval": interval(row["ci_low"], row["ci_high"]),
+                **{
+                    name: row[name]
+                    for name in (
+                        "ceiling",
+                        "baseline_auc",
+                        "baseline",
+                        "tpr",
+                        "fpr",
+                        "layer",
+                        "probe",
+                        "n_test",
+                    )
+                },
+            }
+            for row in self._rows()
+        ]
+
+    @property
+    def notes(self) -> list[str]:
+        """What a reader of the table needs to know."""
+        notes = ["The ceiling is the AUC of a probe that is cross-fitted on the test slice itself."]
+        if shared := [row["test"] for row in self._rows() if row["protocol"] == "cross-fit"]:
+            notes.append(
+                f"The training rows share groups with {listing(shared, _NAMED)}, so each fold of those is scored "
+                "by a probe that was chosen and fitted without its groups."
+            )
+        return notes
+
+    def __str__(self) -> str:
+        notes = map(visible, [*self.notes, *self._interval_note()])
+        return "\n".join([visible(self.summary), "", text_table(self._brief()), *notes])
+
+    def _remarks(self) -> list[str]:
+        return [self.summary, *self.notes]
+
+    def _interval_note(self) -> list[str]:
+        return [INTERVAL_NOTES["refit"]]
+
+    def _chart(self) -> Any:
+        return charts.transfers(self._rows(), self.query["fpr"])
