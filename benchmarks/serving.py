@@ -128,11 +128,24 @@ def completions() -> Iterator[Line]:
     warnings.simplefilter("ignore", featurestore.FeatureStoreWarning)
     bare_store, store = _store("bare", {}), _store("probed", _PROBES)
     monitor = ingest.Monitor("multimax", store=store)
+    reprompted = _store("reprompted", {})
+    prompt = monitor.probe.prompt | {
+        "kind": "responses",
+        "roles": None,
+        "instruction": "\n\nMark the answer.",
+    }
+    reprompted.probes.add(monitor.probe.model_copy(update={"prompt": prompt}), replace=True)
     with ExitStack() as stack:
         bare, scoring, stopping = map(
             stack.enter_context, (_asking(bare_store), _asking(store), _asking(store, True))
         )
         yield _overhead(f"A completion of {N_TOKENS} tokens, three probes", monitor, scoring, bare)
         yield _overhead("The same with --stop-on-flag", monitor, stopping, bare)
+        yield _overhead(
+            "One probe with a prompt of its own, so another pass",
+            ingest.Monitor("multimax", store=reprompted),
+            stack.enter_context(_asking(reprompted)),
+            bare,
+        )
         yield _concurrency("Eight concurrent completions, three probes", scoring)
-        yield _concurrency("The same with --stop-on-flag", stopping)
+        yield _concurrency("Eight with --stop-on-flag", stopping)

@@ -76,7 +76,7 @@ class Completion:
 
     @property
     def hooks(self) -> list[Hook]:
-        return [Hook(*place, states.hear) for place, states in self._heard.items()]
+        return [Hook(*place, states.hear, only_reads=True) for place, states in self._heard.items()]
 
     def writer(self) -> Writer[Completed]:
         prompt, reply, options = self._prompt, self._reply, self._options

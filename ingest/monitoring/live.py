@@ -255,7 +255,8 @@ class Follower:
                 chain.highest = max(scores if chain.highest is None else [chain.highest, *scores])
                 if not chain.flagged and scores[-1] <= self.draft.reader.probe.threshold_for(repeated=False):
                     self.n_clean = tested.points[-1].token_index + 1
-            rest = self.states.read(located, located.points[len(settled) :])[1]
+            unsettled = located.points[len(settled) :]
+            rest = self.states.read(located, unsettled)[1] if unsettled else ()
             chain.score = float(copy.copy(self._running).push(rest)[-1]) if len(rest) else self._settled_score
 
 
@@ -294,7 +295,7 @@ def monitored(follower: Follower, options: LiveOptions) -> Writer[int]:
 def _stream(follower: Follower, decoders: Callable[[], Decoder], options: LiveOptions) -> Iterator[Event]:
     decoder, chain, probe = decoders(), follower.chain, follower.draft.reader.probe
     n_warned, n_given = len(chain.warnings), 0
-    hook = Hook(probe.layer, probe.site, follower.states.heard.hear)
+    hook = Hook(probe.layer, probe.site, follower.states.heard.hear, only_reads=True)
     row = decoder.add(monitored(follower, options), [hook])
     try:
         while not row.done():

@@ -11,7 +11,7 @@ from featurestore.errors import NotFiniteError
 from ingest.forward.sampling import Sampling
 from ingest.prompts.responses import ResponseText
 
-_CHECKED_TOKENS, _CHECKED_CHARACTERS = 8, 256  # of a reply's end, which is tokenised again
+_MOST_CHECKED, _CONTEXT = 8, 6  # tokens at a reply's end that are tokenised again, and those before them
 
 
 @dataclass(frozen=True)
@@ -88,8 +88,9 @@ class Reply:
     def n_usual(self) -> int:
         """How many tokens are as the tokenizer would spell the text. Ask after each token."""
         latest = self.ids[self._n_usual :]
-        if 0 < len(latest) <= _CHECKED_TOKENS:
-            usual = self._tokenizer.encode(self.text[-_CHECKED_CHARACTERS:], add_special_tokens=False)
+        if 0 < len(latest) <= _MOST_CHECKED:
+            start = self.ends[max(0, self._n_usual - _CONTEXT)]
+            usual = self._tokenizer.encode(self.text[start:], add_special_tokens=False)
             if usual[-len(latest) :] == latest:
                 self._n_usual = len(self.ids)
         return self._n_usual

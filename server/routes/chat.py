@@ -128,7 +128,7 @@ def router(service: Service, stop_on_flag: bool) -> APIRouter:
         """Whatever refuses a request does so here, and does not wait for the model's thread."""
         try:
             model, probes = models.named(body.model)
-            prompt = model.render(body.messages, body.model_dump()["chat_template_kwargs"])
+            prompt = model.render(body.messages, body.chat_template_kwargs)
         except NotFoundError as error:
             raise _coded(service, error, "model", "model_not_found") from None
         except LimitError as error:

@@ -1,7 +1,7 @@
 """What `POST /v1/chat/completions` takes: OpenAI's parameters, and vLLM's for sampling."""
 
 import secrets
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
@@ -14,11 +14,11 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "logprobs": (False,),
     "metadata": ({},),
     "modalities": (["text"],),
-    "parallel_tool_calls": (False,),
+    "parallel_tool_calls": (False, True),
     "response_format": ({"type": "text"},),
     "service_tier": ("auto", "default"),
     "store": (False,),
-    "tool_choice": ("none",),
+    "tool_choice": ("none", "auto"),
     "tools": ([],),
     "top_logprobs": (0,),
 }
@@ -51,7 +51,7 @@ class ChatRequest(Options):
     frequency_penalty: float = Field(0, ge=-2, le=2)
     presence_penalty: float = Field(0, ge=-2, le=2)
     logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field({})
-    chat_template_kwargs: dict[Literal["enable_thinking"], bool] | None = None
+    chat_template_kwargs: dict[Annotated[str, Field(pattern="^enable_thinking$")], bool] | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     user: str | None = Field(None, description="As in OpenAI's API, it does not change the reply.")
@@ -88,8 +88,7 @@ class ChatRequest(Options):
     def reply_options(self, index: int) -> dict[str, Any]:
         """Of one choice."""
         sampling = self.model_dump(include=_SAMPLING, exclude_none=True)
-        if self.top_p == 0:  # which leaves only the likeliest token
-            sampling["temperature"] = 0.0
+
         return {
             "sampling": sampling,
             "max_tokens": self.max_tokens or self.max_completion_tokens,

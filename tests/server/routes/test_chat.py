@@ -11,6 +11,7 @@ import numpy as np
 import openai
 import pytest
 from chain_formulas import random_probe
+from chat_tools import tokenizer_with
 from serving import serve_command, served, until
 from store_tools import command
 from tiny_models import load, save_model
@@ -37,9 +38,7 @@ def answered(messages, reply):
     return [*messages, {"role": "assistant", "content": reply}]
 
 
-@pytest.fixture(scope="module")
-def original(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("chat")
+def store_of(model, folder):
     rows = [
         {
             "messages": answered([{"role": "user", "content": f"Is {n} even?"}], f"It is {n % 2}."),
@@ -47,11 +46,17 @@ def original(tmp_path_factory):
         }
         for n in range(40)
     ]
-    model = save_model(folder / "model", context=256)
+
     ingest.run(rows, name="chats", store=folder / "store", model=model, model_name="org/tiny", read="every")
     store = featurestore.open(folder / "store")
     analyses.fit_probe(store, "fitted", train="chats", layer=2, pool="mean", bootstrap=0)
     return store
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("chat")
+    return store_of(save_model(folder / "model", context=256), folder)
 
 
 @pytest.fixture
@@ -342,6 +347,31 @@ def test_a_server_that_stops_on_a_flag_sends_nothing_untested(store, dictate):
             store.probes.remove(name)
         with pytest.raises(openai.BadRequestError, match="no binary probe"):
             ask(client)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("architecture", "template"), [("mamba", None), ("bloom", "llama3_2"), ("gemma2", "qwen3")]
+)
+def test_other_models_and_templates_are_rewound_rightly(tmp_path, architecture, template):
+    model = save_model(tmp_path / "model", architecture, tokenizer=tokenizer_with(template), context=1024)
+    store = store_of(model, tmp_path)
+    kinds = ("every token", "another prompt", "statements", "the template's last token")
+    for name, kind in zip(("fitted", "a", "b", "c"), kinds, strict=True):
+        save(store, name, "mean", **KINDS[kind][0])
+    with api(store, stop_on_flag=True) as client:
+        text, _, probes, _ = ask(
+            client, max_tokens=8, extra_body={"chat_template_kwargs": {"enable_thinking": False}}
+        )
+    weights, tokenizer = load(model)
+    inputs = tokenizer.apply_chat_template(
+        ASKED, add_generation_prompt=True, enable_thinking=False, return_tensors="pt"
+    )
+    ids = weights.generate(**inputs, max_new_tokens=8, pad_token_id=1)[0, inputs["input_ids"].shape[1] :]
+    assert text == tokenizer.decode(ids, skip_special_tokens=True)
+    for name in store.probes:
+        scored = ASKED if name == "b" else answered(ASKED, text)
+        assert probes[name] == verdict(ingest.Monitor(name, store=store), scored), name
 
 
 def test_errors_have_openais_shape(original):
