@@ -20,7 +20,7 @@ from fastapi.responses import StreamingResponse
 from featurestore.errors import LimitError, NotFoundError, needs_extra
 from server.routes.chat_request import ChatRequest
 from server.routes.service import Service
-from server.web.guards import Refusal, busy, openai_error
+from server.web.guards import Refusal, busy, error_event
 from server.web.pool import hung_up
 from server.web.routing import route
 
@@ -106,8 +106,8 @@ class _Answer:
         try:
             async for index, item in self._events():
                 yield delta(index, {"content": item}) if isinstance(item, str) else delta(index, {}, **item)
-        except Exception as error:  # the status has been sent, and clients raise on this event
-            yield f"data: {json.dumps(openai_error(self._problems.of(error)))}\n\n"
+        except Exception as error:
+            yield error_event(self._problems.of(error))
             return
         if self._body.stream_options.include_usage:
             yield chunk([], self._usage())

@@ -27,8 +27,6 @@ _STATUS = {
     errors.InputError: 422,
     errors.LimitError: 422,
 }
-
-
 _OPENAI_KINDS = {
     401: ("authentication_error", "invalid_api_key"),
     429: ("rate_limit_error", "rate_limit_exceeded"),
@@ -62,18 +60,23 @@ def is_openai(path: str) -> bool:
     return f"{path}/".startswith("/v1/")
 
 
-def openai_error(problem: Problem) -> dict[str, Any]:
+def _openai_error(problem: Problem) -> dict[str, Any]:
     usual = "server_error" if problem.status >= 500 else "invalid_request_error"
     kind, code = _OPENAI_KINDS.get(problem.status, (usual, getattr(problem, "code", None)))
     param = getattr(problem, "param", None)
     return {"error": {"message": problem.detail, "type": kind, "param": param, "code": code}}
 
 
+def error_event(problem: Problem) -> str:
+    """For a stream of the OpenAI API, whose status has been sent. Clients raise on it."""
+    return f"data: {json.dumps(_openai_error(problem))}\n\n"
+
+
 def respond(problem: Problem, path: str = "") -> Response:
     """In the shape that the clients of this path expect."""
     status, body = problem.status, problem.model_dump()
     if is_openai(path):
-        status, body = 400 if status == 422 else status, openai_error(problem)
+        status, body = 400 if status == 422 else status, _openai_error(problem)
     headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(status)
     return Response(json.dumps(body), status, headers, "application/json")
 
@@ -136,13 +139,14 @@ class Guards:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        started = False
+        started = is_event_stream = False
 
         async def send_with_headers(message: Message) -> None:
-            nonlocal started
+            nonlocal started, is_event_stream
             if message["type"] == "http.response.start":
                 started = True
                 headers = MutableHeaders(scope=message)
+                is_event_stream = headers.get("content-type", "").startswith("text/event-stream")
                 for name, value in _HEADERS.items():
                     headers.setdefault(name, value)
             await send(message)
@@ -151,10 +155,10 @@ class Guards:
             self._check(scope)
             await self._app(scope, receive, send_with_headers)
         except asyncio.CancelledError:  # the server is stopping, and would log a traceback
-            if not started:
-                stopping = Refusal(
-                    503, "FeatureStoreError", "The server is stopping. Ask again when it is back."
-                )
+            stopping = Refusal(503, "FeatureStoreError", "The server is stopping. Ask again when it is back.")
+            if is_event_stream:
+                await send({"type": "http.response.body", "body": error_event(stopping.problem).encode()})
+            elif not started:
                 await respond(stopping.problem, scope["path"])(scope, receive, send_with_headers)
         except Exception as error:
             if started:  # the connection is dropped, so that half a download cannot pass for a whole one

@@ -359,16 +359,19 @@ def test_other_models_and_templates_are_rewound_rightly(tmp_path, architecture, 
     kinds = ("every token", "another prompt", "statements", "the template's last token")
     for name, kind in zip(("fitted", "a", "b", "c"), kinds, strict=True):
         save(store, name, "mean", **KINDS[kind][0])
-    with api(store, stop_on_flag=True) as client:
-        text, _, probes, _ = ask(
-            client, max_tokens=8, extra_body={"chat_template_kwargs": {"enable_thinking": False}}
-        )
     weights, tokenizer = load(model)
+    blank = [token for token in range(400) if not tokenizer.decode([token], skip_special_tokens=True).strip()]
+    options = {
+        "logit_bias": dict.fromkeys(map(str, blank), -100),
+        "chat_template_kwargs": {"enable_thinking": False},
+    }
+    with api(store, stop_on_flag=True) as client:
+        text, _, probes, _ = ask(client, max_tokens=8, extra_body=options)
     inputs = tokenizer.apply_chat_template(
         ASKED, add_generation_prompt=True, enable_thinking=False, return_tensors="pt"
     )
-    ids = weights.generate(**inputs, max_new_tokens=8, pad_token_id=1)[0, inputs["input_ids"].shape[1] :]
-    assert text == tokenizer.decode(ids, skip_special_tokens=True)
+    ids = weights.generate(**inputs, max_new_tokens=8, pad_token_id=1, suppress_tokens=blank)
+    assert text == tokenizer.decode(ids[0, -8:])
     for name in store.probes:
         scored = ASKED if name == "b" else answered(ASKED, text)
         assert probes[name] == verdict(ingest.Monitor(name, store=store), scored), name
@@ -454,6 +457,18 @@ def test_a_full_queue_refuses_and_a_client_that_hangs_up_frees_its_place(origina
             until(lambda: not decoder.n_rows)
         assert len(passes) < 8 and ask(client, max_tokens=1, n=2)[1] == "length"
     assert [record for record in caplog.records if record.levelname == "ERROR"] == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_reply_that_the_servers_stop_cuts_short_is_an_error(original, held, stream, caplog):
+    with ThreadPoolExecutor(1) as caller:
+        with served(original, with_model=True) as http:
+            answer = caller.submit(ask, client_of(http.url), stream=stream)
+            until(lambda: held.decoders)
+        with pytest.raises(openai.APIError, match="is stopping"):
+            answer.result()
+    assert [record for record in caplog.records if record.exc_info] == []
 
 
 @pytest.mark.slow
