@@ -56,10 +56,7 @@ def _questions(snapshot: Snapshot, dataset: Dataset, prompts: list[str | None], 
 def _state_hashes(array: StatesArray, layer: int) -> Array:
     hashes = []
     for block in range(array.n_blocks):
-        rows = np.array(array.rows_of(block))
-        states = np.empty((len(rows), array.width), dtype=np.float32)
-        array.read(rows, layer, states)
-        hashes += [hashlib.sha256(state.data).digest()[:8] for state in states]
+        hashes += [hashlib.sha256(state.data).digest()[:8] for state in array.read_block(block, layer)]
     return np.frombuffer(b"".join(hashes), "<i8")
 
 

@@ -2,9 +2,10 @@
 
 import json
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Any
 
 import pyarrow as pa
 
@@ -45,7 +46,7 @@ class Scores:
         return Scores(self.settings | {"label_means": label_means}, self.cost, fields)
 
 
-class _Overtaken(Exception):
+class _OvertakenError(ConflictError):
     """Another writer has changed the dataset."""
 
 
@@ -127,16 +128,20 @@ def say_dropped(old: Dataset, record: MetadataRecord) -> None:
 
 
 def with_extras(
-    examples: pa.Table, dropped: Sequence[str], added: Mapping[str, Sequence[object]]
+    examples: pa.Table, dropped: Sequence[str], added: Mapping[str, Any], kept: Collection[str] = ()
 ) -> pa.Table:
-    """`examples` without some fields of `extra`, and with others, which have a value for each row."""
+    """`examples` without some fields of `extra`, and with others, which have a value for each row.
+
+    A row that has one of the fields in `kept` keeps its value.
+    """
     if not (dropped or added):
         return examples
     renamed: dict[str, str] = {}
 
     def changed(row: int, text: str) -> str:
         extra = {name: value for name, value in json.loads(text).items() if name not in dropped}
-        return extra_json(with_fields(extra, {name: values[row] for name, values in added.items()}, renamed))
+        new = {name: values[row] for name, values in added.items() if name not in kept or name not in extra}
+        return extra_json(with_fields(extra, new, renamed))
 
     parts = []
     for start in range(0, len(examples), _ROWS_AT_ONCE):
@@ -162,22 +167,31 @@ def add_scores(snapshot: Snapshot, dataset: Dataset, name: str, scores: Scores) 
                 f"{dataset.title} was replaced or removed meanwhile, so its {name} baseline was not stored. "
                 "Run this again."
             )
-        with suppress(_Overtaken):
-            return _commit(newest, live, name, scores)
+        record, files = metadata_entry(
+            live.metadata.model_copy(update={"fingerprint": live.metadata.origin.fingerprint}),
+            without_scores(newest, live),
+            newest.chains(live),
+            held_scores(newest, live) | {name: scores},
+        )
+        with suppress(_OvertakenError):
+            return replace_metadata(newest, live, f"the {name} baseline", record, files)
 
 
-def _commit(snapshot: Snapshot, old: Dataset, name: str, scores: Scores) -> None:
+def replace_metadata(
+    snapshot: Snapshot, old: Dataset, what: str, record: MetadataRecord, files: dict[str, bytes]
+) -> None:
+    """Commit a metadata entry in place of the one that it was made from, unless an equal one got in first."""
+
     def place(commit: Commit, entry: str) -> bool:
         live = find_dataset(commit, old.name, old.model)
-        if live is None or live.metadata_id != old.metadata_id:
-            raise _Overtaken
-        commit.put_dataset(old.name, old.model, live.states_id, entry)
-        return True
+        if live and live.metadata_id == old.metadata_id:
+            commit.put_dataset(old.name, old.model, live.states_id, entry)
+            return True
+        if live and live.metadata.fingerprint == record.fingerprint:
+            return False
+        raise _OvertakenError(
+            f"{old.title} was changed or removed by another writer meanwhile, so nothing was stored. If {what} "
+            "would still fit it, run this again."
+        )
 
-    record, files = metadata_entry(
-        old.metadata.model_copy(update={"fingerprint": old.metadata.origin.fingerprint}),
-        without_scores(snapshot, old),
-        snapshot.chains(old),
-        held_scores(snapshot, old) | {name: scores},
-    )
-    publish(snapshot.storage, f"the {name} baseline of {old.name!r}", record, files, place)
+    publish(snapshot.storage, f"{what} of {old.name!r}", record, files, place)

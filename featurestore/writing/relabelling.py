@@ -9,22 +9,22 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from featurestore.catalog.snapshot import Snapshot
-from featurestore.errors import ConflictError, InputError
+from featurestore.errors import InputError
 from featurestore.options import RelabelOptions
-from featurestore.storage.commits import Commit, now
-from featurestore.storage.datasets import Dataset, find_dataset
+from featurestore.storage.commits import now
+from featurestore.storage.datasets import Dataset
 from featurestore.storage.records import JudgeRecord
 from featurestore.storage.tables import summarise
 from featurestore.writing.baseline_scores import (
     held_scores,
     metadata_entry,
+    replace_metadata,
     say_dropped,
     with_extras,
     without_scores,
 )
 from featurestore.writing.dataset_writer import NewDataset
 from featurestore.writing.label_table import LabelTable, match
-from featurestore.writing.small_entries import publish
 
 _FEWEST_FLIPS = 5  # chains, that can suggest labels the wrong way round
 
@@ -185,11 +185,10 @@ def commit_labels(
     values = pa.array([label.value for label in labels], examples["label"].type)
     examples = examples.set_column(examples.schema.get_field_index("label"), "label", values)
     new = NewDataset(old.name, old.model, old.states, examples, snapshot.chains(old), means, {})
-    storage, fingerprint = snapshot.storage, new.fingerprint()
     record = old.metadata.model_copy(
         update={
             **summarise(examples),
-            "fingerprint": fingerprint,
+            "fingerprint": new.fingerprint(),
             **({"judges": judges} if judges or old.metadata.judges else {}),
             "label_means": means,
             "notes": [*old.metadata.notes, note],
@@ -204,18 +203,5 @@ def commit_labels(
         if rubric is None or item.settings.get("rubric", rubric) == rubric
     }
     record, files = metadata_entry(record, examples, new.chains, scores)
-
-    def place(commit: Commit, entry: str) -> bool:
-        live = find_dataset(commit, old.name, old.model)
-        if live and live.metadata.fingerprint == record.fingerprint:  # an equal relabel got in first
-            return False
-        if live is None or live.metadata_id != old.metadata_id:
-            raise ConflictError(
-                f"{old.title} was changed or removed by another writer meanwhile, so these labels were "
-                "not stored. If they still fit it, run this again."
-            )
-        commit.put_dataset(old.name, old.model, live.states_id, entry)
-        return True
-
-    publish(storage, f"labels of {old.name!r}", record, files, place)
+    replace_metadata(snapshot, old, "the labels", record, files)
     say_dropped(old, record)

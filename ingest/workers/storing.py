@@ -4,24 +4,20 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
-from featurestore.errors import DamageError, InputError, NotFiniteError, NotFoundError, emit
+from featurestore.errors import DamageError, InputError, NotFiniteError, NotFoundError
 from featurestore.storage.datasets import Dataset
 from featurestore.storage.records import Origin, StatesRecord
-from featurestore.storage.tables import extra_json
 from featurestore.store import Store
-from featurestore.utils.column_names import renaming_notes, with_fields
 from featurestore.utils.hashing import digest
 from featurestore.utils.progress import say
-from featurestore.writing.baseline_scores import Scores, held_scores, without_scores
+from featurestore.writing.baseline_scores import Scores, held_scores, with_extras, without_scores
 from featurestore.writing.dataset_writer import DatasetWriter, NewDataset
 from ingest.forward.confidence import FIELDS, Confidence
 from ingest.forward.recording import Recordings
@@ -53,9 +49,8 @@ def store(
         )
         if by_block:
             confidence = np.concatenate([by_block[block] for block in sorted(by_block)])
-    examples = (
-        None if confidence is None else _with_confidence(new.examples, confidence, request.source.measured)
-    )
+    fields = {} if confidence is None else dict(zip(FIELDS, confidence.T, strict=True))
+    examples = with_extras(new.examples, [], fields, kept=request.source.measured)
     scores = _held_scores(request, old, new) if old and not was_whole else {}
     if written and not was_whole and "p_true" not in scores:
         scores |= _p_true(request, plan, new, written, checkpoints)
@@ -141,25 +136,6 @@ def _new_dataset(request: Request, plan: Plan, states: StatesRecord, notes: dict
     return replace(
         new, examples=without_scores(request.before, old), label_means=old.metadata.label_means, notes=notes
     )
-
-
-def _with_confidence(examples: pa.Table, values: Confidence, kept: Collection[str]) -> pa.Table:
-    """With the fields in each row's `extra`. A row that has one of the fields in `kept` keeps its value."""
-    moved: dict[str, str] = {}
-
-    def extended(text: str, row: Confidence) -> str:
-        extra, fields = json.loads(text), zip(FIELDS, row.tolist(), strict=True)
-        added = {name: value for name, value in fields if name not in kept or name not in extra}
-        return extra_json(with_fields(extra, added, moved))
-
-    parts = [
-        pa.array(
-            map(extended, examples["extra"][start : start + 4096].to_pylist(), values[start:]), pa.string()
-        )
-        for start in range(0, len(examples), 4096)
-    ]
-    emit(renaming_notes(moved), 6)
-    return examples.set_column(examples.schema.get_field_index("extra"), "extra", pa.chunked_array(parts))
 
 
 def _p_true(
