@@ -13,7 +13,7 @@ from featurestore.probes import SavedProbe
 _NO_RATE = {
     "outside": "They lie outside what its threshold was set on",
     "higher_scores": "They score higher than the rows that set its threshold, through more positives or a shift",
-    "untested": "A test for a shift takes 10 unseen groups without label 1, and as many that the probe kept",
+    "untested": "These rows, or those that the probe kept, have too few negatives to test for a shift",
 }
 
 
