@@ -123,7 +123,7 @@ def fit(snapshot: Snapshot, query: FitQuery, execution: Execution, name: str = "
         model=examples.model,
         **examples.datasets[0].states.model_dump(include={"weights_id", "site", "dtype", "source", "prompt"}),
         label_means=examples.meaning(examples.datasets[0]),
-        training=training,  # type: ignore[arg-type]
+        training=training,
         **fields,
         spread=_spread(experiment, final, scorer, layer),
         seen=seen,
