@@ -17,6 +17,7 @@ _STATUS_COLORS = {
 }
 _STEP, _AUC_WIDTH, _RATE_WIDTH, _INK = 26, 340, 170, "#333333"
 _BAR = "M-0.2,-1.5H0.2V1.5H-0.2Z"
+_ABOVE, _BELOW = "M0,-1.7L1,0H-1Z", "M-0.7,0H0.7V1.4H-0.7Z"  # the row's line, so that equal rates both show
 _CROSS = "M-1,-0.7L-0.7,-1L0,-0.3L0.7,-1L1,-0.7L0.3,0L1,0.7L0.7,1L0,0.3L-0.7,1L-1,0.7L-0.3,0Z"
 
 
@@ -79,6 +80,6 @@ def transfers(rows: Rows, fpr: float) -> Any:
     )
     rates = alt.layer(
         rule(x=fpr),
-        _marks(rows, {"tpr": ("TPR", "triangle-up"), "fpr": ("FPR", "square")}).encode(x=flagged, y=bare),
+        _marks(rows, {"tpr": ("TPR", _ABOVE), "fpr": ("FPR", _BELOW)}).encode(x=flagged, y=bare),
     ).properties(width=_RATE_WIDTH, height=_STEP * len(rows))
     return alt.hconcat(aucs, rates).resolve_scale(shape="independent")

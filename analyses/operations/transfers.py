@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from statistics import mode
-from typing import Any
 
 import numpy as np
 
@@ -104,16 +104,17 @@ def _scores(engine: Engine, evaluators: Sequence[Evaluator], chosen: Mapping[Fit
     return {one: [scores[pair] for pair in one.pairs] for one in evaluators}
 
 
-def _best_baseline(experiment: Experiment, test: _Test, columns: Sequence[str]) -> tuple[Row, list[Caution]]:
-    """Each is fitted on the probe's training rows. Taking the best on the test rows can only favour them."""
+def _baselines(
+    experiment: Experiment, columns: Sequence[str], test: _Test
+) -> tuple[dict[str, float], list[Caution]]:
+    """The AUC of each that the test has, fitted on the probe's training rows."""
     if not _has_auc(evaluator := test.transfer):
         return {}, []
     available, cautions = baselines.available(experiment.narrowed(evaluator), columns)
     aucs = {name: evaluator.value(evaluator.pair.gathered(one.scores)) for name, one in available.items()}
-    best = max(aucs, key=aucs.__getitem__, default=None)
-    # A table of many rows would otherwise say for each of them that the data has no confidence.
-    cautions = [caution for caution in cautions if caution.code != WarningCode.BASELINE_LEFT_OUT]
-    return {"baseline": best, "baseline_auc": best and aucs[best]}, cautions
+    # The notes name the baselines that were tried, so no row repeats that the data has no text or confidence.
+    usual = tuple(f"There is no {kind.name} baseline" for kind in baselines.BASELINES)
+    return aucs, [caution for caution in cautions if not caution.message.startswith(usual)]
 
 
 def _aucs(test: _Test, scores: Scores) -> Row:
@@ -207,6 +208,7 @@ def transfers(snapshot: Snapshot, query: AuditQuery, execution: Execution) -> Tr
     pairs += [one.pair for one in evaluators]
     layers, Cs, is_thinned = candidates(experiment, query.layers, _screen_flops(splitter, pairs))
     flagging.require_layers(layers)
+    of_baselines = execution.map(partial(_baselines, experiment, query.baseline or ()), tests, most=4)
     engine, kinds = Engine(splitter, execution), KINDS if query.probe == "cv" else ()
     nested = NestedProbes(engine, [(pair, target) for pair in pairs], layers, Cs, kinds)
     chosen = {fit: one for (fit, _), one in nested.items()}
@@ -221,15 +223,15 @@ def transfers(snapshot: Snapshot, query: AuditQuery, execution: Execution) -> Tr
         )
 
     of_whole, scores = choice(whole, everything), _scores(engine, evaluators, chosen)
-    of_baselines = execution.map(
-        lambda test: _best_baseline(experiment, test, query.baseline or ()), tests, most=4
-    )
-    rows, choices, cautions = [], list[dict[str, Any]](), list(engine.cautions())
-    for test, (baseline, remarks) in zip(tests, of_baselines, strict=True):
+    rows, choices, cautions = [], list[Row](), list(engine.cautions())
+    for test, (aucs, remarks) in zip(tests, of_baselines, strict=True):
         pair, name = test.transfer.pair, test.transfer.pair.test.name
         of_folds = {fold: choice(fit, test.is_known) for fold, fit in pair.fits.items()}
         probes = _probes(test.transfer, scores[test.transfer][0], of_folds)
-        rows.append({"test": name, **_aucs(test, scores), **baseline, **probes})
+        best, best_auc = max(aucs.items(), key=lambda item: item[1], default=(None, None))
+        rows.append(
+            {"test": name, **_aucs(test, scores), "baseline": best, "baseline_auc": best_auc, **probes}
+        )
         choices += [
             {"test": name, "fold": None if f == HELD_OUT else f, **dict(one)} for f, one in of_folds.items()
         ]
@@ -241,6 +243,7 @@ def transfers(snapshot: Snapshot, query: AuditQuery, execution: Execution) -> Tr
         + [item for item in flagging.control if item not in examples.provenance()],
         **warning_fields(cautions + flagging.cautions),
         transfers=rows,
+        baselines={row["test"]: aucs for row, (aucs, _) in zip(rows, of_baselines, strict=True)},
         chosen=of_whole,
         choices=choices,
         layers=layers,

@@ -102,7 +102,9 @@ def _parts(result: Row) -> list[Row]:
     """The pieces of a result that each have slices and a layer."""
     if "transfers" in result:
         query = result["query"]
-        tests = (["each held-out value"] if query["hold_out"] else []) + listed(query["test"])
+        tests = listed(query["test"])
+        tests = [f"{len(tests)} test slices"] if len(tests) > 2 else tests  # which the rows name
+        tests = ["each held-out value", *tests] if query["hold_out"] else tests
         layers = [row["layer"] for row in result["choices"]]
         return [{"train": query["train"], "test": "; ".join(tests), "layer": layers}]
     cells = result.get("cells") or [result.get(key) for key in ("first", "second", "probe")]

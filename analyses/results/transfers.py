@@ -79,6 +79,9 @@ class TransferResult(Result):
         PlainValidator(_as_table, json_schema_input_type=list[Row]),
         PlainSerializer(lambda table: table.to_pylist(), return_type=list[Row]),
     ] = Field(description="A table with a row for each held-out value, and then for each test slice.")
+    baselines: dict[str, dict[str, float]] = Field(
+        description="For each row, the AUC of every baseline that it has."
+    )
     chosen: Choice = Field(description="The probe of the whole train slice, which `save` keeps.")
     choices: list[Row] = Field(description="The same for each row's probe, or each of its folds'.")
     layers: list[int] = Field(description="The candidate layers.")
@@ -154,6 +157,8 @@ class TransferResult(Result):
     def notes(self) -> list[str]:
         """What a reader of the table needs to know."""
         notes = ["The ceiling is the AUC of a probe that is cross-fitted on the test slice itself."]
+        tried = dict.fromkeys(name for aucs in self.baselines.values() for name in aucs)
+        notes.append(f"The data has these baselines: {listing(tried)}.")
         if shared := [row["test"] for row in self._rows() if row["protocol"] == "cross-fit"]:
             notes.append(
                 f"The training rows share groups with {listing(shared, _NAMED)}, so each fold of those is scored "

@@ -84,6 +84,17 @@ def test_a_row_has_scikit_learns_auc_ceiling_rates_and_baseline(store):
     assert result.summary.startswith("The probe holds on ") and "reverses on back." in result.summary
 
 
+def test_a_text_that_gives_the_label_away_is_named(tmp_path):
+    store, labels = featurestore.open(tmp_path, create=True), np.arange(80) % 2
+    for name, words in (("a", ("calm", "dire")), ("same", ("calm", "dire")), ("swapped", ("dire", "calm"))):
+        texts = [f"{words[label]} case {name} {100 + row // 2}" for row, label in enumerate(labels)]
+        plant(store, name, [(0, 6)], n=80, labels=labels, text=texts)
+    result = audit(store, train="a", test=["same", "swapped"], probe="mass-mean")
+    assert result.baselines == {"same": {"text": 1, "length": 0.5}, "swapped": {"text": 0, "length": 0.5}}
+    assert result.transfers["baseline"].to_pylist() == ["text", "length"]
+    assert "A baseline reaches its interval on same." in result.summary
+
+
 def test_holding_out_chooses_the_layer_that_transfers(store):
     result = audit(store, train="a,b,c", hold_out="dataset", control="traffic", probe="logistic")
     assert {name: row["layer"] for name, row in rows_of(result).items()} == {"a": 1, "b": 1, "c": 1}
