@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-EVERYTHING := '.[ingest,xarray,distributed,dev]'
+EVERYTHING := '.[ingest,inspect,xarray,distributed,dev]'
 PYTEST := -m pytest -q -n 2 --dist loadfile
 
 .PHONY: install demo docs test test-all lint lint-page kills bench gpu compat test-oldest test-3.12

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, cast
 
-from featurestore.errors import InputError, NotFoundError, needs_extra
+from featurestore.errors import InputError, NotFoundError, listing, needs_extra
 from featurestore.opening import StoreLike, local_location
 from featurestore.options import takes
 from featurestore.utils.column_names import renaming_notes, with_fields
@@ -16,11 +16,15 @@ from featurestore.utils.hashing import digest
 from featurestore.utils.progress import say
 from ingest import pipeline
 from ingest.grading import graders, labels
-from ingest.layouts.chains import POSITIONS, BadRow, Question, refuse
+from ingest.layouts.chains import POSITIONS, BadRow, Logged, Question, Source, refuse
+from ingest.layouts.logs.records import Log
+from ingest.layouts.logs.source import is_same_model, read_log, source_of
 from ingest.layouts.questions import read_questions
 from ingest.options import GenerateOptions
 from ingest.prompts import command, plan, responses
+from ingest.prompts.chats.template import prints_date
 from ingest.prompts.question_defaults import Defaults, choose_defaults
+from ingest.prompts.replay import replayed
 from ingest.prompts.request import Request
 from ingest.prompts.settings import PromptSettings, prompt_settings
 
@@ -32,9 +36,9 @@ class GenerateResult(pipeline.IngestResult):
     """What `generate` did, beside what `run` reports."""
 
     grader: str = ""
-    """The grader that was named, or that `auto` chose."""
+    """The grader that was named, or that `auto` chose. It is `log` for a log's own verdicts."""
     responses: dict[str, int] = field(default_factory=dict)
-    """How many are `right` and `wrong`, and how many have no label: `cut_off`, `empty`, `undecided`, `no_reference`."""
+    """How many are `right` and `wrong`, and how many have no label, by their `grade_note`."""
     generated: int = 0
     """How many the model wrote in this call. The rest were given, stored, or left by an interrupted run."""
     references: dict[str, list[str]] = field(default_factory=dict, repr=False)
@@ -48,7 +52,7 @@ def generate(
     """Let a model answer questions, grade its responses, and store their states and its confidence.
 
     Args:
-        data: A file, a list of dicts, a pandas or Arrow table, or a Hugging Face Dataset.
+        data: A file, an evaluation's log, a list of dicts, a pandas or Arrow table, or a Hugging Face Dataset.
         store: Where to write. Default: `FEATURESTORE`, else `./store`.
         model: A hub id, a folder, or a loaded transformers model.
         tokenizer: That of a loaded model, if it is not found.
@@ -62,31 +66,60 @@ def generate(
     """
     location, asked = local_location(store), GenerateOptions.of(options)
     with needs_extra("ingest"):
-        request, grader = _request(data, location, model, tokenizer, asked)
+        log = read_log(data, asked, needs_verdicts=asked.grade == "auto")
+        source = _questions(data, log, asked)
+        settled = _as_logged(asked, log, source) if log else asked
+        request, grader = _request(source, log, location, model, tokenizer, settled)
         if request.old and (result := pipeline.repeated(request)):
             return GenerateResult(
                 **vars(result), grader=grader.name, responses=request.old.metadata.responses or {}
             )
-        return _generate(request, asked, grader, command.made_by(request, "generate", data, asked))
+        return _generate(request, log, settled, grader, command.made_by(request, "generate", data, asked))
+
+
+def _questions(data: Any, log: Log | None, asked: GenerateOptions) -> Source:
+    if log:
+        return source_of(log, asked).or_refused()
+    if isinstance(data, str | os.PathLike) and not Path(data).expanduser().exists():
+        raise NotFoundError(f"There is no file {data}. Give a file of questions.")
+    return read_questions(data, asked, graders.needs_references(asked.grade))
+
+
+def _as_logged(asked: GenerateOptions, log: Log, source: Source) -> GenerateOptions:
+    """With the options under which the log's responses were made."""
+    is_chat = source.kind == "chats"
+    if asked.chat and not is_chat:
+        raise InputError("The log has each prompt as the model saw it. Leave --chat out.")
+    chat_args = {**((is_chat and log.chat_args) or {}), **(asked.chat_args or {})}
+    if is_chat and log.chat_args:
+        source.notes.append(f"The log gives the chat template its {listing(log.chat_args)}.")
+    chat = is_chat if asked.chat is None else asked.chat
+    return asked.model_copy(
+        update={"response": "logged", "chat": chat, "chat_args": chat_args or None, "stop": log.stop}
+    )
 
 
 def _request(
-    data: Any, location: str, model: Any, tokenizer: Any, asked: GenerateOptions
+    source: Source, log: Log | None, location: str, model: Any, tokenizer: Any, asked: GenerateOptions
 ) -> tuple[Request, graders.Grader]:
-    if isinstance(data, str | os.PathLike) and not Path(data).expanduser().exists():
-        raise NotFoundError(f"There is no file {data}. Give a file of questions.")
-    source, options = read_questions(data, asked, graders.needs_references(asked.grade)), asked.as_run()
+    options = asked.as_run()
     if source.kind == "chats" and asked.chat is False:
         raise InputError("`messages` go through the model's chat template. Leave --no-chat out.")
     questions = cast(list[Question], source.chains)
-    grader = graders.choose_grader(asked.grade, questions)
-    is_built_in = grader.name in graders.GRADERS
+    scorer = log and log.scorer
+    grader = graders.LOG if scorer else graders.choose_grader(asked.grade, questions)
+    is_built_in = grader is graders.LOG or grader.name in graders.GRADERS
     if is_built_in:
         for question in questions:
             question.references = list(dict.fromkeys(map(graders.final_answer, question.references)))
-    source.notes.append(
-        f"Grader: {grader.name}" + (", chosen from the file." if asked.grade == "auto" else ".")
-    )
+    if scorer:
+        source.notes.append(
+            f"The labels are the log's verdicts by {scorer}: a score of 0 is wrong, and label 1."
+        )
+    else:
+        source.notes.append(
+            f"Grader: {grader.name}" + (", chosen from the file." if asked.grade == "auto" else ".")
+        )
     settings = replace(prompt_settings(source, options), kind="responses", read=asked.read)
     source.kind = "responses"
     if asked.dry_run:
@@ -95,6 +128,8 @@ def _request(
     decoding = asked.model_dump(
         include={"chat", "max_new_tokens", "stop", "temperature", "top_p", "top_k", "seed"}
     )
+    if log:
+        decoding |= {"model": log.model, "date": log.date}
     files = request.ref.files_id(["generation_config.json"])
     # What the user's own grader does cannot be hashed, so its responses are graded again.
     request.key = digest(request.key, files, grader.name, decoding) if request.key and is_built_in else None
@@ -102,7 +137,7 @@ def _request(
 
 
 def _generate(
-    request: Request, asked: GenerateOptions, grader: graders.Grader, made_by: dict[str, Any]
+    request: Request, log: Log | None, asked: GenerateOptions, grader: graders.Grader, made_by: dict[str, Any]
 ) -> GenerateResult:
     from ingest.workers.responding import Decoding, Written, write_responses
 
@@ -117,12 +152,16 @@ def _generate(
         raise InputError(
             "Greedy responses to one question are all the same. To sample, give a --temperature."
         )
+    if log and not asked.chat_date and prints_date(tokenizer, request.settings):
+        request.settings = replace(request.settings, date=log.date)
     request.settle()
     questions, written, in_reasoning = cast(list[Question], source.chains), Written(), False
     if not defaults.reads_reasoning_end:
         for question in questions:
             question.positions = [position for position in POSITIONS if position != "reasoning_end"]
-    if asked.response:
+    if log:
+        questions = _replay(request)
+    elif asked.response:
         for question in questions:
             if question.response:
                 question.response = responses.settled(
@@ -146,6 +185,8 @@ def _generate(
     generation: dict[str, Any] = {"grader": grader.name, "defaults": asdict(defaults)}
     if not asked.response:
         generation["max_new_tokens"] = decoding.max_new_tokens
+    if log and (writer := _other_writer(request, log)):
+        generation["written_by"] = writer
     result = pipeline.ingested(
         request, {"made_by": made_by, "responses": counts, "generation": generation}, written
     )
@@ -159,6 +200,40 @@ def _generate(
     )
 
 
+def _replay(request: Request) -> list[Question]:
+    """Give each of a log's chains its response's whole text and its tokens. Returns those that can be read."""
+    source, settings, tokenizer = request.source, request.settings, request.model.tokenizer
+    chat_template, kept = plan.template_for(tokenizer, settings, request.ref.name), list[Question]()
+    for chain in cast(list[Logged], source.chains):
+        with plan.noting(chain, source.bad):
+            chain.response = replayed(chain, settings, tokenizer, chat_template)
+            kept.append(chain)
+    source.chains = list(kept)
+    source.or_refused()
+    n_cut_off = sum(
+        chain.response.cut_off for chain in kept if chain.response and cast(Logged, chain).outcome == "wrong"
+    )
+    if n_cut_off:
+        source.warnings.append(
+            f"{n_cut_off} responses that the log calls wrong were cut off by its token limit, and a probe may learn "
+            "just that. To leave those without a final answer unlabelled, name a grader with --grade."
+        )
+    return kept
+
+
+def _other_writer(request: Request, log: Log) -> str | None:
+    """The model that the log names, if that is not the one that reads it."""
+    ref, source = request.ref, request.source
+    if not log.model:
+        source.notes.append(f"The log does not name its model, so it is not known to be {ref.name}.")
+        return None
+    loaded_from = ref.source and (ref.source["adapter"] or ref.source["model"])
+    if any(is_same_model(log.model, name) for name in (ref.name, loaded_from) if name):
+        return None
+    source.notes.append(f"The log is of {log.model}, not {ref.name}: one model is reading another's text.")
+    return log.model
+
+
 def _grade(
     request: Request, questions: list[Question], grader: graders.Grader, in_reasoning: bool
 ) -> tuple[dict[str, int], str]:
@@ -169,6 +244,7 @@ def _grade(
     request.source.notes += renaming_notes(moved)
     groups = labels.by_outcome(questions)
     counts = {outcome: len(members) for outcome, members in groups.items()}
+    counts = {outcome: count for outcome, count in counts.items() if count or outcome not in labels.OF_LOGS}
     return counts, f"{labels.examples(groups, request.name)}\n{labels.summary(counts)}"
 
 

@@ -1,9 +1,11 @@
 """A saved probe with its model: scoring finished text, and text while the model writes it."""
 
+import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
-from featurestore.errors import InputError, emit
+from featurestore.errors import InputError, NotFoundError, emit
 from featurestore.opening import StoreLike, open_local
 from featurestore.options import takes
 from featurestore.probes import SavedProbe
@@ -20,11 +22,22 @@ from ingest.monitoring.watch import Watch
 from ingest.options import LiveOptions, MonitorOptions, ScoreOptions
 
 
+def _saved(probe: str | os.PathLike[str], store: StoreLike) -> SavedProbe:
+    path = Path(probe).expanduser()
+    if path.suffix in (".safetensors", ".json") and path.is_file():
+        return SavedProbe.load(path)
+    if not isinstance(probe, str) or path.suffix == ".safetensors" or len(path.parts) > 1:
+        raise NotFoundError(
+            f"There is no probe's file {probe}. Check the path, which ends in .safetensors or .json."
+        )
+    return open_local(store).probes[probe]
+
+
 class Monitor:
     """A saved probe with its model loaded, for scoring many texts. Use one from one thread at a time.
 
     Args:
-        probe: A name in `store`, or a SavedProbe.
+        probe: A name in `store`, a file from `probe export`, which needs no store, or a SavedProbe.
         store: Where the probe is saved.
         model: The probe's model, if it has moved or is already loaded. Monitors of one model share its weights.
         tokenizer: That of a loaded model.
@@ -41,14 +54,14 @@ class Monitor:
 
     def __init__(
         self,
-        probe: str | SavedProbe,
+        probe: str | os.PathLike[str] | SavedProbe,
         *,
         store: StoreLike = None,
         model: Any = None,
         tokenizer: Any = None,
         device: str | None = None,
     ) -> None:
-        self.probe = probe if isinstance(probe, SavedProbe) else open_local(store).probes[probe]
+        self.probe = probe if isinstance(probe, SavedProbe) else _saved(probe, store)
         check_applicable(self.probe)
         self.model, self.tokenizer = resolver.load_for_probe(self.probe, model, tokenizer, device)
         self._extractor = Extractor(self.model, [self.probe.layer], self.probe.site, None, say)
@@ -132,7 +145,7 @@ class Monitor:
 def score(
     data: Any,
     *,
-    probe: str | SavedProbe,
+    probe: str | os.PathLike[str] | SavedProbe,
     store: StoreLike = None,
     model: Any = None,
     tokenizer: Any = None,
@@ -143,7 +156,7 @@ def score(
 
     Args:
         data: A text, a conversation, token ids, a list of any one of those, or a file or table.
-        probe: A name in `store`, or a SavedProbe. The other arguments are those of `Monitor`.
+        probe: A name in `store`, a probe's file, or a SavedProbe. The other arguments are those of `Monitor`.
 
     Returns:
         The scores, with one chain for each text.

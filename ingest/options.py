@@ -294,7 +294,19 @@ class RunOptions(IngestOptions, ReadOptions):
     )
 
 
-class GenerateOptions(IngestOptions, title="Questions and responses"):
+_OR_PATH = BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value)
+
+
+class _LogOptions(Options, title="Evaluation logs"):
+    requests: Annotated[str | None, _OR_PATH] = Field(
+        None, description="For the output of a batch, the file of its requests."
+    )
+    scorer: str | None = Field(
+        None, description="Where a log has several, Inspect's scorer, or lm-eval's metric and filter."
+    )
+
+
+class GenerateOptions(_LogOptions, IngestOptions, title="Questions and responses"):
     question: str | None = Field(
         None, description="The column with the question, as text or messages. Default: by name."
     )
@@ -309,7 +321,7 @@ class GenerateOptions(IngestOptions, title="Questions and responses"):
     grade: str | Callable[..., Any] = Field(
         "auto",
         description="auto, choice, math (also called number), text, contains, exact, none, or a function such as "
-        "file.py:function. auto takes choice, math or text, as the references suggest.",
+        "file.py:function. auto takes a log's own verdicts, else choice, math or text, as the references suggest.",
         json_schema_extra=COMMON,
     )
     choices: Columns = Field(
@@ -381,7 +393,6 @@ class GenerateOptions(IngestOptions, title="Questions and responses"):
 
 
 _JUDGE = "A Hugging Face instruct or entailment model, or the base URL of an OpenAI-compatible server."
-_OR_PATH = BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value)
 
 
 class _AskingOptions(Options, title="The judge"):
@@ -480,7 +491,7 @@ class LiveOptions(MonitorOptions, title="With --generate"):
     seed: int = Field(0, ge=0, lt=2**63, description="Seed for sampling.")
 
 
-class ScoreOptions(MonitorOptions, _ColumnOptions, title="Reading the input"):
+class ScoreOptions(_LogOptions, MonitorOptions, _ColumnOptions, title="Reading the input"):
     """How to understand text that is to be scored."""
 
     prompt_tokens: int | None = Field(

@@ -31,7 +31,7 @@ def test_every_imported_library_is_declared():
             "pandas",
             "xarray",
             "distributed",
-            *(["ingest"] if package in ("ingest", "server") else []),
+            *(["ingest", "inspect"] if package in ("ingest", "server") else []),
         ]
         lines = [*project["dependencies"], *(line for extra in allowed for line in extras[extra])]
         declared = {canonicalize_name(Requirement(line).name) for line in lines}

@@ -14,7 +14,7 @@ from analyses.evaluation import baselines
 from analyses.evaluation.audit.detectors import Detectors
 from analyses.evaluation.audit.kinds import Kinds
 from analyses.evaluation.audit.nested import NestedProbes, candidates
-from analyses.evaluation.audit.rows import calibration, count_by_reason, model_labelled, worst
+from analyses.evaluation.audit.rows import calibration, count_by_reason, model_labelled, other_writers, worst
 from analyses.evaluation.baselines.base import Scorer
 from analyses.evaluation.engine import fits_of
 from analyses.evaluation.experiment import Experiment
@@ -138,6 +138,7 @@ def audit(snapshot: Snapshot, query: AuditQuery, execution: Execution) -> AuditR
         **_not_run(experiment, detectors),
         cascade=detectors.cascade(aucs),
         model_labelled=model_labelled(examples),
+        other_writers=other_writers(examples),
         cost={"probe": 0} | {name: baseline.cost for name, baseline in detectors.baselines.items()},
         shuffled=against_chance("shuffled labels", chance, evaluator.value(observed)) if chance else None,
         confidence_field=mode(getattr(detectors.baselines.get("confidence"), "chosen", [None])),

@@ -13,7 +13,7 @@ from analyses.data.splits import HELD_OUT, Fit, Pair
 from analyses.evaluation import baselines
 from analyses.evaluation.audit.held_values import TransferSplitter, part_of
 from analyses.evaluation.audit.nested import KINDS, Chosen, NestedProbes, candidates
-from analyses.evaluation.audit.rows import model_labelled
+from analyses.evaluation.audit.rows import model_labelled, other_writers
 from analyses.evaluation.bootstrap import Resamples, difference
 from analyses.evaluation.diagnostics import REVERSAL, is_reversed
 from analyses.evaluation.engine import Engine, fits_of, grouped
@@ -251,4 +251,5 @@ def transfers(snapshot: Snapshot, query: AuditQuery, execution: Execution) -> Tr
         label_means=examples.meaning(train.datasets[0]),
         level="chain" if options.scores_chains else "row",
         model_labelled=model_labelled(examples),
+        other_writers=other_writers(examples),
     )

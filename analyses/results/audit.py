@@ -20,6 +20,8 @@ REASONS = {
     "empty": "empty",
     "undecided": "left undecided by the grader",
     "no_reference": "without a reference",
+    "partly_right": "partly right",
+    "error": "failed in the evaluation",
     "no_verdict": "without a verdict from the judge",
     NO_REASON: "for no recorded reason",
 }
@@ -94,6 +96,7 @@ class AuditResult(Result):
     model_labelled: list[str] = Field(
         [], description="For each dataset that a judge labelled, which and how much."
     )
+    other_writers: list[str] = Field([], description="For each dataset from another model's log, which.")
     shuffled: Control | None = Field(description="The same probe and choices on shuffled labels.")
     confidence_field: str | None = Field(
         description="The field that the most folds chose for the confidence."
@@ -107,7 +110,7 @@ class AuditResult(Result):
     unlabelled_share: float = Field(0, description="Their share of the labelled and unlabelled together.")
     unlabelled: dict[str, int] = Field(
         {},
-        description="Their number by reason: cut_off, empty, undecided, no_reference, no_verdict or unknown.",
+        description="Their number by reason: a `grade_note`, no_verdict or unknown.",
     )
     layers: list[int] = Field(description="The candidate layers.")
     Cs: list[float] = Field(description="The candidate inverse penalties, if the probe has one.")
@@ -184,7 +187,9 @@ class AuditResult(Result):
             sentences.append(f"The data lacks these baselines: {listing(missing)}.")
         if self.unlabelled_share <= _MANY_UNLABELLED:
             sentences.append(f"{unlabelled}." if self.unlabelled else "Every row had a label.")
-        return " ".join([*sentences, *(f"Dataset {phrase}." for phrase in self.model_labelled)])
+        return " ".join(
+            [*sentences, *(f"Dataset {phrase}." for phrase in self.model_labelled + self.other_writers)]
+        )
 
     def __str__(self) -> str:
         lines = [

@@ -91,6 +91,7 @@ class TransferResult(Result):
     model_labelled: list[str] = Field(
         description="For each dataset that a judge labelled, which and how much."
     )
+    other_writers: list[str] = Field([], description="For each dataset from another model's log, which.")
 
     def _rows(self) -> list[Row]:
         return list(self.transfers.to_pylist())
@@ -125,7 +126,9 @@ class TransferResult(Result):
                 f"{worst['fpr']:.1%} of the negatives, in {worst['test']}."
             )
         sentences.append(f"On the whole train slice, the choice is {self.chosen}.")
-        return " ".join([*sentences, *(f"Dataset {phrase}." for phrase in self.model_labelled)])
+        return " ".join(
+            [*sentences, *(f"Dataset {phrase}." for phrase in self.model_labelled + self.other_writers)]
+        )
 
     def to_record(self) -> dict[str, Any]:
         """As the history and a PNG keep it."""

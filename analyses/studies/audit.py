@@ -22,6 +22,7 @@ _OPENING = {
     "cost",
     "cascade",
     "model_labelled",
+    "other_writers",
     "n_unlabelled",
     "unlabelled_share",
     "unlabelled",

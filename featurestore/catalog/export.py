@@ -7,7 +7,7 @@ import os
 import unicodedata
 import uuid
 import zipfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO, Protocol
 
@@ -22,6 +22,8 @@ _META_ROWS = 1024  # of metadata, converted at once
 _PADDED_CHARACTERS = 2**22  # of a NumPy array of text, made at once
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
+_Writer = Callable[[Any, BinaryIO], None]
+
 
 class Exportable(Protocol):
     """What an export needs of a selection."""
@@ -35,18 +37,32 @@ class Exportable(Protocol):
 
 def export(rows: Exportable, path: str | os.PathLike[str], replace: bool) -> Path:
     """The file appears whole or not at all."""
+    return _write(rows, path, replace, _WRITERS)
+
+
+def export_table(table: pa.Table, path: str | os.PathLike[str], replace: bool) -> Path:
+    """The same, for a table with no states."""
+    return _write(table, path, replace, TABLE_WRITERS)
+
+
+def writable(path: str | os.PathLike[str], replace: bool, suffixes: Collection[str]) -> Path:
+    """Return the path, unless it is known beforehand that an export to it fails."""
     path = Path(path).expanduser()
-    write = _WRITERS.get(path.suffix.lower())
-    if write is None:
-        raise InputError(f"The format of {path} is not known. End its name in one of {listing(_WRITERS)}.")
+    if path.suffix.lower() not in suffixes:
+        raise InputError(f"The format of {path} is not known. End its name in one of {listing(suffixes)}.")
     if path.is_dir() or not path.parent.is_dir():
         problem = "is a folder" if path.is_dir() else "is in a folder that does not exist"
         raise InputError(f"{path} {problem}. Name a file in an existing folder.")
     _check_free(path, replace)
+    return path
+
+
+def _write(rows: Any, given: str | os.PathLike[str], replace: bool, writers: Mapping[str, _Writer]) -> Path:
+    path = writable(given, replace, writers)
     temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         with temporary.open("wb") as file:
-            write(rows, file)
+            writers[path.suffix.lower()](rows, file)
             file.flush()
             os.fsync(file.fileno())
         _check_free(path, replace)
@@ -107,19 +123,20 @@ def _strings(column: pa.ChunkedArray, size: int = _META_ROWS) -> Iterator[pa.Chu
         yield column.slice(start, size).cast(pa.large_string()).fill_null("")
 
 
+def _json_lines(table: pa.Table) -> Iterator[bytes]:
+    for batch in table.to_batches(_META_ROWS):
+        yield "".join(json.dumps(row) + "\n" for row in batch.to_pylist()).encode()
+
+
 def _safetensors(rows: Exportable, file: BinaryIO) -> None:
     """Written by hand, since the library wants every tensor in memory."""
     integers = _integers(rows)
-
-    def meta_lines() -> Iterator[bytes]:
-        for batch in rows.meta.to_batches(_META_ROWS):
-            yield "".join(json.dumps(row) + "\n" for row in batch.to_pylist()).encode()
 
     # Wide types first keep each tensor aligned. The text is a tensor because a header holds at most 100 MB.
     tensors: list[tuple[str, str, int, tuple[int, ...]]] = [
         *((name, "I64", 8, values.shape) for name, values in integers.items()),
         ("hidden", "F32", 4, _shape(rows)),
-        ("meta", "U8", 1, (sum(map(len, meta_lines())),)),
+        ("meta", "U8", 1, (sum(map(len, _json_lines(rows.meta))),)),
     ]
     header, offset = {}, 0
     for name, dtype, item_bytes, shape in tensors:
@@ -130,7 +147,7 @@ def _safetensors(rows: Exportable, file: BinaryIO) -> None:
     file.write(len(text).to_bytes(8, "little") + text)
     file.writelines(values.tobytes() for values in integers.values())
     file.writelines(states.data for states in _states(rows))
-    file.writelines(meta_lines())
+    file.writelines(_json_lines(rows.meta))
 
 
 def _parquet(rows: Exportable, file: BinaryIO) -> None:
@@ -154,19 +171,30 @@ def inert(value: Any) -> Any:
     return f"'{value}" if start in _FORMULA_STARTS or value.startswith(("\t", "\r")) else value
 
 
-def _csv(rows: Exportable, file: BinaryIO) -> None:
+def _csv(table: pa.Table, file: BinaryIO) -> None:
     text = io.TextIOWrapper(file, encoding="utf-8", newline="")
     # All text is quoted, or a spreadsheet that splits on semicolons would find a formula in `a;=1+1`.
     writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
-    writer.writerow(rows.meta.column_names)
-    for batch in rows.meta.to_batches(_META_ROWS):
+    writer.writerow(table.column_names)
+    for batch in table.to_batches(_META_ROWS):
         writer.writerows(map(inert, row.values()) for row in batch.to_pylist())
     text.detach()
 
 
-_WRITERS: dict[str, Callable[[Exportable, BinaryIO], None]] = {
+def _table_parquet(table: pa.Table, file: BinaryIO) -> None:
+    import pyarrow.parquet as pq
+
+    pq.write_table(table, file)
+
+
+TABLE_WRITERS: dict[str, _Writer] = {
+    ".jsonl": lambda table, file: file.writelines(_json_lines(table)),
+    ".csv": _csv,
+    ".parquet": _table_parquet,
+}
+_WRITERS: dict[str, _Writer] = {
     ".npz": _npz,
     ".safetensors": _safetensors,
     ".parquet": _parquet,
-    ".csv": _csv,
+    ".csv": lambda rows, file: _csv(rows.meta, file),
 }

@@ -123,6 +123,11 @@ class MetadataRecord(Record):
         models = " and ".join(dict.fromkeys(judge.model for judge in self.judges.values()))
         return f"model-labelled by {models} ({n_judged} of its {n_labels} labels)" if self.judges else None
 
+    @property
+    def written_by(self) -> str | None:
+        """The model that a log names as the author of its responses, if that is not the dataset's own."""
+        return (self.generation or {}).get("written_by")
+
     def is_labelled_by(self, settings: Mapping[str, Any]) -> bool:
         """Whether the model with this `model` and `weights_id` made any of its labels. A server's has only a name."""
         return any(

@@ -13,6 +13,7 @@ import ingest
 from featurestore.cli.common import JsonOption, ModelOption, StoreOption, print_json
 from featurestore.cli.flags import flag, with_flags
 from featurestore.errors import InputError, needs_extra
+from featurestore.utils.display import visible
 from ingest.options import LiveOptions, ScoreOptions, SteerOptions
 
 DeviceOption = Annotated[str | None, typer.Option(help="cpu, mps, cuda, cuda:N or spread. Default: best.")]
@@ -54,10 +55,14 @@ def score(
     data: Annotated[
         str,
         typer.Argument(
-            metavar="FILE_OR_TEXT", help="A file, the text itself, messages in JSON, or - for stdin."
+            metavar="FILE_OR_TEXT", help="A file or a log, the text itself, messages in JSON, or - for stdin."
         ),
     ],
-    probe: Annotated[str, typer.Option(help="The saved probe.")],
+    probe: Annotated[str, typer.Option(help="A saved probe's name, or its file.")],
+    out: Annotated[
+        str | None, typer.Option(help="Write one row for each input to this .jsonl, .csv or .parquet file.")
+    ] = None,
+    replace: Annotated[bool, typer.Option("--replace", help="Write over the file of --out.")] = False,
     generate: Annotated[
         bool, typer.Option("--generate", help="Let the model respond, and score each token as it is written.")
     ] = False,
@@ -76,15 +81,24 @@ def score(
         remedy = "is not for --generate. Leave it out" if generate else "is for --generate. Add that"
         raise InputError(f"{others[0]} {remedy}.")
     kind.of(options)
+    if out and generate:
+        raise InputError("--out is not for --generate. Leave it out, or redirect the output of --json.")
+    if out:
+        from featurestore.catalog.export import TABLE_WRITERS, writable
+
+        writable(out, replace, TABLE_WRITERS)
     colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
     given: dict[str, Any] = {"probe": probe, "store": store, "model": model, "device": device}
     with needs_extra("ingest"):
         if generate:
             return _show_live(ingest.Monitor(**given).generate(data, **options), json, colour, tokens)
         result = ingest.score(data, **given, **options)
+    if out:
+        result.save(out, replace)
     if json:
         return print_json(result.to_dict())
-    print(result.text(colour, tokens))
+    written = f"Wrote {len(result.chains)} rows to {out}. {result.summary()}"
+    print(visible(written) if out and not tokens else result.text(colour, tokens))
 
 
 def _show_live(response: ingest.Generation, json: bool, colour: bool, tokens: bool) -> None:

@@ -40,7 +40,9 @@ def run(
 @app.command()
 @with_flags(GenerateOptions)
 def generate(
-    dataset: Annotated[str, typer.Option(help="A file of questions.")],
+    dataset: Annotated[
+        str, typer.Option(help="A file of questions, or the log of an evaluation or a batch.")
+    ],
     model: ModelOption = None,
     store: StoreOption = None,
     json: JsonOption = False,

@@ -48,6 +48,7 @@ GRADERS = {
     "exact": Grader("exact", words.exact),
     "none": Grader("none", None, needs_references=False),
 }
+LOG = Grader("log", None, needs_references=False)  # stands for the verdicts that a log brings
 _YES_OR_NO = 'End your reply with "Answer:" and yes or no.'
 
 

@@ -11,7 +11,7 @@ from featurestore.utils.display import visible
 from ingest.grading import answers
 from ingest.grading.attempt import Attempt
 from ingest.grading.graders import Grader
-from ingest.layouts.chains import Question, Response
+from ingest.layouts.chains import Logged, Question, Response
 
 # Each outcome in words. All but the first two leave a response without a label, and are its `grade_note`.
 OUTCOMES = {
@@ -21,10 +21,14 @@ OUTCOMES = {
     "empty": "empty",
     "undecided": "undecided",
     "no_reference": "with no reference",
+    "partly_right": "partly right",
+    "error": "failed",
 }
+OF_LOGS = ("partly_right", "error")  # which no grader gives
 _REMEDIES = {
     "cut_off": "Raise --max-new-tokens to let them finish",
     "empty": "Check --template and --stop",
+    "no_reference": "`ingest judge {name} --judge MODEL_OR_URL` or `featurestore relabel` can label them",
     "undecided": "`ingest judge {name} --judge MODEL_OR_URL --undecided` has a model label them",
 }
 _SHOWN, _SHOWN_CHARACTERS = 3, 90
@@ -42,7 +46,10 @@ def grade(questions: Sequence[Question], grader: Grader, starts_in_reasoning: bo
         is_opened = starts_in_reasoning or n_unopened > (0 if response.cut_off else len(responses) / 2)
         answer, is_final = answers.answer_of(response.text, response.cut_off, is_opened)
         references, verdict, note = list(question.references), None, None
-        if not is_final:
+        if isinstance(question, Logged) and question.outcome:
+            verdict = {"right": True, "wrong": False}.get(question.outcome)
+            note = question.outcome if verdict is None else None
+        elif not is_final:
             note = "cut_off"
         elif not answer:
             note = "empty"

@@ -18,6 +18,7 @@ from ingest.readers.cells import RowError, as_name, as_text, is_empty
 from ingest.readers.table import Ambiguity, Column, Row, Table, hint, survey
 
 Options = TypeVar("Options", ReadOptions, GenerateOptions)
+NUMBERED = "does not tell every row apart, so chains are numbered."
 
 
 def assemble(
@@ -80,7 +81,7 @@ class _Assembly:
         self.format, self.id = table.usual(FORMAT), table.usual(ID)
         self.given_ids = {identifier(self.id.of(row)) for row in table.rows} if self.id else set()
         if self.id and not layout.has_spans and len(self.given_ids - {None}) < len(table.rows):
-            table.notes.append(f"{self.id} does not tell every row apart, so chains are numbered.")
+            table.notes.append(f"{self.id} {NUMBERED}")
             self.id, self.given_ids = None, set()
         self.id_lines: dict[str, int] = {}
         used = [*layout.columns, layout.label, self.id, self.format, usual]

@@ -72,6 +72,14 @@ class Question(Chain):
     positions: Sequence[str] = POSITIONS  # those that are read
 
 
+@dataclass(slots=True)
+class Logged(Question):
+    """From another tool's log. Its prompt is taken exactly as it is."""
+
+    reply: dict[str, Any] | None = None  # the response as a message, with any reasoning and tool calls
+    outcome: str | None = None  # the log's verdict, or `error`. None leaves it to a grader
+
+
 @dataclass(frozen=True, slots=True)
 class BadRow:
     origin: str

@@ -47,6 +47,17 @@ def as_messages(value: Any, what: str) -> list[Message]:
     return messages
 
 
+def as_reply(value: Message) -> Message:
+    """An assistant's turn, which may be empty, with only its text, its calls and, under one key, its reasoning."""
+    is_refusal = not value.get("content") and value.get("refusal")
+    message = _message(
+        {**value, "content": value.get("refusal" if is_refusal else "content") or ""}, "the response"
+    )
+    reasoning = next(filter(None, map(message.get, (REASONING_PARTS, *REASONING_KEYS))), None)
+    parts = {REASONING_PARTS: reasoning, "tool_calls": message.get("tool_calls")}
+    return {"role": "assistant", "content": message["content"], **{k: v for k, v in parts.items() if v}}
+
+
 def transcript(messages: list[Message]) -> str:
     return "\n".join(f"{message['role']}: {message['content']}" for message in messages)
 

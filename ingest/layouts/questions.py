@@ -96,7 +96,7 @@ class _Columns:
         ):  # ARC's
             self.question, key = Column(self.question.key, ("stem",)), self.question.key
             choices = choices or ([Column(key, ("choices",))] if "choices" in nested else [])
-        self.answer = answer = _answer_column(table, options, choices, self.response, needs_references)
+        self.answer = answer = answer_column(table, options, choices, self.response, needs_references)
         if answer in in_template:
             raise InputError(
                 f"--template would show the model {answer}, by which it is graded. Take that field out."
@@ -144,7 +144,7 @@ class _Columns:
             messages[-1]["content"] = text
             text = transcript(messages)
         named = ascii_uppercase if self.options.grade in ("auto", "choice") else choices
-        wanted = [named[at] for at in right] if choices else _references(answer, self.separator)
+        wanted = [named[at] for at in right] if choices else references_in(answer, self.separator)
         responses = self._responses(self.response, row) if self.response else [None] * self.options.samples
         if wanted in (["0"], ["1"]) and self.answer == Column("label") and _ASKS_YES_OR_NO.match(stem):
             wanted = ["yes" if wanted == ["1"] else "no"]
@@ -156,10 +156,8 @@ class _Columns:
 
     def _with_choices(self, stem: str, answer: Any, row: Row) -> tuple[str, list[str], list[int]]:
         """The question with each choice in it once, the choices as shown, and the places of the right ones."""
-        written = lettered_choices(stem)
+        written, right = written_choices(stem, [answer])
         if not self.choices:
-            keyed = dict(zip(ascii_uppercase, written, strict=False))
-            right = WAYS["letter"](answer, keyed) or WAYS["text"](answer, keyed)
             return stem, written if right else [], right
         keyed = choices_of(row, self.choices)
         choices = [str(text) for text in keyed.values()]
@@ -203,6 +201,15 @@ def _bare(text: str) -> str:
     return " ".join(text.casefold().split()).strip(" .,;?")
 
 
+def written_choices(question: str, answers: list[Any]) -> tuple[list[str], list[int]]:
+    """The choices that a question lists itself, and the places of those that the answers name by letter or text."""
+    written = lettered_choices(question)
+    keyed = dict(zip(ascii_uppercase, written, strict=False))
+    return written, [
+        at for each in answers for at in WAYS["letter"](each, keyed) or WAYS["text"](each, keyed)
+    ]
+
+
 def lettered_choices(question: str) -> list[str]:
     """The choices that a question lists itself, as in "(A) Mars (B) Venus". Of several lists, the last."""
     for letters in (ascii_uppercase, ascii_uppercase.lower()):
@@ -230,7 +237,7 @@ def _question_column(table: Table, options: GenerateOptions, in_template: list[C
     return None
 
 
-def _answer_column(
+def answer_column(
     table: Table, options: GenerateOptions, choices: list[Column], response: Column | None, is_needed: bool
 ) -> Column | None:
     if options.answer:
@@ -303,7 +310,7 @@ def _separator(table: Table, column: Column, given: str | None) -> str | None:
     return separator
 
 
-def _references(cell: Any, separator: str | None = None) -> list[str]:
+def references_in(cell: Any, separator: str | None = None) -> list[str]:
     """A cell's references, each once: a text, a list, or an object as in TriviaQA, SQuAD and DROP."""
     value = parse_nested(cell)
     if isinstance(value, dict):
@@ -315,7 +322,7 @@ def _references(cell: Any, separator: str | None = None) -> list[str]:
     ):
         value = cell  # as text, [2, 5] is an interval or a set
     if isinstance(value, list):
-        return list(dict.fromkeys(text for item in value for text in _references(item)))
+        return list(dict.fromkeys(text for item in value for text in references_in(item)))
     if isinstance(value, float) and value.is_integer():  # as a column of whole numbers with gaps is saved
         value = int(value)
     if is_empty(value) or str(value).strip() in _MISSING:

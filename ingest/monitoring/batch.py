@@ -11,10 +11,13 @@ from featurestore.errors import InputError
 from featurestore.probes.checks import unfamiliar_tokens
 from featurestore.storage import tables
 from ingest.forward.extractor import Extractor
-from ingest.layouts.chains import BadRow, Chain, Question, Source
+from ingest.layouts.assembly import NUMBERED
+from ingest.layouts.chains import BadRow, Chain, Logged, Question, Source
+from ingest.layouts.messages import REASONING_PARTS
 from ingest.monitoring import drafts, inputs, records
 from ingest.monitoring.reader import STOPPED, ProbeReader
 from ingest.monitoring.results import Scored
+from ingest.prompts.margins import parted
 from ingest.prompts.plan import check_tokens, locate_chains, noting, portions, remarks_on
 from ingest.prompts.read_points import Located, find_read_points
 from ingest.prompts.rendering import render
@@ -31,6 +34,9 @@ def score_source(
     probe, bad = reader.probe, source.bad
     if prompt_tokens and not any(chain.input_ids for chain in source.chains):
         raise InputError("--prompt-tokens is for token ids, and these are not. Leave it out.")
+    order = {chain.id: at for at, chain in enumerate(source.chains)}
+    unanswered = [chain for chain in source.chains if _is_unanswered(chain, reader)]
+    source.chains = [chain for chain in source.chains if not _is_unanswered(chain, reader)]
     chains = _chosen(_located(source, reader, prompt_tokens), reader)
     where = f"the tokens where {probe.token_where}" if probe.token_where else "other turns or positions"
     bad += [
@@ -41,11 +47,24 @@ def score_source(
         raise InputError("\n".join(["This cannot be scored:", *lines]))
     batches = portions(chains, lambda chain: len(chain.points), _ROWS_AT_ONCE)
     scored = [chain for batch in batches for chain in _scored(batch, reader, extractor)]
-    longest = max(len(chain.points) for chain in chains)
+    if unanswered:
+        source.warnings.append(f"{len(unanswered)} of the log's samples have no response, and so no score.")
+        scored += [records.ScoredChain(chain.id, "", None, None, None, None, [], []) for chain in unanswered]
+    scored.sort(key=lambda chain: order[chain.chain_id])
+    longest = max((len(chain.points) for chain in chains), default=0)
+    source.warnings += [note for note in source.notes if note.endswith(NUMBERED)]
     notes = [*dict.fromkeys(source.warnings), *remarks_on(chains), *reader.warnings(longest)]
     if not (probe.scores_chains and probe.prompt["read"] == "every"):  # rare tokens are part of any text
         notes += unfamiliar_tokens(probe, [read.token for chain in scored for read in chain.reads])
     return Scored.of(reader, scored, notes)
+
+
+def _is_unanswered(chain: Chain, reader: ProbeReader) -> bool:
+    """Most logs have a few such samples, which nobody can correct. A probe of prompts alone still reads them."""
+    if not isinstance(chain, Logged) or (reader.kind == "responses" and list(reader.positions) == ["prompt"]):
+        return False
+    has_parts = any(map((chain.reply or {}).get, (REASONING_PARTS, "tool_calls")))
+    return not (has_parts or (chain.response and parted(chain.response.text)[1]))
 
 
 def locate_conversation(chain: Chain, reader: ProbeReader) -> Located:
@@ -73,8 +92,7 @@ def _located(source: Source, reader: ProbeReader, prompt_tokens: int | None) -> 
                 located.append(_from_ids(chain, source, reader, prompt_tokens))
     for portion in locate_chains(texts, settings, tokenizer, reader.template, reader.shape, source.bad):
         located += portion
-    order = {chain.id: at for at, chain in enumerate(source.chains)}
-    return sorted(located, key=lambda each: order[each.chain.id])
+    return located
 
 
 def _from_text(chain: Chain, source: Source, reader: ProbeReader) -> Chain:
@@ -85,8 +103,9 @@ def _from_text(chain: Chain, source: Source, reader: ProbeReader) -> Chain:
         )
     chain = inputs.as_trained(chain, source.kind, reader)
     if isinstance(chain, Question) and chain.response:
-        response = settled(chain.response, settings.stop or (), sorted(reader.end_tokens), tokenizer)
-        if len(response.text) < len(chain.response.text.rstrip()):
+        given = chain.response
+        response = settled(given, settings.stop or (), sorted(reader.end_tokens), tokenizer)
+        if response.ids != given.ids if given.ids else len(response.text) < len(given.text.rstrip()):
             source.warnings.append(STOPPED)
         return replace(chain, response=response)
     if settings.token_ids and not chain.spans:  # a token that the tokenizer adds is read too

@@ -13,17 +13,20 @@ from typing import Any
 from featurestore.errors import InputError, NotFoundError
 from ingest.layouts import registry
 from ingest.layouts.assembly import assemble
-from ingest.layouts.chains import Chain, Question, Response, Source, Span
+from ingest.layouts.chains import Chain, Logged, Question, Response, Source, Span
+from ingest.layouts.logs.records import Log
+from ingest.layouts.logs.source import read_log, source_of
 from ingest.layouts.messages import usual_role
 from ingest.layouts.questions import read_questions
 from ingest.monitoring.reader import STEP_KINDS, ProbeReader
 from ingest.options import GenerateOptions, MonitorOptions, ReadOptions, ScoreOptions
 from ingest.prompts.margins import evened, parted
+from ingest.prompts.replay import replayed
 from ingest.prompts.settings import Unreadable
 from ingest.readers.cells import RowError, clean, parse_nested
 from ingest.readers.files import read_plain_text, read_table
 
-_FILE_NAME = re.compile(r"\S+\.(csv|tsv|jsonl?|parquet|txt)(\.gz)?", re.IGNORECASE)
+_FILE_NAME = re.compile(r"\S+\.(csv|tsv|jsonl?|parquet|txt|eval)(\.gz)?", re.IGNORECASE)
 _JSON_CHAT = re.compile(r"""[\s\[]*\{.{0,2000}?["'](role|from)["']\s*:""", re.DOTALL)
 _CONVERSATION_ID = re.compile(r"(conversation|conv|chat|dialog(ue)?|session|thread|group|chain)(_?id)?")
 
@@ -39,7 +42,15 @@ class _PlainText(Chain):
 def read_source(data: Any, options: ScoreOptions, reader: ProbeReader) -> Source:
     """The chains of a text, a conversation, token ids, a list of any one of those, or a file or table."""
     columns = options.model_dump(exclude={*MonitorOptions.model_fields, "prompt_tokens"}, exclude_none=True)
-    data = _path_or_data(data)
+    data, asked = _path_or_data(data), _for_questions(columns)
+    if (
+        log := data
+        if isinstance(data, Log)
+        else read_log(data if isinstance(data, Path) else None, asked, False)
+    ):
+        if given := [name for name in ("steps", "pair", "spans") if name in columns]:
+            raise InputError(f"A log's prompts and responses are read as they were. Leave out --{given[0]}.")
+        return source_of(log, asked.model_copy(update={"grade": "none"}))
     if isinstance(data, Path) and data.suffix == ".txt":
         data = read_plain_text(data, columns.pop("encoding", None))
     if isinstance(data, str):
@@ -51,6 +62,12 @@ def read_source(data: Any, options: ScoreOptions, reader: ProbeReader) -> Source
     if flags := [f"--{name}" for name, value in columns.items() if value]:
         raise InputError(f"This is plain text, and {flags[0]} describes a file or table. Leave it out.")
     return _from_texts(list(data))
+
+
+def _for_questions(columns: dict[str, Any]) -> GenerateOptions:
+    shared = {name: value for name, value in columns.items() if name in GenerateOptions.model_fields}
+    named = {"question": columns.get("text"), "response": columns.get("completion")}
+    return GenerateOptions.of(shared | named)
 
 
 def read_prompt(data: Any) -> Chain:
@@ -167,9 +184,7 @@ def _from_table(data: Any, columns: dict[str, Any], reader: ProbeReader) -> Sour
             raise InputError(
                 "This probe reads questions and responses. Name their columns with --text and --completion."
             )
-        shared = {name: value for name, value in columns.items() if name in GenerateOptions.model_fields}
-        named = {"question": columns.get("text"), "response": columns.get("completion", "response")}
-        asked = GenerateOptions.of(shared | named).model_copy(update=trained)
+        asked = _for_questions({"completion": "response"} | columns).model_copy(update=trained)
         return read_questions(data, asked, needs_references=False)
     # Labels are not needed, and a file's may be the classes or numbers that the probe predicts.
     trained["label"] = None if reader.probe.task == "binary" else "none"
@@ -182,6 +197,8 @@ def _from_table(data: Any, columns: dict[str, Any], reader: ProbeReader) -> Sour
 
 def as_trained(chain: Chain, layout: str, reader: ProbeReader) -> Chain:
     """A chain of a source whose kind is `layout`, put into the layout of the probe's training rows."""
+    if isinstance(chain, Logged):
+        return _from_log(chain, reader)
     kind, is_plain = reader.kind, isinstance(chain, _PlainText)
     if not chain.spans:
         reader.check_reads_lines()
@@ -205,6 +222,18 @@ def as_trained(chain: Chain, layout: str, reader: ProbeReader) -> Chain:
             f"the probe reads what follows a question. Name the column that has it with {option}"
         )
     return _by_lines(chain, reader)
+
+
+def _from_log(chain: Logged, reader: ProbeReader) -> Chain:
+    """A probe of responses reads it as an ingest of the log does, and any other as a conversation or completion."""
+    if reader.kind == "responses" and (not chain.messages or _takes_messages(reader)):
+        response = replayed(chain, reader.settings, reader.tokenizer, reader.template)
+        return replace(chain, response=response, positions=reader.positions)
+    plain = Chain(chain.id, chain.group, origin=chain.origin, tools=chain.tools)
+    if chain.messages:
+        return as_trained(replace(plain, messages=[*chain.messages, chain.reply or {}]), "chats", reader)
+    text = chain.text + (chain.response.text if chain.response else "")
+    return as_trained(replace(plain, text=text, reply_start=len(chain.text)), "completions", reader)
 
 
 def question_and_reply(chain: Chain, reader: ProbeReader) -> tuple[Chain, str]:

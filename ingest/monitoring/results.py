@@ -1,6 +1,7 @@
 """Scores of new text, for programs, terminals and notebooks."""
 
 import html
+import os
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from itertools import groupby
@@ -8,6 +9,7 @@ from typing import Any, Literal, Self
 
 import pyarrow as pa
 
+from featurestore.catalog.export import export_table
 from featurestore.catalog.frames import to_pandas
 from featurestore.utils.display import html_table, text_table, visible
 from ingest.monitoring.reader import ProbeReader
@@ -58,6 +60,24 @@ class Scored:
         table = pa.Table.from_pylist(rows)
         return table.drop_columns("predicted") if rows and self.task == "binary" else table
 
+    def save(self, path: str | os.PathLike[str], replace: bool = False) -> None:
+        """Write one row for each chain, in order: `id`, `score`, `probability`, and `flagged` or `predicted`.
+
+        Args:
+            path: It ends in `.jsonl`, `.csv` or `.parquet`.
+            replace: Write over a file of that name.
+        """
+        score, predicted = pa.float64(), ("flagged", pa.bool_())
+        if self.task != "binary":
+            numbers = pa.list_(pa.float64()) if len(self.names) > 1 else pa.float64()
+            score, predicted = (
+                pa.list_(score),
+                ("predicted", pa.string() if self.task == "classes" else numbers),
+            )
+        schema = pa.schema([("id", pa.string()), ("score", score), ("probability", pa.float64()), predicted])
+        rows = [{"id": chain.chain_id, **vars(chain)} for chain in self.chains]
+        export_table(pa.Table.from_pylist(rows, schema), path, replace)
+
     def to_pandas(self) -> Any:
         """`table` as a DataFrame."""
         return to_pandas(self.table)
@@ -80,15 +100,17 @@ class Scored:
             for line, row in zip(lines, rows, strict=True)
         ]
         details = self._details(self.threshold if colour else None, tokens)
-        return "\n".join([head, *lines, *details, visible(self._summary())])
+        return "\n".join([head, *lines, *details, visible(self.summary())])
 
-    def _summary(self) -> str:
+    def summary(self) -> str:
+        """How many are flagged, and what a high score means."""
         if self.task != "binary":
             return f"Probe {self.probe} predicts {self.label_means}."
         meaning = f"A high score means {self.label_means}."
         if self.threshold is None:
             return f"Probe {self.probe} has no threshold for this reading. {meaning}"
-        flags = self.table["flagged"].to_pylist() if any(chain.reads for chain in self.chains) else []
+        items = (item for chain in self.chains for item in ([chain] if self.scores_chains else chain.reads))
+        flags = [item["flagged"] for item in items if item["score"] is not None]
         hint = " To flag what is false, fit the probe with --flip." if self.label_means == "true" else ""
         counts = f"{sum(flags)} of {len(flags)}"
         return f"Probe {self.probe} flags {counts}: a score above {self.threshold:.2f}. {meaning}{hint}"
@@ -116,6 +138,7 @@ class Scored:
                     "not scored": _labels(chain, False),
                 }
                 for chain in self.chains
+                if chain.reads or self.task == "binary"
             ]
         return [
             {
@@ -150,14 +173,14 @@ class Scored:
 
     def _repr_html_(self) -> str:
         if self.threshold is None:
-            return html_table(self._rows()) + paragraphs(self._summary(), *self.warnings)
+            return html_table(self._rows()) + paragraphs(self.summary(), *self.warnings)
         page = ""
         for chain in self.chains:
             if self.scores_chains and chain.score is not None:
                 verdict = "flagged" if chain.flagged else "not flagged"
                 page += paragraphs(f"Chain {chain.chain_id}: score {chain.score:.2f}, {verdict}")
             page += _Painter(chain, self.threshold).html()
-        return page + paragraphs(self._summary(), self._legend(), *self.warnings)
+        return page + paragraphs(self.summary(), self._legend(), *self.warnings)
 
 
 class _Painter:

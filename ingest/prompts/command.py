@@ -38,8 +38,11 @@ def made_by(request: Request, verb: str, data: Any, asked: IngestOptions) -> dic
     if request.ref.name != options["model"]:
         options["model_name"] = request.ref.name
     files = []
-    if is_named and not is_builtin and (path := Path(data).expanduser()).is_file():  # not a pipe
-        with path.open("rb") as file:
-            files.append({"path": _text(data), "sha256": hashlib.file_digest(file, "sha256").hexdigest()})
+    for given in filter(None, (is_named and not is_builtin and data, options.get("requests"))):
+        if (path := Path(given).expanduser()).is_file():  # not a pipe
+            with path.open("rb") as file:
+                files.append(
+                    {"path": _text(given), "sha256": hashlib.file_digest(file, "sha256").hexdigest()}
+                )
     flags = as_flags({name: value for name, value in options.items() if value is not None})
     return {"command": f"ingest {verb} {flags}", "files": files}

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ingest.grading.answers import opens_reasoning, reasoning_end
-from ingest.layouts.chains import Chain, Question, Response
+from ingest.layouts.chains import Chain, Logged, Question, Response
 from ingest.prompts.chats.conversation import RenderedChat
 from ingest.prompts.chats.template import ChatTemplate
 from ingest.prompts.margins import parted
@@ -36,7 +36,8 @@ def question_prompt(question: Chain, settings: PromptSettings, chat_template: Ch
         chat = RenderedChat(question, [*earlier, {**last, "content": text}], [], chat_template)
         return Prompt(chat.text, [], [], True, remarks=chat.remarks)
     refuse_chat_columns(question)
-    return Prompt(text.rstrip(" "), [], [])  # most tokenizers join a space to the word that follows it
+    # Most tokenizers join a space to the word that follows it.
+    return Prompt(text if isinstance(question, Logged) else text.rstrip(" "), [], [])
 
 
 def open_ended(prompts: Sequence[Prompt], tokenizer: Any) -> list[Tokens]:

@@ -8,7 +8,7 @@ import shutil
 import tempfile
 import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -22,6 +22,7 @@ from ingest.readers.sheets import read_delimited, read_workbook
 from ingest.readers.table import Table
 
 _NAME = re.compile(r"(?is)(.+?)(?:\.(csv|tsv|tab|jsonl?|ndjson|parquet|pq|txt|xlsx|xlsm))?(?:\.gz)?\Z")
+_START = 1 << 20  # characters
 _FORMATS = "CSV, TSV, JSON, JSON Lines, Parquet or .xlsx"
 _OTHER_FORMATS = {
     b"\xd0\xcf\x11\xe0": "an Excel workbook in the old .xls format, or one with a password",
@@ -73,6 +74,17 @@ def read_plain_text(path: Path, encoding: str | None) -> str:
     return text.lstrip("\ufeff")
 
 
+def read_start(path: Path, encoding: str | None) -> str:
+    """Return enough of a file to tell what it is, or nothing if it is no text."""
+    with (
+        suppress(InputError),
+        _opened(path, path.name) as file,
+        _decoded(file, encoding, path.name, "") as text,
+    ):
+        return text.read(_START).lstrip("\ufeff")
+    return ""
+
+
 def _read_file(path: Path, encoding: str | None, table: Table) -> str:
     """Fill `table`, and say how the file was understood."""
     table.title = os.fsencode(path.name).decode(errors="replace")
@@ -85,6 +97,8 @@ def _read_file(path: Path, encoding: str | None, table: Table) -> str:
             raise InputError(f"{table.title} is {other[0]}. Save it as {_FORMATS}.")
         if suffix.lower() in ("parquet", "pq") or start.startswith(b"PAR1\x15"):
             return read_parquet(file, table)
+        if path.suffix == ".eval":
+            raise InputError(f"{table.title} is a log of Inspect's. Give it to `ingest generate`.")
         if start.startswith(b"PK\x03\x04"):
             return read_workbook(file, table)
         with _decoded(file, encoding, table.title, newline="") as text:

@@ -5,6 +5,7 @@ import json
 
 import numpy as np
 import tiny_models
+from log_tools import batch_output, batch_request, lm_eval_sample
 
 CASES = [(f"Town {number // 2}", ("Poland", "Peru")[number % 2], number % 2) for number in range(24)]
 SUMS = [
@@ -52,6 +53,13 @@ FILES = {
     "served.jsonl": [
         {"question": q, "answer": n + 3, "output": steps[1]} for n, (q, steps, _) in enumerate(SUMS)
     ],
+    "samples_sums.jsonl": [
+        lm_eval_sample(n, f"Q: {q}\nA:", f" {steps[1]}", n + 3, name, exact_match=1.0 - wrong)
+        for name in ("strict-match", "flexible-extract")
+        for n, (q, steps, wrong) in enumerate(SUMS)
+    ],
+    "batch_in.jsonl": [batch_request(f"r{n}", q, answer=n + 3) for n, (q, *_) in enumerate(SUMS)],
+    "batch_out.jsonl": [batch_output(f"r{n}", steps[1]) for n, (_, steps, _) in enumerate(SUMS)],
     "verdicts.csv": [{"chain_id": n, "verdict": ("right", "wrong")[n % 2]} for n in range(24)],
     "pairs.csv": [{"question": q, "answer": steps[1], "label": wrong} for q, steps, wrong in SUMS],
     "traces.jsonl": [

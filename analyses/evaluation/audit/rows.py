@@ -91,3 +91,12 @@ def model_labelled(examples: Examples) -> list[str]:
         for item in examples.datasets
         if item.metadata.judges and examples.target_name == "label"
     ]
+
+
+def other_writers(examples: Examples) -> list[str]:
+    """A phrase for each dataset from the log of another model than the one whose states it has."""
+    return [
+        f"{item.name} was written by {item.metadata.written_by}, so one model is reading another's text"
+        for item in examples.datasets
+        if item.metadata.written_by
+    ]
