@@ -26,6 +26,7 @@ from ingest.models.anatomy import Anatomy, attention_kernel, with_attention_kern
 _TILE_AREA = {"sdpa": 2**26, "eager": 2**22}
 _FEWEST_QUERIES = 64
 _KEPT_MASK_VALUES = 2**24
+_MOST_FOLDED_QUERIES = 32
 
 
 # Is given the model's own attention, as a function of (query, key, value, mask), and a layer's query, key and value.
@@ -136,8 +137,20 @@ def _attend(
     usual = code.eager_attention_forward if kernel == "eager" else AttentionInterface()[kernel]
     if _replacement.get() is None:
         return usual(module, query, key, value, attention_mask, **settings)
+
+    def attend(query: Any, key: Any, value: Any, mask: Any) -> Any:
+        (n_sequences, n_heads, n_queries, _), n_key_heads = query.shape, key.shape[1]
+        is_plain = kernel == "sdpa" and mask is not None and settings.get("position_bias") is None
+        if not (is_plain and n_heads > n_key_heads and 1 < n_queries <= _MOST_FOLDED_QUERIES):
+            return usual(module, query, key, value, mask, **settings)[0]
+        # Heads that share keys become more queries of one head. Given its module, SDPA would copy the keys for each.
+        n_sharing = n_heads // n_key_heads
+        folded = query.reshape(n_sequences, n_key_heads, n_sharing * n_queries, -1)
+        output = usual(None, folded, key, value, mask.repeat(1, 1, n_sharing, 1), **settings)[0]
+        return output.unflatten(1, (n_sharing, n_queries)).permute(0, 2, 3, 1, 4).flatten(2, 3)
+
     # A model that makes its own mask fails here, since that cannot be called.
-    return attention_mask(lambda *given: usual(module, *given, **settings)[0], query, key, value), None
+    return attention_mask(attend, query, key, value), None
 
 
 for _kernel in _TILE_AREA:

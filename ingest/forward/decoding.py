@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from functools import cached_property
 from itertools import zip_longest
@@ -18,7 +18,7 @@ from featurestore.utils.progress import show_detail
 from ingest.forward import attention, self_check
 from ingest.forward.batching.continuous import Continuous
 from ingest.forward.batching.lockstep import Lockstep
-from ingest.forward.batching.rows import Batcher, Hook, Limits, Rewind, Row, Tap, Writer
+from ingest.forward.batching.rows import Batcher, Hook, Limits, Output, Rewind, Row, Tap, Writer
 from ingest.models.anatomy import Anatomy, evaluating, require_head
 from ingest.models.devices import cache_budget, is_out_of_memory
 from ingest.models.shapes import rescaled_past, why_not_packed
@@ -91,9 +91,9 @@ class Decoder:
                     self._batcher_of(row).waiting.append(row)
             ended = self._drop_ended()
             for batcher in self._batchers:
-                for row, logits in self._pass(batcher):
-                    if not row.future.done():
-                        self._send(batcher, row, logits)
+                for output in self._pass(batcher):
+                    if not output.row.future.done():
+                        self._send(batcher, *output)
             return ended + self._drop_ended()
 
     def _drop_ended(self) -> list[Future[Any]]:
@@ -107,7 +107,7 @@ class Decoder:
                 batcher.forget()
         return ended
 
-    def _pass(self, batcher: Batcher) -> list[tuple[Row, Any]]:
+    def _pass(self, batcher: Batcher) -> Iterable[Output]:
         try:
             return batcher.step() if batcher.running or batcher.waiting else []
         except BaseException as error:
@@ -130,8 +130,10 @@ class Decoder:
         self.say(f"Out of memory. Going on with {self.limits.rows} responses at a time, in smaller passes.")
         return []
 
-    def _send(self, batcher: Batcher, row: Row, logits: Any) -> None:
+    def _send(self, batcher: Batcher, row: Row, logits: Any, states: Any) -> None:
         try:
+            if row.tap and states is not None:
+                row.tap.listener(len(row.ids) - 1, states)
             tokens = row.writer.send(logits)
         except Exception as outcome:
             row.end(outcome)

@@ -180,7 +180,8 @@ def write_responses(
         options = request.options
         # A user's hook may treat the last token of a pass apart, and a worker's temporary files are its own.
         if not (is_hooked or options.workers or options.scheduler or request.settings.read == "every"):
-            recordings = Recordings(request.layers, options.site)
+            with suppress(OSError):  # there is no place for temporary files
+                recordings = Recordings(request.layers, options.site)
         responder = Responder(request.model, decoding, p_true_of(request), recordings)
         written = jobs.resumed(request, responder, by_prefix(missing), checkpoints, "Generating", "responses")
         for key, fields in written.items():

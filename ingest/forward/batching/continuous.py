@@ -2,6 +2,9 @@
 
 The model is given these as one flat sequence, and keeps no cache. Its attention function is called for the rows
 of each page of our cache in turn, so soft caps, sinks and sliding windows apply as usual.
+
+On a CPU, a row that repeats itself also gives a guess at its next tokens. For as long as its writer then chooses just
+those, it is sent their logits with no further pass, so its keys and values are read once for many tokens.
 """
 
 from __future__ import annotations
@@ -10,7 +13,7 @@ import functools
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,13 +21,15 @@ import torch
 
 from ingest.forward import attention
 from ingest.forward.batching.cache import Cache, Page
-from ingest.forward.batching.rows import Batcher, Limits, Row, Span
+from ingest.forward.batching.guessing import guess
+from ingest.forward.batching.rows import Batcher, Limits, Output, Row, Span
 from ingest.forward.packing import shared_length
 from ingest.models.anatomy import Anatomy
+from ingest.models.shapes import rescaled_past
 
 _PAGES = 32  # a page takes at most one part in this many of the budget
 _LEAST_SLOTS = 8  # of a page, so that rows which arrive one by one share it
-_IDLE_QUERIES = 16  # that cost about as much as one more call of attention
+_IDLE_SCORES = 512  # queries × keys that cost about as much as one more call of attention
 _FULL = 0.8  # of the budget. Past this no row is let in, so that those inside can grow
 _WORTH_A_PASS = 8  # tokens: a row waits for a prefix of this length that another is about to compute
 
@@ -39,30 +44,52 @@ class Continuous(Batcher):
         self.cache = Cache()
         self._prompts: dict[Row, Any] = {}  # of the rows whose cache others may copy
 
-    def step(self) -> list[tuple[Row, Any]]:
+    def step(self) -> Iterator[Output]:
         counts = self._schedule()
         for row in self._departed():
             self._release(row)
         if not counts:
-            return []
-        tiles, device = _Tiles(counts, self.cache), self.anatomy.device
-        spans = [span for tile in tiles.tiles for span in tile.spans]
-        ids = [token for row, at, _ in spans for token in row.ids[at : at + counts[row]]]
+            return iter(())
+        guesses, device = self._guesses(counts), self.anatomy.device
+        tiles = _Tiles({row: count + len(guesses[row]) for row, count in counts.items()}, self.cache)
+        spans = [
+            span._replace(n_guessed=len(guesses[span.row])) for tile in tiles.tiles for span in tile.spans
+        ]
+        ids = [token for row, at, *_ in spans for token in row.ids[at : at + counts[row]] + guesses[row]]
         positions = np.concatenate([tile.positions.ravel() for tile in tiles.tiles])
-        with self.hooked(spans), attention.replaced(self.anatomy.model, tiles.mask):
+        places = [(span.row, place) for span in spans for place in span.outputs]
+        with self.hooked(spans) as states, attention.replaced(self.anatomy.model, tiles.mask):
             logits = self.anatomy.model(
                 input_ids=torch.tensor([ids], device=device),
                 position_ids=torch.from_numpy(positions).to(device)[None],
                 # Without a mask, transformers takes positions that start again for separate texts.
                 attention_mask=torch.ones(1, len(ids), dtype=torch.bool, device=device),
-                logits_to_keep=torch.tensor([span.places.stop - 1 for span in spans]),
+                logits_to_keep=torch.tensor([place for _, place in places]),
                 use_cache=False,
             ).logits[0]
         self.token_bytes = sum(tensor[0, :, 0].nbytes for tensor in tiles.tiles[0].page.tensors)
+        outputs: dict[Row, list[Output]] = {row: [] for row in counts}
+        for (row, place), row_logits in zip(places, logits.float(), strict=True):
+            outputs[row].append(Output(row, row_logits, states.get((row, place))))
         for row, count in counts.items():
             row.n_cached += count
-        by_row = dict(zip((span.row for span in spans), logits.float(), strict=True))
-        return [(row, by_row[row]) for row in counts if row.n_cached == len(row.ids)]
+        ready = [row for row in counts if row.n_cached == len(row.ids)]
+        return itertools.chain.from_iterable(_while_right(outputs[row], guesses[row]) for row in ready)
+
+    def _guesses(self, counts: dict[Row, int]) -> defaultdict[Row, list[int]]:
+        """For rows that are writing and have no hooks, within their room, the context and the size of a pass."""
+        guesses = defaultdict[Row, list[int]](list)
+        if self.anatomy.device.type != "cpu" or rescaled_past(self.anatomy.config):
+            return guesses
+        spare = min(self.limits.rows, self.limits.prompt_tokens - sum(counts.values()))
+        for row, count in counts.items():
+            is_writing = len(row.ids) > len(self._prompts.get(row, row.ids))
+            if spare > 0 and is_writing and count == len(row.ids) - row.n_cached == 1:
+                room = self.cache.page_of[row].room
+                n_free = min(room, self.anatomy.shape.context or room) - len(row.ids)
+                guesses[row] = guess(row.ids)[: max(0, min(spare, n_free))]
+                spare -= len(guesses[row])
+        return guesses
 
     def _schedule(self) -> dict[Row, int]:
         """How many tokens each row gives to the next pass."""
@@ -135,6 +162,18 @@ class Continuous(Batcher):
             self._prompts[row] = self._prompts[row][:n_kept]
 
 
+def _while_right(outputs: list[Output], guessed: list[int]) -> Iterator[Output]:
+    """A row's output, and that after each guess for as long as its writer adds that token and no more."""
+    row = outputs[0].row
+    first = row.n_cached
+    yield outputs[0]
+    for position, (token, output) in enumerate(zip(guessed, outputs[1:], strict=True), first):
+        if row.n_cached != position or row.ids[position:] != [token]:
+            return
+        row.n_cached += 1
+        yield output
+
+
 class _Tile:
     """One call of attention: rising slots of a page, with `count` new tokens each, from `start` in the pass.
 
@@ -167,7 +206,7 @@ class _Tiles:
             runs = defaultdict[int, list[list[int]]](list)  # of slots, by their rows' number of new tokens
             for slot, row in enumerate(page.rows):
                 if count := counts.get(row):
-                    if not runs[count] or (slot - runs[count][-1][-1] - 1) * count > _IDLE_QUERIES:
+                    if not runs[count] or (slot - runs[count][-1][-1] - 1) * count * page.room > _IDLE_SCORES:
                         runs[count].append([])
                     runs[count][-1].append(slot)
             for count, of_count in runs.items():

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ingest.forward.batching.rows import Batcher, Limits, Row, Span
+from ingest.forward.batching.rows import Batcher, Limits, Output, Row, Span
 from ingest.models.anatomy import Anatomy
 from ingest.models.shapes import rescaled_past
 
@@ -34,7 +34,7 @@ class Lockstep(Batcher):
         self._cache: dict[str, Any] = {}  # under its argument's name, if the model has a usual one
         self._slots: dict[Row, int] = {}
 
-    def step(self) -> list[tuple[Row, Any]]:
+    def step(self) -> list[Output]:
         if not self.running:
             self._gather()
         length = self.running[0].n_cached + 1 if self._slots else min(len(row.ids) for row in self.running)
@@ -56,7 +56,7 @@ class Lockstep(Batcher):
         count = length - start
         spans = [Span(row, start, slice(at * count, (at + 1) * count)) for row, at in self._slots.items()]
         ids = torch.tensor([ids for ids, _ in slots], device=self.anatomy.device)
-        with self.hooked(spans):
+        with self.hooked(spans) as states:
             output = self.anatomy.model(input_ids=ids, use_cache=True, **self._last_only, **self._cache)
         # Not `name in output`: some versions answer to all the names, and one cache would be reordered thrice.
         self._cache = {
@@ -67,7 +67,11 @@ class Lockstep(Batcher):
         for row in self.running:
             row.n_cached = length
         logits = output.logits[:, -1].float()
-        return [(row, logits[slot].clone()) for row, slot in self._slots.items() if len(row.ids) == length]
+        return [
+            Output(row, logits[self._slots[row]].clone(), states.get((row, places.stop - 1)))
+            for row, _, places, _ in spans
+            if len(row.ids) == length
+        ]
 
     def _n_fitting(self, length: int) -> int:
         return max(1, min(self.limits.rows, self.limits.cache_bytes // (self._token_bytes * length)))

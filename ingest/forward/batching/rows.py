@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -45,10 +45,11 @@ class Hook(NamedTuple):
 
 
 class Tap(NamedTuple):
-    """Reads many layers at a row's last token of each pass. Unlike a hook, it lets the row share a prefix.
+    """Reads many layers at a row's last token, before its writer is sent the logits.
 
     `listener` is given that token's position and its (layers, width) states, which it must copy to keep. It is not
-    called if a layer does not have one vector of the model's width for each token.
+    called if a layer does not have one vector of the model's width for each token. Unlike a hook, a tap lets its row
+    share a prefix and guess ahead.
     """
 
     layers: tuple[int, ...]  # rising
@@ -80,6 +81,20 @@ class Span(NamedTuple):
     row: Row
     position: int  # of the first, in the row
     places: slice  # in the flattened input
+    n_guessed: int = 0  # of its tokens, at the end
+
+    @property
+    def outputs(self) -> range:
+        """The places of the row's own last token and of the guesses."""
+        return range(self.places.stop - self.n_guessed - 1, self.places.stop)
+
+
+class Output(NamedTuple):
+    """What the model makes of a row's last token."""
+
+    row: Row
+    logits: Any
+    states: Any  # for its tap, or None
 
 
 @dataclass
@@ -97,8 +112,8 @@ class Batcher(ABC):
         self.n_tokens = 0  # that the model has taken
 
     @abstractmethod
-    def step(self) -> list[tuple[Row, Any]]:
-        """Make one pass. Returns the rows whose tokens are now all cached, each with its next logits."""
+    def step(self) -> Iterable[Output]:
+        """Make one pass, for the rows whose tokens are then all cached. Each is answered before the next is taken."""
 
     @abstractmethod
     def forget(self) -> None:
@@ -115,40 +130,45 @@ class Batcher(ABC):
         self.forget()
 
     @contextmanager
-    def hooked(self, spans: Sequence[Span]) -> Iterator[None]:
-        n_tokens = max(span.places.stop for span in spans)
+    def hooked(self, spans: Sequence[Span]) -> Iterator[dict[tuple[Row, int], Any]]:
+        """For a pass. Afterwards the dict has the states for each tap, by its row and the place of an output."""
+        n_tokens, states = max(span.places.stop for span in spans), dict[tuple[Row, int], Any]()
         with ExitStack() as stack:
             for layer, site in {(hook.layer, hook.site) for span in spans for hook in span.row.hooks}:
                 stack.enter_context(self.anatomy.listening([layer], site, partial(_call_hooks, spans, site)))
             for layers, site in {span.row.tap[:2] for span in spans if span.row.tap}:
-                tapped = [span for span in spans if span.row.tap and span.row.tap[:2] == (layers, site)]
-                stack.enter_context(self._tapped(tapped, layers, site, n_tokens))
-            yield
+                tapped = (span for span in spans if span.row.tap and span.row.tap[:2] == (layers, site))
+                wanted = [(span.row, place) for span in tapped for place in span.outputs]
+                stack.enter_context(self._tapped(layers, site, n_tokens, wanted, states))
+            yield states
         self.n_tokens += n_tokens
 
     @contextmanager
     def _tapped(
-        self, spans: Sequence[Span], layers: Sequence[int], site: str, n_tokens: int
+        self,
+        layers: Sequence[int],
+        site: str,
+        n_tokens: int,
+        wanted: list[tuple[Row, int]],
+        out: dict[Any, Any],
     ) -> Iterator[None]:
-        lasts, heard = torch.tensor([span.places.stop - 1 for span in spans]), []
+        places, heard = torch.tensor([place for _, place in wanted]), []
 
         def gather(_: int, states: Any) -> None:
             if states.numel() == n_tokens * self.anatomy.shape.width:
-                heard.append(states.reshape(n_tokens, -1)[lasts].cpu())
+                heard.append(states.reshape(n_tokens, -1)[places].cpu())
 
         with self.anatomy.listening(layers, site, gather):
             yield
         if len(heard) == len(layers):
-            for (row, position, places), states in zip(spans, torch.stack(heard, dim=1), strict=True):
-                assert row.tap
-                row.tap.listener(position + places.stop - places.start - 1, states)
+            out.update(zip(wanted, torch.stack(heard, dim=1), strict=True))
 
 
 def _call_hooks(spans: Sequence[Span], site: str, layer: int, states: Any) -> Any:
     flat = states.reshape(-1, states.shape[-1])
     on_host, changes = cache(partial(flat.to, "cpu", torch.float32, copy=True)), cache(flat.clone)
     is_changed = False
-    for row, position, places in spans:
+    for row, position, places, _ in spans:
         for hook in row.hooks:
             if (hook.layer, hook.site) != (layer, site):
                 continue

@@ -9,7 +9,7 @@ from tiny_models import ARCHITECTURES, make_model, plain_logprobs, plain_pass
 from featurestore import InputError
 from featurestore.utils import progress
 from ingest.forward.batching.cache import Cache
-from ingest.forward.decoding import Decoder, Hook, Rewind
+from ingest.forward.decoding import Decoder, Hook, Rewind, Tap
 
 IN_LOCKSTEP = {"llama4", "bloom", "mamba"}
 
@@ -97,6 +97,31 @@ def test_a_prefix_and_the_samples_of_a_prompt_are_computed_once():
     shapes, opening = passes_of(decoder), list(range(2, 30))
     assert_plain(decoder, [[*opening, 40], *[[*opening, *range(50, 70)]] * 3], lambda at: 1 + at)
     assert [shape[1] for shape in shapes[:-4]] == [29, 20, 3, 2, 2, 1]  # the rest are the plain passes
+
+
+@pytest.mark.parametrize("architecture", quick_only(["llama", "sliding", "gpt2", "gpt_oss"], "llama"))
+def test_a_text_that_repeats_itself_takes_few_passes(architecture):
+    """It fills the context, and departs from the guess now and then: by another token, two at once, or going back."""
+    text = ([*range(10, 21)] * 8 + [*range(30, 35)] * 14)[:150]
+    logprobs, states = {}, {}
+
+    def writer():
+        at, logits = 3, (yield text[:3])
+        while at < len(text):
+            logprobs[at - 1], count = logits.log_softmax(-1).numpy(), 1 + (at == 50)
+            step = Rewind(at - 2, text[at - 2 : at + 1]) if at == 70 else text[at : at + count]
+            logits, at = (yield step), at + count
+
+    decoder = Decoder(make_model(architecture, context=len(text)), None, print)
+    shapes = passes_of(decoder)
+    tap = Tap((0, 2, 3), "residual", lambda at, heard: states.update({at: heard.numpy().copy()}))
+    list(decoder.run([writer(), greedy([7, 8], 20)], [tap]))
+    assert len(shapes) < len(text) / 2
+    assert len(logprobs) == len(text) - 4
+    expected = plain_logprobs(decoder.model, text)[list(logprobs)]
+    np.testing.assert_allclose(list(logprobs.values()), expected, atol=2e-4)
+    expected = plain_pass(decoder.model, text)[list(states)][:, [0, 2, 3]]
+    np.testing.assert_allclose(list(states.values()), expected, atol=2e-4)
 
 
 def test_a_finished_row_makes_way_at_once():

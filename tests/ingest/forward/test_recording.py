@@ -89,6 +89,16 @@ def test_a_response_that_is_cut_far_back_gets_a_pass(tmp_path, monkeypatch, pass
     assert_plain(tmp_path, model, texts, [1, 3])
 
 
+@pytest.mark.slow
+def test_bfloat16_states_are_recorded(tmp_path, monkeypatch, passed):
+    model = make_model().bfloat16()
+    texts = write_scripts(tmp_path, model, monkeypatch)
+    assert len(passed) == 1
+    rows = rows_of(tmp_path, "d")
+    wanted = [plain_pass(model, texts[int(row["chain_id"]) - 1][0])[row["token_index"]] for row in rows]
+    assert relative_error(featurestore.open(tmp_path).select("d").array(), np.stack(wanted)) < 0.06
+
+
 def test_a_sublayer_is_recorded(tmp_path, monkeypatch, passed):
     model = make_model()
     texts = write_scripts(tmp_path, model, monkeypatch, site="mlp", layers=[2])
