@@ -14,6 +14,7 @@ from typing import TypeVar
 
 import duckdb
 
+from featurestore.catalog.fields import Fields, fields_of
 from featurestore.errors import InputError
 from featurestore.storage import commits
 from featurestore.storage.commits import Commit
@@ -41,6 +42,7 @@ FROM_END = (
     "row_number() OVER (PARTITION BY e.chain_id "
     "ORDER BY e.token_index DESC NULLS LAST, e.step DESC NULLS LAST, e.row DESC)"
 )
+NO_COLUMN = re.compile(r'(?:Referenced column|does not have a column named) "(.*?)"')
 
 Connection = duckdb.DuckDBPyConnection
 Relation = duckdb.DuckDBPyRelation
@@ -53,6 +55,15 @@ def quoted(name: str) -> str:
 
 def literal(text: object) -> str:
     return "'" + str(text).replace("'", "''") + "'"
+
+
+def typed_columns(fields: Fields) -> str:
+    """What follows `SELECT e.*` to give each field a column, where `e` is the table `examples`."""
+    paths = {name: "/" + name.replace("~", "~0").replace("/", "~1") for name, kind in fields.items() if kind}
+    return "".join(
+        f", TRY_CAST(e.extra ->> {literal(path)} AS {fields[name]}) AS {quoted(name)}"
+        for name, path in paths.items()
+    )
 
 
 def _build(storage: Storage, commit: Commit, scratch: Path, path: Path, earlier: Path | None) -> Path:
@@ -193,19 +204,53 @@ def _require_one_select(sql: str, kinds: list[duckdb.StatementType]) -> None:
     raise InputError(f"The catalog is read-only. Give one SELECT on {', '.join(TABLES)}, not {given}.")
 
 
-def run(connection: Connection, sql: str, fetch: Callable[[Relation], T], watch: bool = False) -> T:
-    """Run one statement that cannot write. Its type is only a first check: a SELECT can hold a DELETE."""
-    cursor = connection.cursor()
-    try:
+def explained(error: Exception) -> str:
+    """DuckDB's message, without the name of the stage that failed."""
+    return "The SQL failed. " + re.sub(r"^[A-Za-z ]+ Error: ", "", str(error))
+
+
+def _run(
+    connection: Connection, sql: str, fetch: Callable[[Relation], T], watch: bool, columns: str = ""
+) -> T:
+    """`columns` are added to `examples`, for this statement alone."""
+    with connection.cursor() as cursor:
         _require_one_select(sql, [statement.type for statement in cursor.extract_statements(sql)])
+        if columns:
+            cursor.execute(f"CREATE TEMP VIEW examples AS SELECT e.*{columns} FROM catalog.main.examples e")
         cursor.execute("USE catalog; BEGIN TRANSACTION READ ONLY")
         return _watched(cursor, lambda: fetch(cursor.sql(sql))) if watch else fetch(cursor.sql(sql))
+
+
+def run(
+    connection: Connection,
+    sql: str,
+    fetch: Callable[[Relation], T],
+    fields: Callable[[], Fields] = dict,
+    watch: bool = False,
+) -> T:
+    """Run one statement that cannot write. Its type is only a first check: a SELECT can hold a DELETE.
+
+    `examples` has the `fields` as columns only if the statement needs one. So they never change what `*` or an
+    alias means in a statement that does not.
+    """
+    known: Fields = {}
+    try:
+        with suppress(duckdb.BinderException):
+            return _run(connection, sql, fetch, watch)
+        known = fields()
+        return _run(connection, sql, fetch, watch, typed_columns(known))
     except (duckdb.IOException, duckdb.FatalException, duckdb.OutOfMemoryException):
         raise
     except (duckdb.Error, TypeError, UnicodeError) as error:
-        raise InputError(f"The SQL failed. {error}") from None
-    finally:
-        cursor.close()
+        missing = NO_COLUMN.search(str(error))
+        for name, kind in known.items():
+            if missing and name.lower() == missing[1].lower() and kind is None:
+                value = f"extra ->> {literal(name)}"
+                raise InputError(
+                    f"The field {name!r} differs in type or spelling between datasets, so it is no column. Write "
+                    f"({value}) for its text, or TRY_CAST({value} AS DOUBLE) for a number."
+                ) from None
+        raise InputError(explained(error)) from None
 
 
 class Catalog:
@@ -216,16 +261,19 @@ class Catalog:
         self._lock = threading.RLock()
         self._connection: Connection | None = None
 
+    def fields(self) -> Fields:
+        return fields_of(datasets_of(self._commit))
+
     @_interruptible()
     def query(self, sql: str, fetch: Callable[[Relation], T]) -> T:
         watch = threading.current_thread() is threading.main_thread()  # the only one that gets signals
         try:
             try:
-                return run(self._connect(), sql, fetch, watch)
+                return run(self._connect(), sql, fetch, self.fields, watch)
             except (duckdb.IOException, duckdb.FatalException):  # a damaged block, found only when read
-                return run(self._connect(rebuild=True), sql, fetch, watch)
+                return run(self._connect(rebuild=True), sql, fetch, self.fields, watch)
         except duckdb.Error as error:
-            raise InputError(f"The SQL failed. {error}") from None
+            raise InputError(explained(error)) from None
 
     def _connect(self, rebuild: bool = False) -> Connection:
         with self._lock:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral
@@ -32,9 +33,15 @@ def find_model(models: Sequence[str], wanted: str) -> str:
     return fits[0]
 
 
+def no_datasets(location: str | None = None) -> str:
+    """What to say of an empty store."""
+    command = f"ingest run --dataset capitals --store {shlex.quote(location or 'STORE')}"
+    return f"The store has no datasets yet. Add one with `{command}`."
+
+
 def narrow(datasets: Sequence[Dataset], dataset: Names, model: str | None) -> list[Dataset]:
     if not datasets:
-        raise NotFoundError("The store has no datasets yet. Add one with `ingest run --dataset capitals`.")
+        raise NotFoundError(no_datasets())
     if model is not None:
         model = find_model(sorted({item.model for item in datasets}), str(model))
         datasets = [item for item in datasets if item.model == model]

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import TYPE_CHECKING, TypeVar
 
-from featurestore.errors import InputError
+from featurestore.catalog.fields import fields_of
+from featurestore.errors import InputError, listing, suggestion
 from featurestore.storage import entries
 from featurestore.storage.commits import Commit
 from featurestore.storage.datasets import Dataset, datasets_of
@@ -73,26 +74,30 @@ class Snapshot:
 
     def evaluate(self, dataset: Dataset, expression: str) -> pa.ChunkedArray:
         """An SQL expression's value for each row. It sees `examples`, `text`, `from_end` and `extra`'s fields."""
-        from featurestore.catalog.database import FROM_END, literal, quoted
+        from featurestore.catalog.database import FROM_END, NO_COLUMN, literal, typed_columns
         from featurestore.storage.tables import RESERVED
 
-        taken = set(RESERVED)
-        fields = ""
-        for name, kind in dataset.metadata.extra_types.items():
-            if name and name.isprintable() and name.lower() not in taken:
-                taken.add(name.lower())
-                value = f"e.extra ->> {literal('/' + name.replace('~', '~0').replace('/', '~1'))}"
-                fields += f", TRY_CAST({value} AS {kind}) AS {quoted(name)}"
-        if "from_end" in expression.lower() and "from_end" not in taken:
-            fields += f", {FROM_END} AS from_end"
+        fields = fields_of([dataset])
+        columns = typed_columns(fields)
+        if "from_end" in expression.lower() and "from_end" not in map(str.lower, fields):
+            columns += f", {FROM_END} AS from_end"
         rows = (
-            f"SELECT e.*, c.text, c.prompt{fields} FROM examples e JOIN chains c USING (dataset, model, chain_id) "
+            f"SELECT e.*, c.text, c.prompt{columns} "
+            "FROM catalog.main.examples e JOIN chains c USING (dataset, model, chain_id) "
             f"WHERE e.dataset = {literal(dataset.name)} AND e.model = {literal(dataset.model)}"
         )
         try:
             result = self.sql(f"SELECT row, (\n{expression}\n) AS value FROM ({rows}) examples ORDER BY row")
         except InputError as error:
-            raise InputError(f"In {dataset.name}: {error}") from None
+            # Further lines would point into the query around the expression, which the user did not write.
+            cause = str(error).partition("\n")[0]
+            if missing := NO_COLUMN.search(cause):
+                known = [*fields, *sorted(RESERVED)]
+                cause = (
+                    f"There is no column {missing[1]!r}.{suggestion(missing[1], known)} Text goes in single "
+                    f"quotes. The columns are: {listing(known, 60)}."
+                )
+            raise InputError(f"In {dataset.name}: {cause}") from None
         if result.num_columns != 2 or not result["row"].equals(self.examples(dataset)["row"]):
             raise InputError(
                 f"{expression!r} does not give one value for each row. Write a plain expression."

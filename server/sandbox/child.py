@@ -122,13 +122,18 @@ def _query(connection: catalog.Connection, request: dict[str, Any]) -> tuple[dic
     encode = _ENCODERS[request["format"]]
     try:
         body, cut = catalog.run(
-            connection, request["sql"], lambda relation: encode(relation, request["rows"], request["size"])
+            connection,
+            request["sql"],
+            lambda relation: encode(relation, request["rows"], request["size"]),
+            lambda: request["fields"],
         )
     except (MemoryError, duckdb.OutOfMemoryException):
         return {"limit": "memory"}, b""
     except Exception as error:
-        message = str(error) if isinstance(error, InputError) else f"The SQL failed. {error}"
-        if "Out of Memory Error" in message or "bad_alloc" in message:  # as Arrow's reader passes it on
+        message = str(error) if isinstance(error, InputError) else catalog.explained(error)
+        if (
+            "Out of Memory Error" in f"{error}{error.__context__}" or "bad_alloc" in message
+        ):  # from Arrow's reader
             return {"limit": "memory"}, b""
         return {"error": message[:_MESSAGE_CHARS]}, b""
     return {"cut": cut}, body

@@ -16,6 +16,7 @@ from typing import Any, Literal
 
 import pyarrow as pa
 
+from featurestore.catalog.fields import Fields, fields_of
 from featurestore.catalog.snapshot import Snapshot
 from featurestore.errors import FeatureStoreError, InputError, LimitError
 from featurestore.utils.display import human_bytes
@@ -108,7 +109,7 @@ class Sandbox:
                 self._children.add(child)
             if child.checksum != snapshot.checksum:
                 self._load(child, snapshot)
-            return self._query(child, sql, format)
+            return self._query(child, sql, format, fields_of(snapshot.datasets))
         finally:
             self._idle.put(child)
 
@@ -126,7 +127,7 @@ class Sandbox:
                 return
         raise FeatureStoreError("The catalog could not be read. Ask again, or run `featurestore verify`.")
 
-    def _query(self, child: _Child, sql: str, format: Format) -> tuple[bytes, str | None]:
+    def _query(self, child: _Child, sql: str, format: Format, fields: Fields) -> tuple[bytes, str | None]:
         limits = self._limits
         rows, size = (
             (limits.sql_arrow_rows, limits.sql_arrow_bytes)
@@ -139,6 +140,7 @@ class Sandbox:
             seconds + 30,
             unwanted,
             sql=sql,
+            fields=fields,
             format=format,
             rows=rows,
             size=size,

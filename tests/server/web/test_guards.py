@@ -77,7 +77,7 @@ def test_sql_shows_no_path(client):
 def test_every_door_leads_to_the_sandbox(client, planted, path, option, rest):
     leak = "(SELECT error(coalesce(max(path), 'no path')) FROM duckdb_databases())"
     message = client.refused(422, path, **rest, **{option: leak})
-    assert "Error: no path" in message
+    assert "failed. no path" in message
     if sys.platform == "linux":
         greedy = "(SELECT len(range(100000000 + count(*))) > 0 FROM datasets)"
         assert "memory limit of 300.0 MB" in client.refused(422, path, **rest, **{option: greedy})
