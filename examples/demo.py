@@ -58,6 +58,14 @@ def planted_errors(store: featurestore.Store, model: str) -> str:
     return summary
 
 
+def elsewhere(store: featurestore.Store, model: str) -> str:
+    """Whether the probe of its own mistakes also finds the planted ones."""
+    across = analyses.audit(
+        store, train=ANSWERS, test=["arithmetic", "capitals", "cot_chains:final"], model=model
+    )
+    return f"Does the probe of its own mistakes find these too? {across.opening}"
+
+
 def main() -> None:
     warnings.simplefilter("ignore", featurestore.FeatureStoreWarning)  # the reports list them
     store = featurestore.open(create=True)
@@ -66,7 +74,7 @@ def main() -> None:
     model, audit = own_mistakes(store, earlier[0][1] if earlier else None)
     print(f"\n{audit}")
     print(
-        f"\n{planted_errors(store, model)}\n"
+        f"\n{planted_errors(store, model)}\n\n{elsewhere(store, model)}\n"
         "\nTry next, after `source .venv/bin/activate`:\n"
         f"  featurestore sweep --train {ANSWERS}\n"
         '  featurestore sql "SELECT position, count(*), avg(label) FROM examples GROUP BY 1"\n'

@@ -91,6 +91,7 @@ class Store:
 
         Returns:
             Its row of `datasets`, with `origin`, `versions`, `slices`, first `examples`, `skipped` rows and `notes`.
+            `grader` graded its responses, if it has any, and `relabelled` is whether labels were changed afterwards.
             Where a model made labels, `labels` says so, and `judges` has each one's `model`, `rubric` and `n_rows`.
         """
         snapshot = self.snapshot()
@@ -99,6 +100,8 @@ class Store:
             **dataset.summary(),
             "versions": dataset.states.versions,
             "origin": dataset.metadata.made_by,
+            "grader": (dataset.metadata.generation or {}).get("grader"),
+            "relabelled": dataset.metadata.relabelled is not None,
             "labels": dataset.metadata.model_labelled,
             "judges": [
                 {"labelled_by": key, **judge.stored()} for key, judge in dataset.metadata.judges.items()

@@ -72,6 +72,13 @@ def _tooltip(*names: str) -> list[Any]:
     return [*(f"{name}:N" for name in names), *numbers]
 
 
+def _whole_ticks(numbers: Sequence[int]) -> list[int]:
+    """Vega's own ticks can fall between whole numbers, and would then repeat their labels."""
+    low, high = min(numbers), max(numbers)
+    step = next((step for step in (1, 2, 5, 10, 20, 50) if high - low <= 16 * step), 100)
+    return [tick for tick in range(low, high + 1) if tick % step == 0]
+
+
 def curves(rows: Rows, by_depth: bool = False, marked: int | None = None) -> Any:
     """The cells' metric against layer, with interval bands: one line for each `name`."""
     title, floor = _TITLES[rows[0]["metric"]], 0.4 if rows[0]["metric"] == "auc" else 0
@@ -80,7 +87,7 @@ def curves(rows: Rows, by_depth: bool = False, marked: int | None = None) -> Any
     x = alt.X(
         "layer:Q",
         title="Layer",
-        axis=alt.Axis(tickMinStep=1, format="d"),
+        axis=alt.Axis(values=_whole_ticks([row["layer"] for row in rows]), format="d"),
         scale=alt.Scale(nice=False, zero=False),
     )
     base = chart_of(rows).encode(

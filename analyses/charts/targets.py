@@ -23,6 +23,8 @@ _SHAPES = (
     "triangle-right",
 )
 _MOST_COLORS = 20
+_NO_VALUE = "#999999"
+_FAR = 2  # an outlier lies this many times the range of the middle 90% beyond that range
 
 
 def _thinned(count: int) -> Array:
@@ -90,6 +92,16 @@ def _kinds(values: Sequence[Any], most: int) -> tuple[list[str], list[str]]:
     ) > most else legend
 
 
+def _bulk(values: Sequence[float]) -> list[float]:
+    """The least and the greatest of the values, without those so far out that they would squeeze the rest together."""
+    ordered, n_outer = np.sort(values), -(-len(values) // 20)
+    low, high = ordered[n_outer % len(values)], ordered[-1 - n_outer % len(values)]
+    if len(values) >= 10 and low < high:
+        reach = _FAR * (high - low)
+        ordered = ordered[(low - reach <= ordered) & (ordered <= high + reach)]
+    return [float(ordered[0]), float(ordered[-1])]
+
+
 def _marks(points: Rows, titles: Mapping[str, str | None]) -> tuple[dict[str, Any], dict[str, list[Any]]]:
     """The colour and shape channels, and each point's values in them."""
     channels, columns = {}, {}
@@ -97,7 +109,14 @@ def _marks(points: Rows, titles: Mapping[str, str | None]) -> tuple[dict[str, An
         columns["hue"] = values = [point["color"] for point in points]
         known = {value for value in values if value is not None}
         if len(known) > len(COLORS) and all(type(value) in (int, float) for value in known):
-            channels["color"] = alt.Color("hue:Q", title=title, scale=alt.Scale(scheme="viridis"))
+            ends = _bulk([value for value in values if value is not None])
+            # Vega-Lite would give a null the scale's lowest colour, before it looks at any condition.
+            columns["is_grey"] = [value is None for value in values]
+            columns["hue"] = [ends[0] if value is None else value for value in values]
+            shade = alt.Color(
+                "hue:Q", title=title, scale=alt.Scale(scheme="viridis", domain=ends, clamp=True)
+            )
+            channels["color"] = alt.condition("!datum.is_grey", shade, alt.value(_NO_VALUE))
         else:
             columns["hue"], legend = _kinds(values, _MOST_COLORS)
             channels["color"] = alt.Color(
@@ -125,20 +144,30 @@ def projection(points: Rows, axes: Rows, titles: Mapping[str, str | None]) -> An
             }
             for place in _thinned(len(shown))
         ]
-        scale = alt.Scale(zero=False, nice=False, padding=8)
+        ends = {key: _bulk([row[key] for row in rows]) for key in ("x", "y")}
+        scales = {key: alt.Scale(domain=ends[key], nice=False, padding=12, clamp=True) for key in ends}
+        for row in rows:
+            row["is_far"] = any(not low <= row[key] <= high for key, (low, high) in ends.items())
+        n_far, n_grey = sum(row["is_far"] for row in rows), sum(row.get("is_grey", 0) for row in rows)
+        notes = [
+            _part_of(len(shown)),
+            n_far and f"Far outliers, ringed at the edge: {n_far:,}",
+            n_grey and f"Without {titles['color']}, in grey: {n_grey:,}",
+        ]
         panels.append(
             chart_of(rows)
             .mark_point(size=side / 16, filled=True, opacity=0.6, color=COLORS[0], invalid="show")
             .encode(
-                x=alt.X("x:Q", title=panel["x"], scale=scale),
-                y=alt.Y("y:Q", title=panel["y"], scale=scale),
+                x=alt.X("x:Q", title=panel["x"], scale=scales["x"]),
+                y=alt.Y("y:Q", title=panel["y"], scale=scales["y"]),
+                stroke=alt.condition("datum.is_far", alt.value("black"), alt.value(None)),
                 tooltip=[*tooltip, "dataset:N", "row:Q"],
                 **channels,
             )
             .properties(
                 width=side,
                 height=side,
-                title=alt.Title(f"Layer {panel['layer']}", subtitle=_part_of(len(shown))),
+                title=alt.Title(f"Layer {panel['layer']}", subtitle=[note for note in notes if note] or ""),
             )
         )
     return alt.concat(*panels, columns=4 if len(panels) != 4 else 2)

@@ -56,12 +56,12 @@ def marked(name: str, model: type[Options] | None, result: R, inputs: list[Row])
     )
 
 
-def record(snapshot: Snapshot, result: Result) -> None:
+def record(snapshot: Snapshot, result: Result, unless_in: records.History | None = None) -> None:
     if records.is_recording():
         with records.never_failing(snapshot.storage):
             plain = result.to_record()
             test = tested_slices(snapshot, Answer.model_validate(plain))
-            records.write(snapshot.storage, plain, captions.headline(plain), test)
+            records.write(snapshot.storage, plain, captions.headline(plain), test, unless_in)
 
 
 def answered(

@@ -3,7 +3,7 @@
 from analyses import charts
 from analyses.results import AuditResult, TransferResult
 from analyses.results.audit import COMBINED
-from analyses.results.base import interval
+from analyses.results.base import interval, metric_columns
 from analyses.studies.runner import Runner
 from analyses.studies.transfers import transfers
 from featurestore.errors import InputError, listing
@@ -97,6 +97,7 @@ def _detectors(run: Runner, result: AuditResult, candidates: str) -> None:
         findings,
         {
             "detectors": result.table.to_pylist(),
+            "verdict": [{"verdict": result.verdict, **metric_columns({"gain": result.gain})}],
             "shuffled_labels": [chance.model_dump(exclude_none=True)] if chance else [],
             "choices": result.choices,
         },

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
+from featurestore.catalog.slices import no_datasets
 from featurestore.cli.common import JsonOption, ModelOption, StoreOption, print_json, print_result
 from featurestore.cli.flags import with_flags
 from featurestore.errors import DamageError, InputError, listing
@@ -28,11 +29,12 @@ from featurestore.utils.progress import say
 
 def ls(store: StoreOption = None, json: JsonOption = False) -> None:
     """List the datasets."""
-    datasets = opened(store).datasets()
+    source = opened(store)
+    datasets = source.datasets()
     if json:
         return print_json(datasets)
     if not datasets:
-        return say("The store has no datasets yet. Add one with `ingest run --dataset capitals`.")
+        return say(no_datasets(source.location if isinstance(source, Store) else None))
     rows = [
         {
             "dataset": item["dataset"],
@@ -139,13 +141,14 @@ def history(
 
 
 def _brief(row: dict[str, Any]) -> dict[str, Any]:
+    probe = [row["probe"]] if row.get("probe") and "probe" not in row["options"] else []
     return {
         "id": row["id"],
         "time (UTC)": row["time"][:16].replace("T", " "),
         "data": "changed" if row["changed"] else "same",
         "on test": row["n_on_test"],
         "result": row["headline"],
-        "query": " ".join([row["operation"], *option_words(row["options"])]),
+        "query": " ".join([row["operation"], *probe, *option_words(row["options"])]),
     }
 
 

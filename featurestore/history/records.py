@@ -33,6 +33,7 @@ FOLDER = "results"
 SWITCH = "FEATURESTORE_HISTORY"
 _NAME = re.compile(r"\d{8}T\d{6}\.\d{6}Z-[0-9a-f]{12}\.json")
 _IN_SUMMARY = ("operation", "query", "options", "datasets", "inputs")
+_SLICE_OPTIONS = {"train", "test", "slice", "control", "erase_on", "fit_on"}
 _SHORTEST_ID = 4
 
 _is_paused: ContextVar[bool] = ContextVar("is_paused", default=False)
@@ -51,7 +52,17 @@ class Summary(Answer):
     def identity(self) -> str:
         """The same for a query that is run again, in any spelling of its slices' datasets and model."""
         options = {name: value for name, value in self.options.items() if name not in ("dataset", "model")}
-        return digest(self.operation, options, [(item.dataset, item.model) for item in self.datasets])
+        for name in options.keys() & _SLICE_OPTIONS:
+            options[name] = [re.sub(r"(^|,)[^,:]*:", r"\1", names) for names in listed(options[name])]
+        read = [(item.dataset, item.model) for item in self.datasets]
+        return digest(self.operation, options, read, self.test)
+
+    def repeats(self, other: Summary) -> bool:
+        """Whether both are one query's result on the same data."""
+        return all(
+            getattr(self, key) == getattr(other, key)
+            for key in ("headline", "identity", "datasets", "inputs")
+        )
 
 
 def is_recording() -> bool:
@@ -102,7 +113,10 @@ def key_of(name: str) -> str:
     return f"{FOLDER}/{name}"
 
 
-def write(storage: Storage, result: Row, headline: str, test: list[str]) -> None:
+def write(
+    storage: Storage, result: Row, headline: str, test: list[str], unless_in: History | None = None
+) -> None:
+    """Record a result. With `unless_in`, one that this history already has is left out."""
     now = datetime.now(UTC)
     about = {"time": now.isoformat(), "headline": headline, "test": test}
     first, second = (
@@ -110,6 +124,8 @@ def write(storage: Storage, result: Row, headline: str, test: list[str]) -> None
         for part in ({**about, **{key: result[key] for key in _IN_SUMMARY}}, result)
     )
     data = f'{first[:-1]},\n"result":{second}}}\n'.encode()
+    if unless_in and any(map(_summary(data).repeats, unless_in.summaries()[0].values())):
+        return
     storage.create(key_of(f"{now:%Y%m%dT%H%M%S.%f}Z-{_id(data)}.json"), data)
 
 
@@ -249,6 +265,7 @@ class History:
                 "id": id_of(name),
                 "time": summary.time[:19] + "+00:00",
                 **summary.model_dump(include={"operation", "query", "options", "headline", "test"}),
+                "probe": summary.probe,
                 "datasets": [item.model_dump(exclude_unset=True) for item in summary.datasets],
                 "n_on_test": n_on(*summary.test) or None,
                 "changed": bool(changes),
@@ -280,6 +297,7 @@ def as_table(rows: list[Row]) -> pa.Table:
         "n_on_test": pa.int64(),
         "changed": pa.bool_(),
         "changes": texts,
+        "probe": text,
     }
     flat = [
         {

@@ -106,7 +106,7 @@ class Scored:
         """How many are flagged, and what a high score means."""
         if self.task != "binary":
             return f"Probe {self.probe} predicts {self.label_means}."
-        meaning = f"A high score means {self.label_means}."
+        meaning = f"A high score means {'label 1' if self.label_means == 'unknown' else self.label_means}."
         if self.threshold is None:
             return f"Probe {self.probe} has no threshold for this reading. {meaning}"
         items = (item for chain in self.chains for item in ([chain] if self.scores_chains else chain.reads))

@@ -21,6 +21,7 @@ from analyses.operations.recording import record
 from analyses.utils.execution import Execution
 from featurestore.catalog.snapshot import Snapshot
 from featurestore.errors import NotFoundError
+from featurestore.history.records import History, paused
 from featurestore.store import Store
 from server.answers.cache import Cache, answer_key
 from server.limits import Limits
@@ -84,9 +85,10 @@ class Jobs:
         self._computing: dict[str, Computation] = {}
         self._remembered: dict[str, Job] = {}
         self._recorded: dict[str, object] = {}
+        self._history = History(store.storage)  # a result that it has is not recorded again
 
     def _is_new(self, key: str) -> bool:
-        """True once for an answer, from any thread. So one from the cache is recorded, but not at each reload."""
+        """True once for an answer, from any thread. So the history is not searched at each reload."""
         if len(self._recorded) > 20 * _REMEMBERED:
             self._recorded.clear()
         return self._recorded.setdefault(key, mine := object()) is mine
@@ -98,7 +100,7 @@ class Jobs:
             snapshot = self._store.snapshot()
             key = answer_key(operation, query, snapshot)
             if (answer := self._cache.get(key)) is not None and self._is_new(key):
-                record(snapshot, OPERATIONS[operation].read(answer))
+                record(snapshot, OPERATIONS[operation].read(answer), self._history)
             return snapshot, key, answer
 
         snapshot, key, answer = await run_in_threadpool(look_up)
@@ -120,8 +122,10 @@ class Jobs:
             try:
                 if self._cache.get(key) is None:  # an equal query may have finished since the look-up
                     execution = Execution(report=computation.report, max_rows=self._limits.slice_rows)
-                    result = OPERATIONS[operation].run(snapshot, query, execution)
-                    self._is_new(key)  # the run has recorded it
+                    with paused():
+                        result = OPERATIONS[operation].run(snapshot, query, execution)
+                    if self._is_new(key):
+                        record(snapshot, result, self._history)
                     answer = json.dumps(result.to_dict(), separators=(",", ":"), allow_nan=False).encode()
                     self._cache.put(key, answer)
                 computation.state = "done"

@@ -1,9 +1,11 @@
 """What the store holds: `/datasets`, `/show`, `/sql`, and the saved probes."""
 
 import json
+import os
 from typing import Any, Literal
+from urllib.parse import quote
 
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, Request, Response
 from pydantic import Field
 from starlette.concurrency import run_in_threadpool
 
@@ -14,6 +16,7 @@ from featurestore.remote.connection import ARROW, TRUNCATED
 from featurestore.storage.records import SteeringRecord
 from server.routes.service import Service
 from server.sandbox.runner import Format
+from server.web.guards import is_loopback
 from server.web.routing import BYTES, JSON, attachment, route
 from server.web.schemas import DatasetInfo, SqlAnswer
 
@@ -51,7 +54,7 @@ def _header(name: str, description: str) -> dict[str, Any]:
     {200: _header("X-Store-Version", "The number and checksum of the newest commit. Any write changes it.")},
     response_model=list[DatasetInfo],
 )
-async def datasets(service: Service) -> Response:
+async def datasets(service: Service, request: Request) -> Response:
     """Each dataset, with its model, layers, slices and label counts."""
     store = service.store
     while True:  # outside the pools, since clients ask this to learn whether the server is up
@@ -59,8 +62,11 @@ async def datasets(service: Service) -> Response:
             lambda: (store.snapshot(), store.datasets(), store.snapshot())
         )
         if before.checksum == after.checksum:
-            version = f"{after.commit.number}-{after.checksum[:8]}"
-            return Response(json.dumps(listed), 200, {"X-Store-Version": version}, JSON)
+            headers = {"X-Store-Version": f"{after.commit.number}-{after.checksum[:8]}"}
+            if not listed and request.client and is_loopback(request.client.host):
+                # For the command that fills it. No other answer tells where the store is.
+                headers["X-Store-Location"] = quote(os.fsencode(store.location))
+            return Response(json.dumps(listed), 200, headers, JSON)
 
 
 @route(routes, "/show")

@@ -183,6 +183,7 @@ def past_chart(service: Service, id: str, options: PlotOptions) -> Response:
     """The plot of a past result."""
     recorded = service.store.answer(id)["result"]
     readers: dict[str, Any] = {name: operation.read for name, operation in OPERATIONS.items()}
+    del readers["apply"]  # whose plot is of single rows' scores
     try:
         result = (readers | {"steering": SteeringResult.model_validate})[recorded["operation"]](recorded)
     except (KeyError, ValidationError):

@@ -1,15 +1,16 @@
 // Draws the whole page from the URL and the store.
 
 import { button, empty, failure, field, loading, toast } from "./parts/basics.js";
-import { audit } from "./questions/audit.js";
-import { layers, slices, sweep } from "./questions/grids.js";
-import { projection } from "./questions/projection.js";
+import { layers, slices, sweep } from "./queries/grids.js";
+import { projection } from "./queries/projection.js";
 import { setToken, token } from "./state/api.js";
 import { drawWith, redraw } from "./state/redraw.js";
-import { dropUnused } from "./state/resources.js";
-import { amend, current, link, views } from "./state/route.js";
+import { dropUnused, retryInterrupted } from "./state/resources.js";
+import { amend, current, link, linkedData, optionsOf, views } from "./state/route.js";
+import { isStored } from "./state/slices.js";
 import { refresh, store } from "./state/store.js";
 import { html, nothing, render } from "./vendor/lit-html.js";
+import { audit } from "./views/dataset.js";
 import { datasets } from "./views/datasets.js";
 import { examples } from "./views/examples.js";
 import { past } from "./views/history.js";
@@ -17,9 +18,9 @@ import { score } from "./views/score.js";
 import { sql } from "./views/sql.js";
 
 const LOOK_EVERY_MS = 3000;
-const VIEWS = { datasets, examples, sweep, layers, slices, projection, audit, history: past, sql, score };
+const VIEWS = { audit, datasets, examples, sweep, layers, slices, projection, history: past, sql, score };
 for (const [name, view] of Object.entries(VIEWS)) views.set(name, view);
-const look = () => refresh().catch(() => {}); // a failure is drawn from `store.problem`
+const look = () => refresh().then(retryInterrupted, () => {}); // a failure is drawn from `store.problem`
 let drawnVersion = "";
 
 function tokenForm() {
@@ -48,14 +49,24 @@ function content(view) {
   amend(view.defaults?.(current().options) ?? {});
   const away = html`<p class="notice away" role="status">
     ${store.problem?.message} The store may have changed since this was drawn. ${button("Look again", look)}</p>`;
-  return html`${store.problem ? away : nothing}${view.draw(current().options)}`;
+  const outdated = html`<p class="notice away" role="status">
+    The data has changed since this link was made, so its author may have seen other numbers.</p>`;
+  return html`${store.problem ? away : nothing}${linkedData().every(isStored) ? nothing : outdated}${view.draw(current().options)}`;
+}
+
+/** A tab opens as it was left, unless that was on other data than the dataset that is open now. @type {(name: string, view: View) => string} */
+function tabLink(name, { about, datasetsIn }) {
+  const { view, options } = current();
+  const [dataset] = views.get(view)?.datasetsIn?.(options) ?? [];
+  return link(name, dataset && about && !datasetsIn?.(optionsOf(name)).includes(dataset) ? about(dataset) : undefined);
 }
 
 /** @param {string} active */
 function tabs(active) {
   const shown = [...views].filter(([name]) => name !== "score" || name === active || store.paths["/score"]);
   return shown.map(
-    ([name, { title }]) => html`<a href=${link(name)} aria-current=${name === active ? "page" : nothing}>${title}</a>`,
+    ([name, view]) =>
+      html`<a href=${tabLink(name, view)} aria-current=${name === active ? "page" : nothing}>${view.title}</a>`,
   );
 }
 

@@ -1,6 +1,6 @@
 // What the page's modules pass to each other, and the parts of the server's answers that they read.
 
-// biome-ignore lint/suspicious/noExplicitAny: for JSON whose shape depends on the question, and for Vega's objects
+// biome-ignore lint/suspicious/noExplicitAny: for JSON whose shape depends on the query, and for Vega's objects
 type Json = any;
 type Content = unknown; // whatever a template can hold
 type Row = Record<string, Json>;
@@ -19,6 +19,9 @@ interface View {
   family: string;
   /** What to write into the URL before drawing, so that it says all that is shown. */
   defaults?(options: Options): Options;
+  /** For a view of datasets: the options with which it opens on one, and those that its options are about. */
+  about?(dataset: Dataset): Options;
+  datasetsIn?(options: Options): Dataset[];
   draw(options: Options): Content;
 }
 
@@ -48,8 +51,6 @@ interface Dataset extends Counts {
 
 interface Slice extends Counts {
   name: string;
-  /** Every name that the server takes for it. */
-  names: string[];
   label: string;
   kind: string;
   layers: number[];
@@ -61,7 +62,7 @@ interface Parameter {
   schema: { type?: string; enum?: string[]; default?: Json };
 }
 
-/** A row of `examples`, with its chain's prompt where that was asked for. */
+/** A row of `examples`, with its chain's text and prompt where that was asked for. */
 interface Example {
   dataset: string;
   row: number;
@@ -75,6 +76,7 @@ interface Example {
   char_start: number | null;
   char_end: number | null;
   extra: string | null;
+  text?: string | null;
   prompt?: string | null;
 }
 
@@ -97,10 +99,16 @@ interface Resource<T> {
 
 interface Answer {
   result: Row;
-  /** Null for a past result whose figure needs single examples. */
+  /** Null for a past result whose chart needs single examples. */
   spec: Json;
-  /** The figure as a file, as Python saves it. */
+  /** The chart as a file, as Python saves it. */
   image(format: string): Promise<Blob>;
+  /** Its row of the history, if it came from there. */
+  row?: Row;
+}
+
+interface PastAnswer extends Answer {
+  row: Row;
 }
 
 interface Column<T> {

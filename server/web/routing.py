@@ -52,7 +52,7 @@ def _parameter(name: str, schema: dict[str, Any], required: bool) -> dict[str, A
     if choices := [choice for choice in schema.pop("anyOf", ()) if choice != {"type": "null"}]:
         schema |= choices[0] if len(choices) == 1 else {"anyOf": choices}
     parameter = {"name": name, "in": "query", "required": required, "description": schema.pop("description")}
-    if examples := schema.pop("examples", None):
+    if (examples := schema.pop("examples", None)) and required:  # a form would send it along, unasked
         parameter["example"] = examples[0]
     return {**parameter, "schema": schema}
 

@@ -95,6 +95,7 @@ class PastQuery(BaseModel):
     operation: str = Field(examples=["auc"])
     query: dict[str, Any] = Field(description="Every option.")
     options: dict[str, Any] = Field(description="Those that differ from the defaults.")
+    probe: str | None = Field(description="The saved probe that it read, if any.")
     headline: str = Field(examples=["AUC 0.912 (0.861 to 0.954)"])
     test: list[str] = Field(description="Its test slices.", examples=[["cot_chains:final"]])
     datasets: list[dict[str, Any]] = Field(description="The name, weights and fingerprint of what was read.")

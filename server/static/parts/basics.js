@@ -10,6 +10,9 @@ export const counted = (number, noun) => `${count(number)} ${noun}${number === 1
 export const fixed = (/** @type {number | null | undefined} */ number) => number?.toFixed(3) ?? "";
 /** @type {(low: number | null, high: number | null) => string} */
 export const interval = (low, high) => (low == null ? "" : `${fixed(low)} to ${fixed(high)}`);
+export const signed = (/** @type {number} */ number) => `${number > 0 ? "+" : ""}${fixed(number)}`;
+/** Such as "a, b and c". @param {string[]} words */
+export const listed = (words) => new Intl.ListFormat("en-GB").format(words);
 /** A class as it is, and numbers to four digits. @type {(value: Json) => string} */
 export const brief = (value) =>
   [value ?? []]
@@ -73,11 +76,11 @@ export function warnings(messages) {
 export const card = (title, actions, ...body) =>
   html`<section class="card"><div class="head"><h2>${title}</h2><div class="actions">${actions}</div></div>${body}</section>`;
 
-/** Figures in a row, each a name, a value and a small remark. @param {(Content[] | null | undefined | false)[]} figures */
-export function tiles(figures) {
+/** Metrics in a row, each a name, a value and a small remark. @param {(Content[] | null | undefined | false)[]} metrics */
+export function tiles(metrics) {
   const tile = (/** @type {Content[]} */ [name, value, small]) =>
     html`<div><span>${name}</span><strong>${value}</strong><small>${small}</small></div>`;
-  return html`<div class="figures">${figures.map((own) => (own ? tile(own) : nothing))}</div>`;
+  return html`<div class="metrics">${metrics.map((metric) => (metric ? tile(metric) : nothing))}</div>`;
 }
 
 /**
@@ -104,6 +107,10 @@ export function outcome(resource, doing, show, retry = resource.retry) {
 }
 
 export const versionName = (/** @type {string} */ version) => `store version ${version.split("-")[0]}`;
+
+/** Of a row of the history. @param {Row} row */
+export const timeOf = (row) =>
+  new Date(row.time).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "short" });
 
 /** The line under a title, which says what a result is of. @param {Json[]} facts */
 export const source = (...facts) => html`<p class="source">${facts.filter(Boolean).join(" · ")}</p>`;

@@ -1,4 +1,4 @@
-// Tables and figures as files.
+// Tables and charts as files.
 
 import { html } from "../vendor/lit-html.js";
 import { button, toast } from "./basics.js";
@@ -33,7 +33,7 @@ function csvCell(value, isNumber) {
 }
 
 /** @type {(rows: Row[], columns?: string[], numeric?: string[]) => string} */
-export function csv(rows, columns = Object.keys(rows[0] ?? {}), numeric = []) {
+export function csv(rows, columns = [...new Set(rows.flatMap(Object.keys))], numeric = []) {
   const lines = rows.map((row) => columns.map((name) => csvCell(row[name], numeric.includes(name))).join(","));
   // Readers skip a blank line, and with it a row of one null.
   return `${[columns.map((name) => csvCell(name)).join(","), ...lines].map((line) => line || '""').join("\n")}\n`;
@@ -44,7 +44,7 @@ export function csv(rows, columns = Object.keys(rows[0] ?? {}), numeric = []) {
  * @template T
  * @param {string} name
  * @param {T | undefined} value
- * @param {(value: T) => string} table
+ * @param {(value: T) => string | Promise<string>} table
  * @param {(value: T, format: string) => Promise<Blob>} [image]
  */
 export function downloads(name, value, table, image) {
@@ -52,7 +52,7 @@ export function downloads(name, value, table, image) {
   function one(format, content) {
     async function onclick() {
       try {
-        if (format !== "csv") toast("Drawing the figure…");
+        if (format !== "csv") toast("Drawing the chart…");
         save(`${name}.${format}`, await content(/** @type {T} */ (value), format));
       } catch (error) {
         toast(/** @type {Error} */ (error).message);
@@ -61,6 +61,6 @@ export function downloads(name, value, table, image) {
     return button(format.toUpperCase(), value ? onclick : undefined);
   }
   return html`<span class="group" role="group" aria-label="Download"><span>Download</span>
-    ${one("csv", (own) => new Blob([table(own)], { type: "text/csv" }))}
+    ${one("csv", async (own) => new Blob([await table(own)], { type: "text/csv" }))}
     ${image && ["png", "svg", "pdf"].map((format) => one(format, image))}</span>`;
 }

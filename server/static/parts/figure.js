@@ -5,6 +5,7 @@ import { html, render } from "../vendor/lit-html.js";
 import { fitted } from "./fitting.js";
 
 const REACH = 30; // pixels from the pointer to the farthest point that it can mean
+const RETRY_MS = 3000;
 // With `ast`, expressions are interpreted: the page's security policy forbids eval.
 const SETTINGS = { actions: false, renderer: "svg", ast: true, tooltip: false };
 /** @type {Promise<unknown> | undefined} */
@@ -15,7 +16,7 @@ async function embed(element, spec) {
   library ??= new Promise((onload, reject) => {
     function onerror() {
       library = undefined;
-      reject(new Error("The chart library did not load. Check that the server is still running, and reload."));
+      reject(new Error("The chart library did not load. Check that the server is still running."));
     }
     document.head.append(Object.assign(document.createElement("script"), { src: "static/vega.js", onload, onerror }));
   });
@@ -82,6 +83,7 @@ class VegaFigure extends HTMLElement {
     const drawn = await embed(canvas, fitted(spec, Math.max(260, width))).catch((error) => {
       canvas.replaceChildren(error.message);
       canvas.className = "failure";
+      if (!library) setTimeout(() => this.isConnected && this.#draw(), RETRY_MS);
     });
     if (spec !== this.#spec || width !== this.#width || !this.isConnected) return drawn?.finalize();
     this.#drawn?.finalize();

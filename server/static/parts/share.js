@@ -1,6 +1,7 @@
 // A result as a URL, a shell command or Python.
 
 import { fragment } from "../state/route.js";
+import { datasetsIn, shortFingerprint } from "../state/slices.js";
 import { html } from "../vendor/lit-html.js";
 import { button, toast } from "./basics.js";
 
@@ -9,9 +10,10 @@ import { button, toast } from "./basics.js";
 const server = () => new URL(".", location.href).href.replace(/\/$/, "");
 const NUMBER = /^-?(0|[1-9]\d*)(\.\d+)?(e-?\d+)?$/;
 // These are text even where they look like a number or a truth value.
-const TEXT = /^(train|test|slice|control|model|dataset|layers|flip|target|color|shape|fit_on|erase.*|.*by|.*where)$/;
+const TEXT =
+  /^(train|test|slice|control|model|dataset|layers|flip|target|color|shape|fit_on|baseline|hold_out|erase.*|.*by|.*where)$/;
 
-const quoted = (/** @type {string} */ text) =>
+export const quoted = (/** @type {string} */ text) =>
   /^[\w@%+=:,./-]+$/.test(text) ? text : `'${`${text}`.replaceAll("'", `'"'"'`)}'`;
 
 /** @type {(name: string, value: Json) => string[]} */
@@ -36,12 +38,13 @@ const python = (imports, call) =>
   `import ${imports}\n\nstore = featurestore.open(${JSON.stringify(server())})\nresult = ${call}\nprint(result)`;
 
 /** @type {(operation: string, query: Row) => Code} */
-export function questionCode(operation, query) {
+export function queryCode(operation, query) {
   const given = Object.entries(query);
   const options = given.map(([name, value]) => `, ${name}=${literal(name, value)}`).join("");
-  const command = operation === "audit" ? "study audit --out audit" : operation;
   return {
-    shell: ["featurestore", command, ...given.flatMap((pair) => flags(...pair)), "--store", quoted(server())].join(" "),
+    shell: ["featurestore", operation, ...given.flatMap((pair) => flags(...pair)), "--store", quoted(server())].join(
+      " ",
+    ),
     python: python("analyses, featurestore", `analyses.${operation}(store${options})`),
   };
 }
@@ -81,8 +84,9 @@ async function copy(text, what) {
 
 /** The URL has only these options, and nothing that was typed in other tabs. @type {(view: string, options: Options, code?: Code) => Content} */
 export function copyButtons(view, options, { shell, python } = {}) {
+  const address = fragment(view, { ...options, "link.data": datasetsIn(options).map(shortFingerprint) });
   return html`<span class="group" role="group" aria-label="Copy as"><span>Copy</span>
-    ${button("URL", () => copy(new URL(fragment(view, options), location.href).href, "URL"))}
+    ${button("URL", () => copy(new URL(address, location.href).href, "URL"))}
     ${shell && button("Shell", () => copy(shell, "shell command"))}
     ${python && button("Python", () => copy(python, "Python code"))}</span>`;
 }

@@ -58,6 +58,12 @@ export function readMarks(row, ...look) {
   return [{ start, end, wrap }];
 }
 
+/** What the marks in a text stand for. @param {Content[]} keys */
+export const legend = (...keys) => html`<p class="legend">${keys.map((key) => html`<span>${key}</span>`)}</p>`;
+export const readLegend = legend(html`<mark>where the state was read</mark>`, html`<u>the span that this ends</u>`);
+
+export const fieldsOf = (/** @type {Example} */ row) => /** @type {Row} */ (JSON.parse(row.extra ?? "{}"));
+
 /** @type {(prompt: string | null | undefined, marks: Mark[]) => Content} */
 export function chainText(prompt, marks) {
   if (!prompt) return html`<span class="muted">No text was stored with this example.</span>`;

@@ -9,11 +9,12 @@ const ROLES = ["system", "user", "assistant"];
 
 /** @typedef {{role: string, content: string}} Turn */
 
-/** Undefined if it is not a list of turns of plain text. @type {(text: string) => Turn[] | undefined} */
-function parsed(text) {
+/** Undefined unless the text is blank, or JSON with turns of plain text. @type {(text: string) => Turn[] | undefined} */
+export function turnsOf(text) {
+  if (!text.trim()) return [{ role: "user", content: "" }];
   try {
-    const found = JSON.parse(text);
-    const turns = found.messages ?? found;
+    const value = JSON.parse(text);
+    const turns = value.messages ?? value;
     const isTurn = (/** @type {Row} */ turn) => typeof turn.role === "string" && typeof turn.content === "string";
     return turns.length && turns.every(isTurn) ? turns : undefined;
   } catch {
@@ -21,23 +22,16 @@ function parsed(text) {
   }
 }
 
-/** Any other text becomes the user's turn. @type {(text: string) => Turn[]} */
-export const turnsOf = (text) => parsed(text) ?? [{ role: "user", content: text.trim() }];
-
-/** The other way round. Several turns stay in JSON, so that nothing is lost. @param {string} text */
-export function plainText(text) {
-  const turns = turnsOf(text);
-  return turns.length === 1 && turns[0].role === "user" ? turns[0].content : text;
-}
-
-/** @type {import("./editor.js").Boxes} */
-export function turnBoxes(text, keep) {
+/** The text changes only when a box does. `turns` are what it holds. @type {(turns: Turn[], keep: (text: string) => void) => Content} */
+export function turnBoxes(turns, keep) {
   /** From the URL as it is now: a click may follow a change before the page is drawn again. @param {(turns: Turn[]) => Turn[]} change */
   function edit(change) {
     const { draft, text: saved } = current().options;
-    keep(JSON.stringify(change(turnsOf(draft ?? saved ?? ""))));
+    const text = draft ?? saved ?? "";
+    const messages = change(turnsOf(text) ?? turns);
+    const hasMore = turnsOf(text) && text.trimStart().startsWith("{"); // such as tools
+    keep(JSON.stringify(hasMore ? { ...JSON.parse(text), messages } : messages));
   }
-  const turns = turnsOf(text);
   /** @type {(turn: Turn, i: number) => Content} */
   function box(turn, i) {
     const set = (/** @type {Partial<Turn>} */ own) => edit((all) => all.with(i, { ...all[i], ...own }));

@@ -5,10 +5,12 @@ export const token = () => sessionStorage.getItem(TOKEN);
 export const setToken = (/** @type {string} */ text) => sessionStorage.setItem(TOKEN, text);
 
 export class Problem extends Error {
-  /** @param {{status?: number, detail: string}} problem */
-  constructor({ status, detail }) {
+  /** @param {{status?: number, detail: string, isInterruption?: boolean}} problem */
+  constructor({ status, detail, isInterruption = status === 503 }) {
     super(detail);
     this.status = status;
+    /** Whether the server was away, so that the same request may work once it is back. */
+    this.isInterruption = isInterruption;
   }
 }
 
@@ -37,7 +39,10 @@ export async function exchange(path, { method = "GET", query = {}, body, signal,
       const cause = response
         ? `The answer was not the server's (status ${response.status}).`
         : "The server did not answer.";
-      throw new Problem({ detail: `${cause} Check that \`featurestore serve\` is still running.` });
+      throw new Problem({
+        detail: `${cause} Check that \`featurestore serve\` is still running.`,
+        isInterruption: !response || [200, 502, 503].includes(response.status),
+      });
     }
     if (response.ok) return [answer, response.headers];
     if (response.status !== 429) throw new Problem(answer);
@@ -51,7 +56,7 @@ export async function exchange(path, { method = "GET", query = {}, body, signal,
 export const request = async (...given) => (await exchange(...given))[0];
 
 /**
- * A probe question, as a job. Aborting the signal cancels it on the server.
+ * A probe query, as a job. Aborting the signal cancels it on the server.
  * @type {(operation: string, query: Row, signal: AbortSignal, report?: (progress: Progress) => void) => Promise<Row>}
  */
 export async function finishedJob(operation, query, signal, report) {
@@ -63,13 +68,19 @@ export async function finishedJob(operation, query, signal, report) {
   return followed(await request("jobs", { method: "POST", body: { operation, query }, onbusy }), signal, report);
 }
 
+/** A server that restarts forgets its jobs. @param {Problem} error */
+function lostJob(error) {
+  error.isInterruption ||= error.status === 404;
+  throw error;
+}
+
 /** The job once it is done. @type {(job: Row, signal: AbortSignal, report?: (progress: Progress) => void) => Promise<Row>} */
 export async function followed(job, signal, report) {
   try {
     while (job.state === "queued" || job.state === "running") {
       signal.throwIfAborted();
       report?.(job);
-      job = await request(`jobs/${job.id}`, { query: { wait: 0.5 }, signal });
+      job = await request(`jobs/${job.id}`, { query: { wait: 0.5 }, signal }).catch(lostJob);
     }
   } catch (error) {
     if (signal.aborted) request(`jobs/${job.id}`, { method: "DELETE" }).catch(() => {});
@@ -79,7 +90,7 @@ export async function followed(job, signal, report) {
   return job;
 }
 
-/** Its result and figure. @type {(...given: Parameters<typeof finishedJob>) => Promise<Answer>} */
+/** Its result and chart. @type {(...given: Parameters<typeof finishedJob>) => Promise<Answer>} */
 export async function ask(operation, query, signal, report) {
   const { id, result } = await finishedJob(operation, query, signal, report);
   const basis = (/** @type {Row} */ { datasets, inputs }) => JSON.stringify([datasets, inputs]);
@@ -90,5 +101,16 @@ export async function ask(operation, query, signal, report) {
     if (basis(again.result) !== basis(result)) throw new Problem({ detail: "The data has just changed. Try again." });
     return request(`jobs/${again.id}/chart`, { query: { format }, isFile: true });
   }
-  return { result, image, spec: await request(`jobs/${id}/chart`, { signal }) };
+  return { result, image, spec: await request(`jobs/${id}/chart`, { signal }).catch(lostJob) };
+}
+
+/** A result from the history, with its row there. @type {(id: string, signal: AbortSignal) => Promise<PastAnswer>} */
+export async function recorded(id, signal) {
+  const path = `history/${encodeURIComponent(id)}`;
+  const { result, ...row } = await request(path, { signal });
+  // The status 409 means a chart of single examples, which are not recorded.
+  const spec = await request(`${path}/chart`, { signal }).catch((error) =>
+    error.status === 409 ? null : Promise.reject(error),
+  );
+  return { row, result, spec, image: (format) => request(`${path}/chart`, { query: { format }, isFile: true }) };
 }

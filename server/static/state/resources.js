@@ -1,10 +1,11 @@
 // Answers from the server. Each is kept under its whole request and the store's version, and only while a drawing
-// asks for it. So no view can show an answer to another question, or one from before the store changed.
+// asks for it. So no view can show an answer to another query, or one from before the store changed.
 
+import { Problem } from "./api.js";
 import { redraw } from "./redraw.js";
 import { refresh, store } from "./store.js";
 
-// A question that a new commit does not touch is asked again at once. Until then its job is left running, to be shared.
+// A query that a new commit does not touch is asked again at once. Until then its job is left running, to be shared.
 const HANDOVER_MS = 1000;
 /** @type {Map<string, Resource<Json> & {controller: AbortController}>} */
 const held = new Map();
@@ -57,6 +58,11 @@ export function load(about, work) {
   held.set(key, resource);
   run().catch((error) => update({ state: "failed", error }));
   return resource;
+}
+
+/** Asks again for whatever failed because the server was away. */
+export function retryInterrupted() {
+  for (const { error, retry } of [...held.values()]) if (error instanceof Problem && error.isInterruption) retry();
 }
 
 /** After a drawing: drops what it did not ask for, and stops that work on the server. */

@@ -1,5 +1,6 @@
-// The page's one state is the URL's fragment: #sweep?train=final&test=answer.
-// The options of other families of views wait in it under a prefix: #sql?q=…&question.train=final.
+// The page's one state is the URL's fragment: #sweep?train=sums:final&test=sums:answer.
+// The options of other families of views wait in it under a prefix: #sql?q=…&query.train=sums:final.
+// A link that was copied also has link.data, the fingerprints of what its author saw. No step from there keeps that.
 
 import { parameters } from "./api.js";
 import { redraw } from "./redraw.js";
@@ -19,7 +20,7 @@ export const given = (options) => only(options, (name) => options[name] != null 
 /** @returns {{view: string, families: Map<string, Options>}} */
 function parsed() {
   const [name, ...rest] = location.hash.slice(1).split("?");
-  const [view, found, families] = [name || "datasets", new URLSearchParams(rest.join("?")), new Map()];
+  const [view, found, families] = [name || "audit", new URLSearchParams(rest.join("?")), new Map()];
   for (const key of new Set(found.keys())) {
     const [, family = familyOf(view), option] = /^(?:(\w+)\.)?(.*)$/s.exec(key) ?? [];
     const values = found.getAll(key);
@@ -31,10 +32,16 @@ function parsed() {
   return { view, families };
 }
 
+/** The options that a view has, or would open with. @param {string} view */
+export const optionsOf = (view) => given(parsed().families.get(familyOf(view)) ?? {});
+
 export function current() {
-  const { view, families } = parsed();
-  return { view, options: given(families.get(familyOf(view)) ?? {}) };
+  const { view } = parsed();
+  return { view, options: optionsOf(view) };
 }
+
+/** @returns {string[]} */
+export const linkedData = () => [parsed().families.get("link")?.data ?? []].flat();
 
 /** A fragment with just these options. @type {(view: string, options: Options) => string} */
 export function fragment(view, options) {
@@ -46,7 +53,7 @@ export function fragment(view, options) {
 export function link(view, options) {
   const { families } = parsed();
   const waiting = [...families]
-    .filter(([family]) => family !== familyOf(view))
+    .filter(([family]) => family !== familyOf(view) && family !== "link")
     .flatMap(([family, own]) => Object.entries(own).map(([name, value]) => [`${family}.${name}`, value]));
   return fragment(view, { ...(options ?? families.get(familyOf(view))), ...Object.fromEntries(waiting) });
 }

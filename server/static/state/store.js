@@ -10,6 +10,10 @@ export const store = {
   datasets: [],
   /** The routes of the server's OpenAPI schema. @type {Row} */
   paths: {},
+  /** The server's version of featurestore. */
+  release: "",
+  /** Where an empty store is, if the server tells. */
+  location: "",
   /** Why the last look failed. @type {Problem | null} */
   problem: null,
 };
@@ -28,11 +32,13 @@ export async function refresh() {
   }
   try {
     // A server that was away may have come back with other routes.
-    const schema = store.problem || !store.version ? request("openapi.json") : store;
-    const [[datasets, headers], { paths }] = await Promise.all([exchange("datasets"), schema]);
+    const known = { paths: store.paths, info: { version: store.release } };
+    const schema = store.problem || !store.version ? request("openapi.json") : known;
+    const [[datasets, headers], { paths, info }] = await Promise.all([exchange("datasets"), schema]);
     const version = headers.get("X-Store-Version");
     if (!version) throw new Problem({ detail: "A proxy has dropped the header X-Store-Version. Let it through." });
-    take({ version, datasets, paths, problem: null });
+    const location = new URLSearchParams(`at=${headers.get("X-Store-Location") ?? ""}`).get("at") ?? "";
+    take({ version, datasets, paths, release: info.version, location, problem: null });
     return version;
   } catch (error) {
     take({ problem: /** @type {Problem} */ (error) });

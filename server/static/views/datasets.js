@@ -1,30 +1,16 @@
 // What the store holds.
 
-import { card, count, counted, empty, source, versionName } from "../parts/basics.js";
+import { card, count, counted, source, versionName } from "../parts/basics.js";
 import { csv, downloads, fileName } from "../parts/downloads.js";
+import { balance, labelNames } from "../parts/labels.js";
+import { noDatasets } from "../parts/no-datasets.js";
 import { copyButtons, listingCode } from "../parts/share.js";
 import { numberColumn, table } from "../parts/table.js";
 import { link } from "../state/route.js";
 import { mainSlice, ranges, slicesOf } from "../state/slices.js";
 import { modelName, store } from "../state/store.js";
 import { html } from "../vendor/lit-html.js";
-
-export const noDatasets = () =>
-  html`<div class="card">${empty(
-    "This store has no datasets yet",
-    html`<p>Add one on the machine that has the store's files, and it will appear here:</p>
-      <pre>ingest run --dataset capitals</pre>`,
-  )}</div>`;
-
-/** @param {Counts} counts */
-function balance({ n_examples, n_positive, n_negative }) {
-  const unlabelled = n_examples - n_positive - n_negative;
-  const title = `${count(n_positive)} of label 1, ${count(n_negative)} of label 0, ${count(unlabelled)} unlabelled`;
-  const parts = Object.entries({ positive: n_positive, negative: n_negative, unlabelled }).map(
-    ([kind, size]) => html`<span class=${kind} style="flex-grow: ${size / n_examples}"></span>`,
-  );
-  return html`<span class="balance" role="img" title=${title} aria-label=${title}>${parts}</span>`;
-}
+import { auditOf } from "./dataset.js";
 
 /** @param {Dataset} dataset */
 function datasetCard(dataset) {
@@ -40,7 +26,7 @@ function datasetCard(dataset) {
     Chains: count(dataset.n_chains),
     ...(dataset.target
       ? { Target: `${dataset.target.replaceAll(",", ", ")} (${dataset.task})` }
-      : { "Label 1 means": dataset.label_means }),
+      : { "Label 1 means": dataset.label_means === "unknown" ? "not stated" : labelNames(dataset)[1] }),
   };
   /** @type {Column<Slice>[]} */
   const labels = [
@@ -51,7 +37,8 @@ function datasetCard(dataset) {
   return card(
     dataset.dataset,
     html`<a class="quiet" href=${link("examples", { model, dataset: dataset.dataset })}>Examples</a>
-      <a class="primary" href=${sweep(mainSlice(dataset))}>Probe by layer</a>`,
+      <a class="quiet" href=${sweep(mainSlice(dataset))}>Probe by layer</a>
+      <a class="primary" href=${link("audit", auditOf(dataset))}>Audit</a>`,
     html`<dl>${Object.entries(facts).map(([name, value]) => html`<dt>${name}</dt><dd>${value}</dd>`)}</dl>`,
     table(
       slicesOf(dataset).filter((slice, i) => i === 0 || !isNamesake(slice)),

@@ -15,21 +15,22 @@ import {
   when,
 } from "../parts/basics.js";
 import { csv, downloads, fileName } from "../parts/downloads.js";
+import { labelNames } from "../parts/labels.js";
+import { noDatasets } from "../parts/no-datasets.js";
 import { copyButtons } from "../parts/share.js";
 import { table } from "../parts/table.js";
-import { chainText, readMarks, whatWasRead } from "../parts/text.js";
+import { chainText, fieldsOf, readLegend, readMarks, whatWasRead } from "../parts/text.js";
 import { request } from "../state/api.js";
 import { load } from "../state/resources.js";
-import { given, go } from "../state/route.js";
-import { distinctSlices, mainSlice } from "../state/slices.js";
+import { given, go, without } from "../state/route.js";
+import { datasetsIn, distinctSlices, isGenerated, mainSlice, richestFirst } from "../state/slices.js";
 import { datasetsOf, modelName, models, store } from "../state/store.js";
 import { html } from "../vendor/lit-html.js";
-import { noDatasets } from "./datasets.js";
 
-const PAGE = 50;
+const [PAGE, DOWNLOAD_PAGE] = [50, 1000];
+// Not the prompt, whose template all rows share.
+const SEARCHED = "coalesce(text, prompt), extra ->> 'response_text', extra ->> 'reference'";
 const SHOWN_APART = ["response_text", "reference", "cut_off"];
-const isGenerated = (/** @type {Dataset} */ dataset) => dataset.slices.some(({ slice }) => slice === "response_start");
-const fieldsOf = (/** @type {Example} */ row) => /** @type {Row} */ (JSON.parse(row.extra ?? "{}"));
 const plain = (/** @type {Json} */ value) =>
   typeof value === "object" && value ? JSON.stringify(value) : `${value ?? ""}`;
 
@@ -37,28 +38,31 @@ const plain = (/** @type {Json} */ value) =>
 function condition({ search, label, where }) {
   const sought = `'${`${search}`.replaceAll("'", "''")}'`;
   const parts = [
-    search && `contains(lower(concat_ws(' ', prompt, extra ->> 'reference')), lower(${sought}))`,
+    search && `contains(lower(concat_ws(chr(10), ${SEARCHED})), lower(${sought}))`,
     label === "none" && "label IS NULL",
     where && `(${where}\n)`,
   ];
   return parts.filter(Boolean).join(" AND ");
 }
 
-/** @type {(dataset: Dataset | undefined) => string[][]} */
-function labelNames(dataset) {
-  const means = dataset && dataset.label_means !== "unknown" ? ` (${dataset.label_means})` : "";
-  const [zero, one, none] =
-    dataset && isGenerated(dataset) ? ["right", "wrong", "ungraded"] : ["0", `1${means}`, "unlabelled"];
-  return Object.entries({ 0: zero, 1: one, none });
+/** Every row of the query, whichever page is shown. @type {(query: Options, version: string) => Promise<Row[]>} */
+async function allRows(query, version) {
+  const pages = [];
+  for (let offset = 0; offset != null; ) {
+    const page = await request("examples", { query: { ...query, offset, limit: DOWNLOAD_PAGE, version } });
+    pages.push(page.rows);
+    offset = page.next_offset;
+  }
+  return pages.flat();
 }
 
 /** @type {(rows: Example[], dataset: Dataset | undefined) => Content} */
 function examplesTable(rows, dataset) {
-  const names = Object.fromEntries(labelNames(dataset));
+  const names = labelNames(dataset);
   const keys = [...new Set(rows.flatMap((row) => Object.keys(fieldsOf(row))))];
   const targets = dataset?.target?.split(",") ?? [];
   const others = keys.filter((key) => ![...SHOWN_APART, ...targets].includes(key));
-  const about = (/** @type {Example} */ row) =>
+  const place = (/** @type {Example} */ row) =>
     [row.position, row.step && `step ${row.step}`, whatWasRead(row)].filter(Boolean).join(" · ");
   const response = (/** @type {Row} */ { response_text, cut_off }) =>
     html`${plain(response_text)}${when(cut_off === true, html` <span class="badge">cut off</span>`)}`;
@@ -76,12 +80,12 @@ function examplesTable(rows, dataset) {
       title: dataset && isGenerated(dataset) ? "Grade" : "Label",
       show: (row) => html`<span class="badge label-${row.label}">${names[row.label ?? "none"]}</span>`,
     },
-    { title: "Text", show: (row) => html`${chainText(row.prompt, readMarks(row))}<small>${about(row)}</small>` },
+    { title: "Text", show: (row) => html`${chainText(row.prompt, readMarks(row))}<small>${place(row)}</small>` },
     keys.includes("response_text") && { title: "Response", show: (row) => response(fieldsOf(row)) },
     keys.includes("reference") && { title: "Reference", show: (row) => plain(fieldsOf(row).reference) },
     others.length > 0 && { title: "Fields", show: (row) => html`<dl>${facts(fieldsOf(row))}</dl>` },
   ];
-  return html`<div class="listing">${table(
+  return html`${readLegend}<div class="listing">${table(
     rows,
     columns.filter((column) => column !== false),
   )}</div>`;
@@ -110,34 +114,58 @@ function filters(options, dataset) {
   return html`<div class="filters">
     ${when(
       models().length > 1 || !names.length,
-      field("Model", choice(models().map(modelName), options.model, open, "not in the store")),
+      field(
+        "Model",
+        choice(
+          models().map(modelName),
+          options.model,
+          (model) => open(model, options.model ? undefined : options.dataset),
+          "not in the store",
+        ),
+      ),
     )}
     ${field(
       "Dataset",
       choice(names, options.dataset, (name) => open(options.model, name), "not in the store"),
     )}
     ${field("Slice", choice(parts, options.slice, set("slice")))}
-    ${field("Label", choice([["", "any"], ...labelNames(dataset)], options.label, set("label")))}
+    ${field("Label", choice([["", "any"], ...Object.entries(labelNames(dataset))], options.label, set("label")))}
     ${field("Search", textInput(options.search, "words in the text", set("search")))}
     ${field("where", textInput(options.where, "an SQL condition", set("where")))}
   </div>`;
 }
 
+/** @type {(dataset: Dataset) => Options} */
+const about = (dataset) => ({
+  model: modelName(dataset.model),
+  dataset: dataset.dataset,
+  slice: isGenerated(dataset) ? mainSlice(dataset).label : "all",
+});
+
 /** @type {View} */
 export const examples = {
   title: "Examples",
   family: "examples",
+  about,
+  datasetsIn,
   defaults(options) {
-    const model = options.model ?? (models().length && modelName(models()[0]));
-    const dataset = model && datasetsOf(model).find((item) => item.dataset === (options.dataset ?? item.dataset));
-    if (!dataset) return {};
-    const slice = options.slice ?? (isGenerated(dataset) ? mainSlice(dataset).label : "all");
-    return { model, dataset: dataset.dataset, slice };
+    const { model, dataset: name, slice, where } = options;
+    const fitting = (model ? datasetsOf(model) : store.datasets)
+      .filter((item) => item.dataset === (name ?? item.dataset))
+      .filter((item) => name || [undefined, "all", ...item.slices.map((part) => part.slice)].includes(slice));
+    // A link that means certain rows is never given one of several datasets.
+    if (!fitting.length || (fitting.length > 1 && (name || slice || where))) return {};
+    return { ...about(richestFirst(fitting)[0]), ...options };
   },
   draw(options) {
     if (!store.datasets.length) return noDatasets();
     const { model, dataset: name, slice = "all", label, offset, search, where } = options;
-    const dataset = datasetsOf(model).find((item) => item.dataset === name);
+    const [dataset] = datasetsIn(options);
+    const form = html`<section class="card">${filters(options, dataset)}</section>`;
+    if (!model || !name) {
+      const why = html`<p>This link does not say which it means.</p>`;
+      return html`<div class="stack">${form}<div class="card">${empty("Choose a dataset", why)}</div></div>`;
+    }
     const query = given({
       ...{ model, offset, dataset: name, limit: PAGE, text: true, where: condition(options) },
       ...{ slice: slice === "all" ? null : `${name}:${slice}`, label: label === "none" ? null : label },
@@ -147,10 +175,14 @@ export const examples = {
       found.rows.length
         ? [pager(found), examplesTable(found.rows, dataset), when(found.rows.length > 10, pager(found))]
         : [empty("No example matches"), when(found.total, pager(found))];
-    return html`<div class="stack"><section class="card">${filters(options, dataset)}</section>${card(
+    return html`<div class="stack">${form}${card(
       `Examples of ${query.slice ?? name}`,
       [
-        downloads(fileName(["examples", name, slice], [query, page.version]), page.value, ({ rows }) => csv(rows)),
+        downloads(
+          fileName(["examples", name, slice], [without(query, "offset"), page.version]),
+          page.value,
+          async ({ version }) => csv(await allRows(query, version)),
+        ),
         copyButtons("examples", options),
       ],
       source(

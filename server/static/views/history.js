@@ -1,12 +1,12 @@
-// The questions that were asked of the store, beside the one that is open.
+// The queries that were run on the store, beside the one that is open.
 
-import { button, card, choice, empty, field, outcome, when } from "../parts/basics.js";
+import { button, card, choice, empty, field, outcome, timeOf, when } from "../parts/basics.js";
 import { request } from "../state/api.js";
 import { load } from "../state/resources.js";
 import { changed, given, go } from "../state/route.js";
 import { store } from "../state/store.js";
 import { html, nothing } from "../vendor/lit-html.js";
-import { pastCards, pastSettings, pastTitle, timeOf } from "./past.js";
+import { pastCards, pastSettings, pastTitle } from "./past.js";
 
 const PAGE = 50;
 const OPERATIONS = "auc evaluate sweep matrix ensemble compare controls audit project fit apply steering".split(" ");
@@ -26,7 +26,7 @@ function filters(options) {
       label,
       choice([["", "any"], ...values], options[name], (value) => go({ [name]: value, offset: null }), "gone"),
     );
-  return html`<div class="filters">${menu("Question", "operation", OPERATIONS)}
+  return html`<div class="filters">${menu("Query", "operation", OPERATIONS)}
     ${menu("Dataset", "dataset", [...new Set(store.datasets.map((own) => own.dataset))])}
     ${menu("Data since", "changed", [["true", "changed"]])}</div>`;
 }
@@ -39,7 +39,7 @@ function entries(rows, options) {
     ${button("Older", rows.length > PAGE ? to(offset + PAGE) : undefined)}</p>`;
   const list = rows.length
     ? html`<div class="entries">${rows.slice(0, PAGE).map((row) => entry(row, options.id))}</div>`
-    : empty("No such question yet", html`<p>Those from the shell, Python and this page all appear here.</p>`);
+    : empty("No such query yet", html`<p>Those from the shell, Python and this page all appear here.</p>`);
   return [list, when(offset || rows.length > PAGE, pager)];
 }
 
@@ -52,7 +52,7 @@ export const past = {
     const query = given({ ...filter, limit: PAGE + 1 });
     const page = load(["history", query], (signal) => request("history", { query, signal }));
     const list = outcome(page, "Reading the history…", (rows) => entries(rows, options));
-    const hint = html`<div class="card">${empty("Choose a question", html`<p>Its result is shown as it was then.</p>`)}</div>`;
+    const hint = html`<div class="card">${empty("Choose a query", html`<p>Its result is shown as it was then.</p>`)}</div>`;
     return html`<div class="split history">${card("History", button("Refresh", page.retry), filters(options), list)}
       <div class="stack">${id ? pastCards(options) : hint}</div></div>`;
   },

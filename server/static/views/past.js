@@ -1,23 +1,23 @@
 // One result from the history, as it was. All that is said of it comes from its record.
 
-import { button, card, counted, outcome, source, versionName, warnings, when } from "../parts/basics.js";
+import { button, card, counted, outcome, source, timeOf, versionName, warnings, when } from "../parts/basics.js";
 import { csv, downloads, fileName } from "../parts/downloads.js";
 import { figure } from "../parts/figure.js";
 import { copyButtons, replayCode } from "../parts/share.js";
 import { everyColumn, folded, table } from "../parts/table.js";
-import { detectorRows, verdict } from "../questions/audit.js";
-import { controlRows, controls, details, metricRows } from "../questions/details.js";
-import { grid } from "../questions/grids.js";
-import { address, layerName } from "../questions/point.js";
-import { pairName, settingsOf, takes } from "../questions/question.js";
-import { followed, request } from "../state/api.js";
+import { auditRows, verdict } from "../queries/audit.js";
+import { controlRows, controls, details, metricRows } from "../queries/details.js";
+import { grid } from "../queries/grids.js";
+import { address, layerName } from "../queries/point.js";
+import { pairName, settingsOf, takes } from "../queries/query.js";
+import { transfers } from "../queries/transfers.js";
+import { followed, recorded, request } from "../state/api.js";
 import { load } from "../state/resources.js";
 import { go, link } from "../state/route.js";
-import { ranges } from "../state/slices.js";
-import { modelName, withModelNames } from "../state/store.js";
+import { ranges, withFullNames } from "../state/slices.js";
+import { datasetsOf, modelName, withModelNames } from "../state/store.js";
 import { html } from "../vendor/lit-html.js";
 
-/** @typedef {Answer & {row: Row}} Past */
 /** @typedef {{rows: (result: Row) => Row[], show?: (answer: Answer) => Content}} Kind */
 
 /** @type {Kind[]} */
@@ -27,9 +27,9 @@ const [ONE, CELLS] = [
 ];
 /** @type {Record<string, Kind>} */
 const KINDS = {
-  ...{ auc: ONE, evaluate: ONE, ensemble: ONE, sweep: CELLS, matrix: CELLS },
+  ...{ auc: ONE, evaluate: ONE, ensemble: ONE, fit: ONE, sweep: CELLS, matrix: CELLS },
   controls: { rows: controlRows, show: controls },
-  audit: { rows: detectorRows, show: verdict },
+  audit: { rows: auditRows, show: verdict },
   compare: {
     rows: ({ first, second, difference, ci_low, ci_high }) => [
       ...Object.entries({ first, second }).map(([side, { train, test, layer, value, ci_low, ci_high }]) => {
@@ -42,18 +42,18 @@ const KINDS = {
   apply: { rows: (result) => Object.entries(result.metrics).map(([metric, own]) => ({ metric, ...own })) },
   steering: { rows: (result) => result.doses },
 };
-const rowsOf = (/** @type {Past} */ { row, result }) => KINDS[row.operation]?.rows(result) ?? [];
+/** @type {(answer: PastAnswer) => Kind | undefined} */
+const kindOf = ({ row, result }) =>
+  result.transfers ? { rows: () => result.transfers, show: transfers } : KINDS[row.operation];
+const rowsOf = (/** @type {PastAnswer} */ answer) => kindOf(answer)?.rows(answer.result) ?? [];
 /** @type {(row: Row) => string[]} */
 const modelsOf = (row) => [...new Set(/** @type {Row[]} */ (row.datasets).map((own) => own.model))];
 
-export const timeOf = (/** @type {Row} */ row) =>
-  new Date(row.time).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "short" });
-
 /** @param {Row} row */
-export function pastTitle({ operation, query }) {
+export function pastTitle({ operation, query, probe }) {
   const slices = query.train ? pairName(query) : (query.slice ?? query.test);
   const layer = query.layer == null ? "" : ` at layer ${layerName(query)}`;
-  return `${operation}${slices ? `: ${slices}` : ""}${layer}`;
+  return `${operation}${probe ? ` with ${probe}` : ""}${slices ? `: ${slices}` : ""}${layer}`;
 }
 
 /** For a number the default of C is cv, so its value counts even where it is the usual one. @type {(row: Row) => Row} */
@@ -66,13 +66,16 @@ function optionsOf({ options, query }) {
 /** @param {Row} row */
 export const pastSettings = (row) => [...modelsOf(row).map(modelName), ...settingsOf(optionsOf(row))];
 
-/** The same question in its own tab, if a tab can ask it. @type {(row: Row) => string | undefined} */
+/** The same query in its own tab, if a tab can ask it. @type {(row: Row) => string | undefined} */
 function reopened(row) {
   const [model, ...others] = modelsOf(row).map(modelName);
+  const read = /** @type {Row[]} */ (row.datasets).map(({ dataset }) => dataset);
+  if (others.length || !read.every((name) => datasetsOf(model).some(({ dataset }) => dataset === name)))
+    return undefined;
+  const { slice, ...options } = optionsOf(row);
   /** @type {Row} */
-  const { over, slice, metrics, ...own } = { ...optionsOf(row), model };
-  if (others.length) return undefined;
-  if (row.operation === "project") return link("projection", { ...own, slices: [slice], layer: own.layer?.join(",") });
+  const { over, metrics, ...own } = withFullNames({ ...options, ...(slice && { slices: [slice] }), model }, read);
+  if (row.operation === "project") return link("projection", { ...own, layer: own.layer?.join(",") });
   if (row.operation === "matrix") return link(over ?? "layers", own);
   if (["sweep", "audit"].includes(row.operation)) return link(row.operation, own);
 
@@ -88,32 +91,21 @@ function reopened(row) {
   });
 }
 
-/** @type {(id: string, signal: AbortSignal) => Promise<Past>} */
-async function read(id, signal) {
-  const path = `history/${encodeURIComponent(id)}`;
-  const { result, ...row } = await request(path, { signal });
-  // The status 409 means a figure of single examples, which are not recorded.
-  const spec = await request(`${path}/chart`, { signal }).catch((error) =>
-    error.status === 409 ? null : Promise.reject(error),
-  );
-  return { row, result, spec, image: (format) => request(`${path}/chart`, { query: { format }, isFile: true }) };
-}
-
-/** @param {Past} answer */
+/** @param {PastAnswer} answer */
 function show(answer) {
   const { row, result, spec } = answer;
   const [again, rows] = [reopened(row), rowsOf(answer)];
   const changes = withModelNames(row.changes.join(" "), modelsOf(row));
-  const tries = `${row.n_on_test} different questions have been tested on these rows, so the best of them is optimistic.`;
+  const tries = `${row.n_on_test} different queries have been tested on these rows, so the best of them is optimistic.`;
   const plainly = () => [figure(spec), table(rows, everyColumn(rows)), warnings(result.warnings)];
   return html`${when(row.changed, html`<p class="notice">This result is of data that the store no longer holds. ${changes}</p>`)}
-    <p class="submit">${when(again, html`<a class="quiet" href=${again}>Ask it of the present data</a>`)}
+    <p class="submit">${when(again, html`<a class="quiet" href=${again}>Run it on the present data</a>`)}
       ${when(
         takes(row.operation, "model"),
         button("Replay and compare", () => go({ replay: "true" })),
       )}
-      <span class="hint">${when(row.n_on_test > 1, tries)} ${when(!spec, "Its figure shows single examples, which the history does not keep.")}</span></p>
-    ${(KINDS[row.operation]?.show ?? plainly)(answer)}`;
+      <span class="hint">${when(row.n_on_test > 1, tries)} ${when(!spec, "Its chart shows single examples, which the history does not keep.")}</span></p>
+    ${(kindOf(answer)?.show ?? plainly)(answer)}`;
 }
 
 /** @type {(id: string, signal: AbortSignal, report: (progress: Progress) => void) => Promise<Row>} */
@@ -133,17 +125,17 @@ const comparison = ({ matches, n_numbers, largest_difference, differences, chang
 
 /** @param {Options} options */
 export function pastCards({ id, replay: isReplayed }) {
-  const answer = load(["past", id], (signal) => read(id, signal));
+  const answer = load(["past", id], (signal) => recorded(id, signal));
   const row = answer.value?.row;
   const replayed = isReplayed && row && load(["replay", id], (signal, report) => replay(id, signal, report));
-  const image = (/** @type {Past} */ own, /** @type {string} */ format) => own.image(format);
+  const image = (/** @type {PastAnswer} */ own, /** @type {string} */ format) => own.image(format);
   return [
     replayed &&
       card(
         `Replay of ${pastTitle(row)}`,
         [],
         source(versionName(replayed.version)),
-        outcome(replayed, "Asking again…", (found) => comparison(found, modelsOf(row))),
+        outcome(replayed, "Running it again…", (found) => comparison(found, modelsOf(row))),
       ),
     card(
       row ? pastTitle(row) : `Result ${id}`,

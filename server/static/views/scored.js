@@ -1,8 +1,9 @@
-// The answer of /score: each token's score on the text, and the figures of each chain.
+// The answer of /score: each token's score on the text, and each chain's verdict.
 
 import { brief, counted, fixed, tiles, warnings, when } from "../parts/basics.js";
+import { subjectOf } from "../parts/labels.js";
 import { folded, numberColumn, table, textColumn } from "../parts/table.js";
-import { mark } from "../parts/text.js";
+import { legend, mark } from "../parts/text.js";
 import { html } from "../vendor/lit-html.js";
 
 const HEAVY = 2; // a token is underlined from this many times an even share of the weight
@@ -43,7 +44,7 @@ function marker(reads, { task, threshold, scores_chains }) {
 }
 
 /** The passages of one role in a row, each stretched over any read that lies in the chat template's own text. @type {(chain: Row) => Row[]} */
-function turnsIn({ passages, reads }) {
+export function turnsIn({ passages, reads }) {
   const turns = /** @type {Row[]} */ ([]);
   for (const { role, reasoning, char_start: start, char_end: end } of passages) {
     const [name, last] = [reasoning ? "reasoning" : role, turns.at(-1)];
@@ -88,7 +89,7 @@ function scoredText(chain, found) {
 }
 
 /** @type {(chain: Row, found: Row) => Content} */
-function chainFigures({ score, probability, flagged, predicted }, { task, threshold, label_means, names }) {
+function chainTiles({ score, probability, flagged, predicted }, { task, threshold, label_means, names }) {
   if (score == null) return html`<p class="muted">Nothing in this chain was scored.</p>`;
   if (task === "classes") return tiles([["Predicted", predicted, `with probability ${fixed(probability)}`]]);
   if (task === "number") return tiles([predicted].flat().map((value, i) => [names[i], brief(value), "predicted"]));
@@ -96,7 +97,7 @@ function chainFigures({ score, probability, flagged, predicted }, { task, thresh
   return tiles([
     ["The whole chain is", flagged ? html`<span class="alarm">flagged</span>` : "not flagged", ""],
     ["Score", two(score), `the threshold is ${two(threshold)}`],
-    ["Probability", fixed(probability), `of ${label_means}`],
+    ["Probability", fixed(probability), `of ${subjectOf(label_means)}`],
   ]);
 }
 
@@ -118,23 +119,33 @@ function columnsOf({ task, scores_chains, label_means, threshold }) {
   if (threshold == null) return [...place, score];
   /** @type {Column<Row>} */
   const flag = { title: "", show: (row) => when(row.flagged, html`<span class="badge label-1">flagged</span>`) };
-  return [...place, score, numberColumn(`Probability of ${label_means}`, "probability", fixed), flag];
+  return [...place, score, numberColumn(`Probability of ${subjectOf(label_means)}`, "probability", fixed), flag];
+}
+
+/** @param {Row} found */
+function legendOf({ task, threshold, scores_chains }) {
+  const emphasis = scores_chains
+    ? html`<mark class="scored heavy">underlined: weighs most in the whole score</mark>`
+    : html`<mark class="scored above flagged">flagged</mark>`;
+  const marks =
+    task === "binary" && threshold != null
+      ? [
+          html`<mark class="scored above">above the threshold of ${two(threshold)}</mark>`,
+          html`<mark class="scored">below it</mark>`,
+          emphasis,
+        ]
+      : [html`<mark>scored</mark>`];
+  return legend(...marks, html`<span class="unscored">not scored</span>`, "Point at a mark for its numbers.");
 }
 
 /** @param {Row} found */
 export function scored(found) {
-  const { task, scores_chains, threshold } = found;
+  const { task, scores_chains } = found;
   const [rows, columns] = [readRows(found), columnsOf(found)];
   const chains = found.chains.map(
     (/** @type {Row} */ chain) =>
-      html`<div class="scored-chain">${scores_chains || (task !== "binary" && chain.reads.length === 1) ? chainFigures(chain, found) : ""}${scoredText(chain, found)}</div>`,
+      html`<div class="scored-chain">${scores_chains || (task !== "binary" && chain.reads.length === 1) ? chainTiles(chain, found) : ""}${scoredText(chain, found)}</div>`,
   );
-  const emphasis = scores_chains ? "Underlined tokens have the most weight." : "Flagged ones have a frame.";
-  const colours =
-    threshold != null
-      ? `Orange scores lie above the threshold of ${two(threshold)}, and blue ones below. ${emphasis}`
-      : "";
-  return html`${warnings(found.warnings)}${chains}
-    <p class="hint">${colours} Grey text was not scored. Point at a mark for its figures.</p>
+  return html`${warnings(found.warnings)}${legendOf(found)}${chains}
     ${scores_chains ? folded(`Table of ${counted(rows.length, "read point")}`, rows, columns) : table(rows, columns)}`;
 }

@@ -1,6 +1,6 @@
 // SQL on the catalog.
 
-import { button, card, counted, empty, outcome, source, versionName, warnings } from "../parts/basics.js";
+import { button, card, counted, empty, outcome, source, versionName, warnings, when } from "../parts/basics.js";
 import { csv, downloads, fileName } from "../parts/downloads.js";
 import { editor, submit, textBox } from "../parts/editor.js";
 import { copyButtons, sqlCode } from "../parts/share.js";
@@ -8,6 +8,7 @@ import { table } from "../parts/table.js";
 import { request } from "../state/api.js";
 import { load } from "../state/resources.js";
 import { go } from "../state/route.js";
+import { store } from "../state/store.js";
 import { html } from "../vendor/lit-html.js";
 
 const SAMPLES = {
@@ -21,6 +22,7 @@ ORDER BY dataset, row LIMIT 20`,
 FROM information_schema.columns
 WHERE table_name IN ('examples', 'chains', 'datasets')`,
 };
+const AS_TEXT = /\bextra\s*->>\s*'(?:\$\.)?([^']+)'(?!\s*\)?\s*(::|AS\s+(DOUBLE|FLOAT|REAL|\w*INT|DECIMAL)))/gi;
 const NUMERIC = /^(U?(TINY|SMALL|BIG|HUGE)INT|U?INTEGER|FLOAT|DOUBLE|DECIMAL\(\d+,\d+\))$/;
 
 /** @typedef {{columns: string[], types: string[], rows: Row[], truncated: boolean, warnings: string[]}} Found */
@@ -47,6 +49,23 @@ function rowsTable(found) {
   return [warnings(found.warnings), found.rows.length ? table(found.rows, columns) : empty("No row matches")];
 }
 
+/** The fields of the datasets, and a note on any number that the query takes as text. @param {string} sql */
+function fieldNotes(sql) {
+  const fields = store.datasets.flatMap((dataset) => Object.entries(dataset.fields));
+  const numbers = fields.filter(([, type]) => NUMERIC.test(type)).map(([name]) => name);
+  const asText = new Set([...sql.matchAll(AS_TEXT)].map(([, name]) => name).filter((name) => numbers.includes(name)));
+  const names = [...new Set(fields.map(([name]) => name))].join(", ");
+  return [
+    warnings(
+      [...asText].map((name) => `extra ->> '${name}' is text, and sorts as text. The column ${name} is a number.`),
+    ),
+    when(
+      names,
+      html`<details><summary>The datasets' own fields, which are also columns of examples</summary><p class="hint">${names}</p></details>`,
+    ),
+  ];
+}
+
 /** @type {View} */
 export const sql = {
   title: "SQL",
@@ -67,6 +86,7 @@ export const sql = {
           verb: "Run",
           hint: "One SELECT on examples, chains and datasets, in DuckDB's SQL.",
         }),
+        fieldNotes(q),
       )}
       ${card(
         found ? `${found.truncated ? "The first " : ""}${counted(found.rows.length, "row")}` : "Result",

@@ -89,7 +89,8 @@ def test_show_and_saved_probes(client, store):
     analyses.apply_probe(store, "p", test="facts")
     id = client.ok("/history", operation="apply").json()[0]["id"]
     assert "does not keep" in client.refused(409, f"/history/{id}/chart")
-    assert "does not run" in client.refused(422, "/replay", id=id)
+    assert client.ok("/replay", id=id).json()["matches"]
+    assert client.ok(f"/history/{id}").json()["probe"] == "p"
 
 
 def test_steering(tmp_path):

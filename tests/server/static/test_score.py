@@ -1,6 +1,7 @@
 """The explorer's Score tab gives a monitor's own figures."""
 
 import json
+from urllib.parse import urlencode
 
 import pytest
 from browsing import MARKUP, card, csv_rows, enter, press, tab
@@ -13,6 +14,10 @@ import featurestore
 import ingest
 
 pytestmark = pytest.mark.filterwarnings("ignore::featurestore.FeatureStoreWarning")
+
+
+def exchange(question, reply):
+    return [{"role": "user", "content": question}, {"role": "assistant", "content": reply}]
 
 
 @pytest.fixture(scope="module")
@@ -93,12 +98,13 @@ def test_a_conversation_has_each_tokens_score_on_its_text(page, chats):
     messages, monitor = [{"role": r, "content": c} for r, c in turns], ingest.Monitor("whole", store=store)
     [chain] = monitor.score(messages).chains
     result = card(page, f"whole flags {int(chain['flagged'])} of 1 chain")
-    expect(result.locator(".figures")).to_contain_text(f"Score{chain['score']:.2f}")
+    expect(result.locator(".metrics")).to_contain_text(f"Score{chain['score']:.2f}")
     expect(result.locator(".turn")).to_have_text([role + text for role, text in turns])
-    expect(result.locator(".unscored")).to_have_text([turns[1][1]])
-    shown = result.locator("mark").evaluate_all(
+    expect(result.locator(".chain .unscored")).to_have_text([turns[1][1]])
+    shown = result.locator(".chain mark").evaluate_all(
         "all => all.map(m => [m.textContent, m.title.split(',')[0], m.matches('.above')])"
     )
+    expect(result.locator(".legend .heavy")).to_contain_text("underlined")
     threshold = store.probes["whole"].threshold
     assert shown == [
         [chain["prompt"][r["char_start"] : r["char_end"]], f"score {r['score']:.2f}", r["score"] > threshold]
@@ -108,8 +114,8 @@ def test_a_conversation_has_each_tokens_score_on_its_text(page, chats):
     enter(page, "Roles to read", "assistant")
     page.reload()
     [chain] = monitor.score(messages, roles="assistant").chains
-    expect(page.locator(".figures")).to_contain_text(f"Score{chain['score']:.2f}")
-    expect(page.locator(".unscored")).to_have_text([turns[0][1], turns[2][1]])
+    expect(page.locator(".metrics")).to_contain_text(f"Score{chain['score']:.2f}")
+    expect(page.locator(".chain .unscored")).to_have_text([turns[0][1], turns[2][1]])
     expect(page.locator(".chain").nth(1)).to_have_text(turns[1][1])
     expect(page.get_by_label("Turn 2")).to_have_value(turns[1][1])
 
@@ -123,8 +129,29 @@ def test_a_probe_of_classes_or_numbers_gives_its_prediction(page, chats):
         )
         [chain] = ingest.Monitor(target, store=store).score_text("Is 3 odd?").chains
         page.goto(f"{client.url}/#score?probe={target}&text=Is+3+odd?")
-        shown = card(page, f"Predictions of {target}").locator(".figures strong").inner_text()
+        shown = card(page, f"Predictions of {target}").locator(".metrics strong").inner_text()
         if target == "kind":
             assert shown == chain["predicted"]
         else:
             assert float(shown) == pytest.approx(chain["predicted"], rel=1e-3)
+
+
+@pytest.mark.slow
+def test_another_kind_of_box_changes_neither_the_conversation_nor_its_score(page, chats):
+    store, client = chats
+    rows = [{"messages": exchange(f"Is {n} odd?", f"It is {n % 3}."), "label": n % 2} for n in range(30)]
+    ingest.run(rows, name="replies", store=store.location, model=store.datasets()[0]["model"], device="cpu")
+    analyses.fit_probe(store, "reply", train="replies", layer=1, bootstrap=0)
+    monitor, said = ingest.Monitor("reply", store=store), ["Is 3 odd?", "It is."]
+    shared = json.dumps([{"from": "human", "value": said[0]}, {"from": "gpt", "value": said[1]}])
+    twice = "\n".join([json.dumps({"messages": exchange(*said)})] * 2)
+    for text, boxes in {"\n".join(said): said, shared: said, twice: [twice]}.items():
+        page.goto(f"{client.url}/#score?{urlencode({'probe': 'reply', 'text': text})}")
+        scores = [f"{read.score:.2f}" for chain in monitor.score_text(text).chains for read in chain.reads]
+        for button, shown in (("Write a conversation", boxes), ("Write a text", [text])):
+            press(page, button)
+            expect(page.locator("textarea")).to_have_count(len(shown))
+            assert [box.input_value() for box in page.locator("textarea").all()] == shown
+            page.get_by_title("Ctrl+Enter").click()
+            expect(page.locator("td:nth-child(3)")).to_have_text(scores)
+    expect(page.locator(".hint").first).to_contain_text("A high score means label 1")

@@ -1,11 +1,14 @@
 """The explorer on classes, numbers and whole chains, and its pictures of the states."""
 
+import re
+
 import numpy as np
 import pytest
 from browsing import POINTS, card, click_at, copied, csv_rows, enter, figures, point_at, press, python_result
 from chain_stores import add_chains
 from playwright.sync_api import expect
 from serving import served
+from support import add
 from target_stores import places
 
 import analyses
@@ -33,7 +36,7 @@ def open_the_best(page, client, store, target, metric):
     press(page, "Open")
     for name, own in result.metrics.items():
         if "[" not in name:
-            expect(page.locator(".figures")).to_contain_text(
+            expect(page.locator(".metrics")).to_contain_text(
                 f"{figures(own.value, own.ci_low, own.ci_high)}chance {result.chance_levels[name]:.3f}"
             )
     worst = csv_rows(card(page, "Worst examples of places → places at layer 2"))
@@ -72,6 +75,7 @@ def test_numbers(page, client, store):
     # 1 is the usual default, but not that for a number.
     page.get_by_text("Options").first.click()
     enter(page, "C", "1")
+    press(page, "Open")
     fixed = analyses.evaluate(store, layer=2, target="north,east", C=1, **ASKED)
     expect(point.locator(".source")).to_contain_text("C=1")
     again = python_result(copied(point, "Python"))
@@ -108,6 +112,30 @@ def test_a_pooled_chain_is_counted_as_one_and_has_no_token_marked(page, client, 
     add_chains(store, n=40, lengths=(3, 6), shift=1)
     page.goto(f"{client.url}/#sweep?train=chats&pool=mean&layers=1&at_layer=1&at_train=chats&at_test=chats")
     auc = analyses.auc(store, train="chats", layer=1, pool="mean")
-    expect(page.locator(".figures")).to_contain_text(figures(auc.auc, auc.ci_low, auc.ci_high))
-    expect(page.locator(".figures")).to_contain_text("Tested chains40")
+    expect(page.locator(".metrics")).to_contain_text(figures(auc.auc, auc.ci_low, auc.ci_high))
+    expect(page.locator(".metrics")).to_contain_text("Tested chains40")
     expect(page.locator(".examples li", has_text="scored as a whole")).to_have_count(12)
+
+
+@pytest.mark.slow
+def test_a_projection_draws_rows_without_a_colour_and_far_outliers(page, client, store):
+    hidden = np.random.default_rng(0).normal(size=(60, 1, 12))
+    hidden[7] *= 1e4
+    add(
+        store,
+        "stray",
+        hidden,
+        label=[0, 1] * 30,
+        size=[None if row % 3 == 0 else row / 7 for row in range(60)],
+    )
+    page.goto(f"{client.url}/#projection?slices=stray&color=size")
+    picture = card(page, "stray at layer 0")
+    expect(picture.locator("svg")).to_contain_text(re.compile("at the edge: 1.*in grey: 20"))
+    points = picture.locator(POINTS).evaluate_all(
+        "all => all.map(p => [p.getAttribute('fill'), p.getAttribute('stroke'), p.getBoundingClientRect().x])"
+    )
+    fills, strokes, across = zip(*points, strict=True)
+    assert (len(points), fills.count("#999999"), strokes.count("black")) == (60, 20, 1) and all(fills)
+    frame = picture.locator("svg").bounding_box()
+    assert frame["x"] < min(across) < max(across) < frame["x"] + frame["width"]
+    assert np.subtract(*np.percentile(across, [75, 25])) > 50  # pixels

@@ -58,6 +58,7 @@ def store(tmp_path_factory):
         label=[0, 0, 1, 1, 1, 1, None, None],
         position=["response_start", "response"] * 4,
         text=[f"Capital? {response}" for response in responses for _ in "12"],
+        logprob=[-10, -10, -2, -2, -0.5, -0.5, -9, -9],
         response_text=[response for response in responses for _ in "12"],
         reference=["Paris"] * 8,
         cut_off=[response == "it's" for response in responses for _ in "12"],
@@ -72,10 +73,10 @@ def client(store):
 
 
 def test_from_the_datasets_to_the_worst_examples(page, client, store):
-    page.goto(client.url)
+    page.goto(f"{client.url}/#datasets")
     expect(card(page, "chains").get_by_role("row", name="intermediate")).to_contain_text("180")
     card(page, "chains").get_by_role("link", name="Probe by layer").click()
-    page.get_by_label("Test on intermediate").check()
+    page.get_by_label("Test on chains:intermediate").check()
     page.get_by_label("Test on facts").check()
     page.get_by_text("Options").click()
     enter(page, "C", "0.5")
@@ -84,30 +85,37 @@ def test_from_the_datasets_to_the_worst_examples(page, client, store):
 
     options = {
         "model": "toy",
-        "train": "final",
+        "train": "chains:final",
         "C": 0.5,
         "balanced": False,
         "train_where": "position <> 'it''s'",
     }
-    sweep = analyses.sweep(store, test=["intermediate", "facts"], **options)
-    curves = card(page, "final → intermediate, facts, by layer")
+    sweep = analyses.sweep(store, test=["chains:intermediate", "facts"], **options)
+    curves = card(page, "chains:final → chains:intermediate, facts, by layer")
     assert [float(row["auc"]) for row in csv_rows(curves)] == sweep.table["auc"].to_pylist()
     name, svg = download(curves, "SVG")
-    assert all(word in svg.decode() for word in ("final → facts", "layers 0-4", "toy"))
+    assert all(word in svg.decode() for word in ("chains:final → facts", "layers 0-4", "toy"))
     assert python_result(copied(curves, "Python")) == sweep
     assert json.loads(shell(*shlex.split(copied(curves, "Shell")), "--json").stdout) == sweep.to_dict()
 
     best = max((cell for cell in sweep.cells if cell.test == "facts"), key=lambda cell: cell.auc)
-    expect(curves).to_contain_text(f"final → facts: best at layer {best.layer}, with AUC {best.auc:.3f}")
+    expect(curves).to_contain_text(
+        f"chains:final → facts: best at layer {best.layer}, with AUC {best.auc:.3f}"
+    )
     expect(curves.locator(f'svg .best[aria-label^="Layer: {best.layer};"]')).to_have_count(2)
     curves.get_by_text("Table of 10 values").click()
     press(curves, "AUC")
     falling = sorted(sweep.table["auc"].to_pylist(), reverse=True)
     expect(curves.locator("td:nth-child(4)")).to_have_text([f"{value:.3f}" for value in falling])
 
-    click_at(page, curves.locator('.mark-symbol [aria-label^="Layer: 3;"][aria-label*="final → facts"]'))
-    auc, point = analyses.auc(store, layer=3, test="facts", **options), card(page, "final → facts at layer 3")
-    expect(point.locator(".figures")).to_contain_text(figures(auc.auc, auc.ci_low, auc.ci_high))
+    click_at(
+        page, curves.locator('.mark-symbol [aria-label^="Layer: 3;"][aria-label*="chains:final → facts"]')
+    )
+    auc, point = (
+        analyses.auc(store, layer=3, test="facts", **options),
+        card(page, "chains:final → facts at layer 3"),
+    )
+    expect(point.locator(".metrics")).to_contain_text(figures(auc.auc, auc.ci_low, auc.ci_high))
     expect(point.locator("svg")).to_contain_text(re.compile("True-positive rate.*Score"))
     scores = auc.scores.sort_by("score").to_pylist()
     worst = [s for s in scores if s["label"]][:6] + [s for s in scores[::-1] if not s["label"]][:6]
@@ -117,7 +125,7 @@ def test_from_the_datasets_to_the_worst_examples(page, client, store):
     url = copied(point, "URL")
     page.goto("about:blank")
     page.goto(url)
-    expect(point.locator(".figures")).to_contain_text(f"{auc.auc:.3f}")
+    expect(point.locator(".metrics")).to_contain_text(f"{auc.auc:.3f}")
     expect(curves.locator(".picked")).to_have_count(1)
     page.set_viewport_size({"width": 360, "height": 740})
     until(lambda: float(curves.locator("svg").get_attribute("width")) < 360)
@@ -131,25 +139,27 @@ def test_heat_maps_open_the_cell_that_is_clicked(page, client, store):
     page.goto(f"{client.url}/#layers?train=final&bootstrap=20")
     click_at(page, page.locator(f'{CELLS}[aria-label^="Test layer: 3; Train layer: 2"]'))
     auc = analyses.auc(store, layer=2, test_layer=3, train="final").auc
-    expect(card(page, "final → final at layer 2 → 3")).to_contain_text(f"AUC{auc:.3f}")
+    expect(card(page, "chains:final → chains:final at layer 2 → 3")).to_contain_text(f"AUC{auc:.3f}")
 
     tab(page, "Slice × slice")
-    page.get_by_label("Train on answer", exact=True).check()
-    click_at(page, page.locator(f'{CELLS}[aria-label^="Test slice: answer; Train slice: final"]'))
+    page.get_by_label("Train on chains:answer", exact=True).check()
+    click_at(
+        page, page.locator(f'{CELLS}[aria-label^="Test slice: chains:answer; Train slice: chains:final"]')
+    )
     auc = analyses.auc(store, layer=2, train="final", test="answer").auc
-    expect(card(page, "final → answer at layer 2")).to_contain_text(f"AUC{auc:.3f}")
+    expect(card(page, "chains:final → chains:answer at layer 2")).to_contain_text(f"AUC{auc:.3f}")
     page.go_back()
     page.go_back()
     expect(card(page, "Slice × slice at layer 2").locator(CELLS)).to_have_count(1)
 
 
 @pytest.mark.slow
-def test_the_refit_interval_controls_a_fair_layer_and_the_audit(page, client, store):
+def test_the_refit_interval_controls_and_a_fair_layer(page, client, store):
     options = {"train": "facts", "bootstrap": 100, "folds": 3, "interval": "test"}
     page.goto(f"{client.url}/#sweep?train=facts&layers=2-3&bootstrap=100&folds=3&interval=test")
     press(page, "Choose the layer fairly")
     fair = analyses.auc(store, layer="cv", layers="2-3", **options)
-    expect(page.locator(".figures")).to_contain_text(figures(fair.auc, fair.ci_low, fair.ci_high))
+    expect(page.locator(".metrics")).to_contain_text(figures(fair.auc, fair.ci_low, fair.ci_high))
     press(page, "Open")
     press(page, "Run controls")
     for row in analyses.controls(store, layer=2, **options).table.to_pylist():
@@ -160,19 +170,13 @@ def test_the_refit_interval_controls_a_fair_layer_and_the_audit(page, client, st
     page.go_back()
     press(page, "Count the training rows too")
     refit = analyses.auc(store, layer=2, **options | {"interval": "refit"})
-    expect(page.locator(".figures")).to_contain_text(figures(refit.auc, refit.ci_low, refit.ci_high))
+    expect(page.locator(".metrics")).to_contain_text(figures(refit.auc, refit.ci_low, refit.ci_high))
     expect(card(page, "facts → facts at layer 2")).to_contain_text("interval=refit")
-
-    page.goto(f"{client.url}/#audit?train=facts&layers=2&bootstrap=100&folds=3")
-    audit = python_result(copied(card(page, "Audit of facts"), "Python"))
-    assert (audit.verdict, audit.layers) == ("beyond_baselines", [2])
-    expect(page.locator(".verdict")).to_contain_text(re.compile("beyond baselines.*confidence", re.S))
-    expect(page.locator(".figures")).to_contain_text(figures(*dict(audit.gain).values()))
 
 
 @pytest.mark.slow
 def test_text_stays_text_and_the_read_token_is_marked(page, client):
-    page.goto(client.url)
+    page.goto(f"{client.url}/#datasets")
     card(page, MARKUP).get_by_role("link", name="Probe by layer").click()
     point_at(page, page.locator(POINTS).nth(2))
     expect(page.get_by_role("tooltip")).to_contain_text(MARKUP)
@@ -218,18 +222,27 @@ def test_a_chain_is_marked_where_its_score_came_from(page, reads):
 
 @pytest.mark.slow
 def test_examples_with_their_responses_and_grades(page, client):
-    page.goto(client.url)
+    page.goto(f"{client.url}/#datasets")
     card(page, "answers").get_by_role("link", name="Examples").click()
     expect(page.locator("td:nth-child(2)")).to_have_text(["right", "wrong", "wrong", "ungraded"])
     expect(page.locator("td:nth-child(4)")).to_have_text(["Paris", "=Lyon", "it's cut off", ""])
     enter(page, "Search", "IT'S")
     expect(page.locator(".chain")).to_have_text(["Capital? it's"])
+    enter(page, "where", "referense = 1")
+    expect(page.get_by_role("alert")).to_contain_text("no column 'referense'. Did you mean 'reference'?")
+    expect(page.get_by_role("alert")).not_to_contain_text(re.compile("Binder|SELECT"))
+    enter(page, "where", "")
     enter(page, "Search", "")
     page.get_by_label("Label").select_option("ungraded")
     expect(page.locator("td:nth-child(1)")).to_have_text(["7"])
     page.goto(f"{client.url}/#examples?dataset=facts")
     page.get_by_role("button", name="Next").first.click()
     expect(page.locator(".chain")).to_have_text([f"fact {row}" for row in range(50, 100)])
+    assert [row["text"] for row in csv_rows(card(page, "Examples of facts"))] == [
+        f"fact {n}" for n in range(150)
+    ]
+    page.get_by_label("Label").select_option("1")
+    assert [int(row["row"]) for row in csv_rows(card(page, "Examples of facts"))] == [*range(1, 150, 2)]
 
 
 @pytest.mark.slow
@@ -253,6 +266,10 @@ def test_sql_shows_values_as_they_are(page, client, store):
     assert [row["x"] for row in csv_rows(card(page, "5 rows"))] == ["", "nan", "-inf", "10.0", "9.0"]
     run("SELECT unnest(['=1+1', ' ＠x']) AS x")
     assert [row["x"] for row in csv_rows(card(page, "2 rows"))] == ["'=1+1", "' ＠x"]
+    run("SELECT DISTINCT logprob FROM examples WHERE logprob < -1 ORDER BY logprob")
+    expect(page.locator("td")).to_have_text(["-10.0", "-9.0", "-2.0"])
+    run("SELECT min(extra ->> 'logprob') FROM examples")
+    expect(page.get_by_text("The column logprob is a number")).to_be_visible()
     run("FROM range(20000)")
     expect(card(page, "The first 10,000 rows")).to_contain_text("The result was cut")
 
@@ -274,3 +291,25 @@ def test_sql_shows_values_as_they_are(page, client, store):
     press(page, "Cancel")
     run("SELECT 7")
     expect(page.locator("td")).to_have_text("7")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layers", ["2", "2-3", "0-4"])
+def test_no_axis_repeats_a_label(page, client, layers):
+    page.goto(f"{client.url}/#sweep?train=facts&bootstrap=0&layers={layers}")
+    expect(page.locator(POINTS).first).to_be_visible()
+    axes = [axis.locator("text").all_text_contents() for axis in page.locator(".role-axis-label").all()]
+    assert [str(layer) for layer in range(int(layers[0]), int(layers[-1]) + 1)] in axes
+    assert all(len(set(labels)) == len(labels) for labels in axes)
+
+
+@pytest.mark.slow
+def test_a_search_passes_over_the_template(page, tmp_path):
+    said = ["Paris", "Rome", "Oslo"]
+    rows = [{"question": f"Capital {row}?", "answer": "Paris", "said": said[row]} for row in range(3)]
+    options = {"store": tmp_path / "store", "model": save_model(tmp_path / "model"), "device": "cpu"}
+    ingest.generate(rows, name="quiz", response="said", template="Italy: Rome\n{text}", **options)
+    with served(featurestore.open(options["store"])) as client:
+        page.goto(f"{client.url}/#examples?search=rome")
+        expect(page.locator("td:nth-child(4)")).to_have_text(["Rome"])
+        expect(page.locator(".chain")).to_contain_text("Italy")

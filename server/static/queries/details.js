@@ -30,8 +30,8 @@ export function intervalNote({ interval: kind, ci_low }) {
 
 /** @param {Row[]} cells */
 export function erasureNote(cells) {
-  const figures = [...new Set(cells.flatMap((cell) => cell.concept_correlation?.toFixed(2) ?? []))];
-  return figures.length ? `The erased concept's correlation with the target is ${figures.join(", ")}.` : "";
+  const values = [...new Set(cells.flatMap((cell) => cell.concept_correlation?.toFixed(2) ?? []))];
+  return values.length ? `The erased concept's correlation with the target is ${values.join(", ")}.` : "";
 }
 
 /** The headline first. @type {(result: Row) => Row[]} */
@@ -42,7 +42,7 @@ export function metricRows({ metric, value, ci_low, ci_high, chance, metrics, ch
 }
 
 /** @param {Row} result */
-function figures(result) {
+function metricTiles(result) {
   const isBinary = result.task === "binary";
   /** @param {Row} row */
   const tile = ({ metric, value, ci_low, ci_high, chance }) => [
@@ -64,7 +64,7 @@ function figures(result) {
 
 /** @type {(answer: Answer, actions?: Content) => Content} */
 export const details = ({ result, spec }, actions) =>
-  html`${figures(result)}<p class="submit"><span class="hint">${intervalNote(result)} ${erasureNote([result])}</span>${actions}</p>
+  html`${metricTiles(result)}<p class="submit"><span class="hint">${intervalNote(result)} ${erasureNote([result])}</span>${actions}</p>
     ${warnings(result.warnings)}${figure(spec)}${folded("Every metric", metricRows(result))}`;
 
 /** @type {(result: Row) => Row[]} */

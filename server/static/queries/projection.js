@@ -5,11 +5,11 @@ import { figure } from "../parts/figure.js";
 import { request } from "../state/api.js";
 import { load } from "../state/resources.js";
 import { given, go, link, without } from "../state/route.js";
-import { mainSlice, ranges } from "../state/slices.js";
-import { findModel, modelName, models } from "../state/store.js";
+import { datasetsIn, mainSlice, ranges } from "../state/slices.js";
+import { findModel, modelName } from "../state/store.js";
 import { html } from "../vendor/lit-html.js";
-import { layersOf, questionForm, withLayer } from "./form.js";
-import { layout, resultCard, richestFirst } from "./question.js";
+import { layersOf, queryForm, withLayer } from "./form.js";
+import { defaults, layout, resultCard } from "./query.js";
 
 /** The layers, and the saved probe whose score is x. @param {Options} options */
 function axesFields(options) {
@@ -38,18 +38,19 @@ function picture({ result, spec }, model) {
       variance. Classes that overlap here may still be apart in other directions.</p>${warnings(result.warnings)}`;
 }
 
+/** @type {(dataset: Dataset) => Options} */
+const about = (dataset) => ({ model: modelName(dataset.model), slices: [mainSlice(dataset).name] });
+
 /** @type {View} */
 export const projection = {
   title: "Projection",
   family: "projection",
-  defaults(options) {
-    if (options.model || !models().length || (options.slices && models().length > 1)) return withLayer(options);
-    const model = modelName(models()[0]);
-    return withLayer({ ...options, model, slices: options.slices ?? [mainSlice(richestFirst(model)[0]).name] });
-  },
+  about,
+  datasetsIn,
+  defaults: (options) => withLayer(defaults(options, about)),
   draw(options) {
     const query = given({ slice: options.slices?.join(","), ...without(options, "slices") });
-    const form = questionForm(options, {
+    const form = queryForm(options, {
       ...{ operation: "project", query, roles: { slices: "Draw" }, unused: ["probe"] },
       first: options.model && axesFields(options),
     });

@@ -1,10 +1,10 @@
-// One point of a figure, which the URL names with at_layer, at_train and so on: its details, controls and worst examples.
+// One point of a chart, which the URL names with at_layer, at_train and so on: its details, controls and worst examples.
 
 import { button, when } from "../parts/basics.js";
 import { current, given, go, link, only, without } from "../state/route.js";
 import { html } from "../vendor/lit-html.js";
 import { controlRows, controls, details } from "./details.js";
-import { asked, pairName, resultCard, takes } from "./question.js";
+import { asked, pairName, resultCard, takes } from "./query.js";
 import { worstCard } from "./worst.js";
 
 /** @param {Row} cell */
@@ -31,16 +31,16 @@ export function inspect(cell) {
   requestAnimationFrame(() => document.querySelector(".point .head")?.scrollIntoView({ block: "nearest" }));
 }
 
-/** Whether the figure of this query has the point. @type {(point: Row, query: Options) => boolean} */
-function liesIn({ layer, train, test }, query) {
-  const tests = query.test ?? (query.over === "slices" ? query.train : [train]);
-  return Boolean(layer && query.train?.includes(train) && tests?.includes(test) && layer === (query.layer ?? layer));
+/** The same rows at the same layer, coloured by what the probe predicts. @param {Row} query */
+function statesLink({ model, test, layer, test_layer, test_where, target, center }) {
+  const color = /^[\w, ]+$/.test(target ?? "") ? target.split(",")[0] : target;
+  return link("projection", { model, slices: [test], layer: test_layer ?? layer, where: test_where, color, center });
 }
 
-/** @type {(whole: Options, options: Options) => Content} */
-export function pointCards(whole, options) {
+/** `cells` are those of the chart of the query `whole`. A point that is not among them is not shown. @type {(whole: Options, options: Options, cells: Row[]) => Content} */
+export function pointCards(whole, options, cells) {
   const { at_layer: layer, at_test_layer: test_layer, at_train: train, at_test: test } = options;
-  if (!liesIn({ layer, train, test }, whole)) return [];
+  if (!cells.some((cell) => isInspected(layer === "cv" ? { ...cell, layer, test_layer: layer } : cell))) return [];
   const query = given({
     ...without(whole, "stride", "over", layer === "cv" ? "" : "layers"),
     ...{ layer, test_layer, train, test, interval: options.at_interval ?? whole.interval },
@@ -56,10 +56,7 @@ export function pointCards(whole, options) {
       canControl && !options.at_controls,
       button("Run controls", () => go({ at_controls: "true" })),
     ),
-    when(
-      layer !== "cv",
-      html`<a href=${link("projection", { model: query.model, slices: [test], layer: test_layer ?? layer })}>See the states</a>`,
-    ),
+    when(layer !== "cv", html`<a class="quiet" href=${statesLink(query)}>See the states</a>`),
   ];
   const [measured, more] = [{ ...query, metrics: true }, { scores: true }];
   return html`<div class="stack point">

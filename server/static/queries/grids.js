@@ -4,12 +4,13 @@ import { button, counted, fixed, interval, warnings, when } from "../parts/basic
 import { figure } from "../parts/figure.js";
 import { folded, numberColumn, textColumn } from "../parts/table.js";
 import { given, without } from "../state/route.js";
-import { distinctSlices, hasBothLabels, mainSlice, sharedLayers } from "../state/slices.js";
+import { datasetsIn, distinctSlices, hasBothLabels, mainSlice, richestFirst, sharedLayers } from "../state/slices.js";
+import { datasetsOf } from "../state/store.js";
 import { html } from "../vendor/lit-html.js";
 import { erasureNote, intervalNote, metricName } from "./details.js";
-import { questionForm, withLayer } from "./form.js";
+import { queryForm, withLayer } from "./form.js";
 import { inspect, isInspected, layerName, pointCards } from "./point.js";
-import { defaults, layout, pairName, queryOf, resultCard, richestFirst } from "./question.js";
+import { asked, defaults, layout, mainQuery, pairName, queryOf, resultCard } from "./query.js";
 
 const ROLES = { train: "Train", test: "Test" };
 const HINT = "With no test slice, the train slices are tested, out of fold.";
@@ -76,16 +77,16 @@ export function grid({ result, spec }, onpick) {
  * @param {string[]} kind.unused options of the operation that belong to another tab
  * @param {(query: Options) => string} kind.heading
  * @param {(options: Options) => Options} [kind.own] what this tab adds to the query
- * @param {(options: Options) => Options} kind.defaults
+ * @param {(dataset: Dataset) => Options} [kind.about]
  * @param {boolean} [kind.isSingle]
  * @param {boolean} [kind.hasLayer]
  * @returns {View}
  */
-function gridView({ title, operation, unused, heading, own, defaults, isSingle, hasLayer }) {
+function gridView({ title, operation, unused, heading, own, about = mainQuery, isSingle, hasLayer }) {
   /** @param {Options} options */
   function draw(options) {
     const query = given({ ...without(queryOf(operation, options), "over", ...unused), ...own?.(options) });
-    const form = questionForm(options, { operation, query, unused, isSingle, hasLayer, roles: ROLES, hint: HINT });
+    const form = queryForm(options, { operation, query, unused, isSingle, hasLayer, roles: ROLES, hint: HINT });
     const show = (/** @type {Answer} */ answer) => grid(answer, inspect);
     return layout(options, form, () => [
       resultCard({
@@ -96,19 +97,23 @@ function gridView({ title, operation, unused, heading, own, defaults, isSingle, 
         rows: (result) => result.cells,
         show,
       }),
-      pointCards(query, options),
+      pointCards(query, options, asked(operation, query).value?.result.cells ?? []),
     ]);
   }
-  return { title, family: "question", defaults, draw };
+  const settled = (/** @type {Options} */ options) => defaults(options, about);
+  return {
+    ...{ title, family: "query", about, datasetsIn, draw },
+    defaults: hasLayer ? (options) => withLayer(settled(options)) : settled,
+  };
 }
 
-/** A dataset's positions, or else datasets that share a layer. @param {string} model */
-function comparableSlices(model) {
-  const [richest, ...others] = richestFirst(model);
-  const positions = distinctSlices(richest).filter((slice) => slice.kind === "position" && hasBothLabels(slice));
-  const chosen = positions.length ? positions : [mainSlice(richest)];
+/** A dataset's positions, or else datasets that share a layer. @param {Dataset} dataset */
+function comparableSlices(dataset) {
+  const others = richestFirst(datasetsOf(dataset.model)).filter((other) => other !== dataset);
+  const positions = distinctSlices(dataset).filter((slice) => slice.kind === "position" && hasBothLabels(slice));
+  const chosen = positions.length ? positions : [mainSlice(dataset)];
   for (const other of positions.length ? [] : others.filter(hasBothLabels)) {
-    if (other.site === richest.site && sharedLayers([...chosen, other]).length) chosen.push(mainSlice(other));
+    if (other.site === dataset.site && sharedLayers([...chosen, other]).length) chosen.push(mainSlice(other));
   }
   return chosen.slice(0, 4).map((slice) => slice.name);
 }
@@ -118,7 +123,6 @@ export const sweep = gridView({
   operation: "sweep",
   unused: [],
   heading: (query) => `${pairName(query)}, by layer`,
-  defaults,
 });
 
 export const layers = gridView({
@@ -127,7 +131,6 @@ export const layers = gridView({
   unused: ["layer"],
   heading: (query) => `${pairName(query)}, layer × layer`,
   own: ({ train, test }) => ({ train: train?.slice(0, 1), test: test?.slice(0, 1) }),
-  defaults,
   isSingle: true,
 });
 
@@ -137,6 +140,6 @@ export const slices = gridView({
   unused: ["layers", "stride"],
   heading: (query) => `Slice × slice at layer ${query.layer}`,
   own: () => ({ over: "slices" }),
-  defaults: (options) => withLayer({ ...options, ...defaults(options, comparableSlices) }),
+  about: (dataset) => ({ ...mainQuery(dataset), train: comparableSlices(dataset) }),
   hasLayer: true,
 });

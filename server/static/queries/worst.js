@@ -2,12 +2,12 @@
 
 import { brief, card, counted, outcome } from "../parts/basics.js";
 import { csv, downloads } from "../parts/downloads.js";
-import { chainText, readMarks, whatWasRead } from "../parts/text.js";
+import { chainText, readLegend, readMarks, whatWasRead } from "../parts/text.js";
 import { finishedJob, request } from "../state/api.js";
 import { load } from "../state/resources.js";
 import { datasetsOf } from "../state/store.js";
 import { html } from "../vendor/lit-html.js";
-import { nameOfFile } from "./question.js";
+import { nameOfFile } from "./query.js";
 
 const WORST = 6;
 
@@ -140,6 +140,6 @@ export function worstCard(place, query, result) {
   return card(
     `Worst examples of ${place}`,
     downloads(nameOfFile("worst", query, found.version), found.value, table),
-    outcome(found, "Reading their text…", (rows) => sides(rows, query, result)),
+    outcome(found, "Reading their text…", (rows) => [readLegend, sides(rows, query, result)]),
   );
 }

@@ -1,17 +1,17 @@
-// What the views of probe questions share: their options, their defaults and the card around a result.
+// What the views of probe queries share: their options, their defaults and the card around a result.
 
-import { card, empty, outcome, source, versionName } from "../parts/basics.js";
+import { card, empty, outcome, source, timeOf, versionName } from "../parts/basics.js";
 import { csv, downloads, fileName } from "../parts/downloads.js";
-import { copyButtons, questionCode } from "../parts/share.js";
+import { noDatasets } from "../parts/no-datasets.js";
+import { copyButtons, queryCode } from "../parts/share.js";
 import { ask } from "../state/api.js";
 import { load } from "../state/resources.js";
 import { current, given, only } from "../state/route.js";
-import { hasTarget, mainSlice } from "../state/slices.js";
-import { datasetsOf, findModel, modelName, models, parametersOf, store } from "../state/store.js";
+import { mainSlice, richestFirst, withFullNames } from "../state/slices.js";
+import { findModel, modelName, models, parametersOf, store } from "../state/store.js";
 import { html } from "../vendor/lit-html.js";
-import { noDatasets } from "../views/datasets.js";
 
-const OPERATIONS = ["sweep", "matrix", "audit"];
+const OPERATIONS = ["sweep", "matrix"];
 const IN_TITLE = ["model", "train", "test", "slice", "layer", "test_layer", "over", "metrics", "scores"];
 
 /** @type {(operation: string, name: string) => boolean} */
@@ -29,35 +29,39 @@ export const queryOf = (operation, options) =>
     (name) => takes(operation, name) || !(isOfPoint(name) || OPERATIONS.some((other) => takes(other, name))),
   );
 
-/** The model's datasets, those with labels and with more parts first. @param {string} model */
-export const richestFirst = (model) =>
-  datasetsOf(model).sort((a, b) => Number(hasTarget(b)) - Number(hasTarget(a)) || b.slices.length - a.slices.length);
+/** The options of a first query about a dataset. @type {(dataset: Dataset) => Options} */
+export const mainQuery = (dataset) => ({ model: modelName(dataset.model), train: [mainSlice(dataset).name] });
 
 /**
- * Every URL gets its model, since the store may gain another. A URL that has one is never given a slice.
- * @type {(options: Options, slices?: (model: string) => string[]) => Options}
+ * Every URL gets its model and its slices' datasets, since the store may gain others. One that names neither a model
+ * nor a slice gets what `about` gives for the most telling dataset.
+ * @type {(options: Options, about: (dataset: Dataset) => Options) => Options}
  */
-export function defaults(options, slices = (/** @type {string} */ model) => [mainSlice(richestFirst(model)[0]).name]) {
-  if (options.model || !models().length) return {};
-  const model = modelName(models()[0]);
-  if (!options.train && !options.test) return { model, train: slices(model) };
-  return models().length === 1 ? { model } : {};
+export function defaults(options, about) {
+  if (!store.datasets.length) return {};
+  if (!(options.model || options.train || options.test || options.slices)) {
+    const named = store.datasets.filter(({ dataset }) => dataset === options.dataset);
+    return { ...about(richestFirst(named.length ? named : store.datasets)[0]), ...options };
+  }
+  const model = options.model ?? (models().length === 1 ? modelName(models()[0]) : undefined);
+  return model ? withFullNames({ ...options, model }) : options;
 }
 
-/** The form, and beside it the results once there is a question. @type {(options: Options, form: Content, results: () => Content) => Content} */
-export function layout(options, form, results) {
-  if (!store.datasets.length) return noDatasets();
+/** The results, or what the URL lacks for them. @type {(options: Options, results: () => Content) => Content} */
+export function onceAsked(options, results) {
   /** @type {(title: string, text: string) => Content} */
   const lacking = (title, text) => html`<div class="card">${empty(title, html`<p>${text}</p>`)}</div>`;
   const why = options.model
     ? `This store has no model ${options.model}.`
     : "This link names none, and the store has several.";
-  const content = !findModel(options.model)
-    ? lacking("Choose a model", why)
-    : options.train || options.slices
-      ? results()
-      : lacking("Choose a slice", "Tick one in the list.");
-  return html`<div class="split">${form}<div class="stack">${content}</div></div>`;
+  if (!findModel(options.model)) return lacking("Choose a model", why);
+  return options.train || options.slices ? results() : lacking("Choose a slice", "A query needs rows to read.");
+}
+
+/** The form, and beside it the results. @type {(options: Options, form: Content, results: () => Content) => Content} */
+export function layout(options, form, results) {
+  if (!store.datasets.length) return noDatasets();
+  return html`<div class="split">${form}<div class="stack">${onceAsked(options, results)}</div></div>`;
 }
 
 /** @type {(operation: string, query: Options) => Resource<Answer>} */
@@ -97,12 +101,14 @@ export function nameOfFile(kind, query, version) {
  * @param {string} parts.operation
  * @param {Options} parts.query
  * @param {Options} [parts.more] options that only make the answer hold more
+ * @param {Resource<Answer>} [parts.answer] the query's answer, if it does not simply come from a job
  * @param {string} parts.doing
  * @param {(result: Row) => Row[]} parts.rows
  * @param {(answer: Answer) => Content} parts.show
  */
-export function resultCard({ title, operation, query, more, doing, rows, show }) {
-  const answer = asked(operation, given({ ...query, ...more }));
+export function resultCard({ title, operation, query, more, answer, doing, rows, show }) {
+  answer ??= asked(operation, given({ ...query, ...more }));
+  const past = answer.value?.row;
   const { view, options } = current();
   const model = options.model;
   return card(
@@ -114,9 +120,14 @@ export function resultCard({ title, operation, query, more, doing, rows, show })
         ({ result }) => csv(rows(result).map((row) => ({ ...row, model }))),
         ({ image }, format) => image(format),
       ),
-      copyButtons(view, options, questionCode(operation, query)),
+      copyButtons(view, options, queryCode(operation, query)),
     ],
-    source(model, ...settingsOf(withSettled(query, answer.value?.result)), versionName(answer.version)),
+    source(
+      model,
+      ...settingsOf(withSettled(query, answer.value?.result)),
+      past && `recorded on ${timeOf(past)}`,
+      versionName(answer.version),
+    ),
     outcome(answer, doing, show),
   );
 }
