@@ -38,7 +38,7 @@ def made_by(request: Request, verb: str, data: Any, asked: IngestOptions) -> dic
     if request.ref.name != options["model"]:
         options["model_name"] = request.ref.name
     files = []
-    for given in filter(None, (is_named and not is_builtin and data, options.get("requests"))):
+    for given in filter(None, (data if is_named and not is_builtin else None, options.get("requests"))):
         if (path := Path(given).expanduser()).is_file():  # not a pipe
             with path.open("rb") as file:
                 files.append(

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from answer_tools import rows_of
 from store_tools import command
-from tiny_models import load, plain_pass, save_model
+from tiny_models import load, make_tokenizer, plain_pass, save_model
 
 import featurestore
 import ingest
@@ -112,6 +112,27 @@ def test_a_probe_of_an_evaluation_scores_its_log_and_a_new_evaluation(tmp_path, 
         short.value == expected(questions[0], reply.completion) == log.results.scores[0].metrics["mean"].value
     )
     assert "context" in long.explanation
+
+
+@pytest.mark.slow
+def test_a_model_without_a_chat_template_is_replayed_as_inspect_asked_it(tmp_path, one_thread):
+    from inspect_ai.log import read_eval_log
+
+    folder = save_model(tmp_path / "base", tokenizer=make_tokenizer(chat_template=None))
+    Path("task.py").write_text(TASK)
+    local = ("--model", "hf/local", "-M", f"model_path={folder}", "-M", "do_sample=false")
+    inspect("eval", "task.py", *local, "--max-tokens", "3", "--log-dir", "logs", "--log-format", "json")
+    (path,) = Path("logs").glob("*_sums_*.json")
+    ingest.generate(path, model=folder)
+    counted = {str(sample.id): sample.output.usage.input_tokens for sample in read_eval_log(path).samples}
+    prompts = {row["chain_id"]: row for row in rows_of("store", "sums") if row["position"] == "prompt"}
+    assert prompts["0"]["prompt"].startswith("user: 0 + 7 = ?\n")
+    assert max(row["token_index"] + 1 for row in prompts.values()) == max(counted.values())
+    command("featurestore", "probe", "fit", "odd", "--train", "sums:prompt", "--layer", 2)
+    options = ("-S", "probe=odd", "-S", "value=flagged", "--model", "mockllm/model", "--action", "append")
+    inspect("score", str(path), "--scorer", "featurestore/probe", *options, "--overwrite")
+    flags = {chain.chain_id: chain.flagged for chain in ingest.score(path, probe="odd").chains}
+    assert {str(each.id): each.scores["probe"].value for each in read_eval_log(path).samples} == flags
 
 
 @pytest.mark.slow

@@ -174,7 +174,7 @@ def _is_same(written: Any, reply: Any) -> bool:
 def _message(turn: Any) -> dict[str, Any]:
     message = {"role": turn.role, "content": turn.content}
     if isinstance(turn.content, list):
-        message["content"] = parts = []
+        message["content"] = parts = list[dict[str, str]]()
         for part in turn.content:
             if part.type == "text":  # Inspect puts a line break between texts
                 is_first = all(earlier["type"] != "text" for earlier in parts)

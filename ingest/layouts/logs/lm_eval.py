@@ -33,7 +33,8 @@ def read_lm_eval(path: Path, table: Table, scorer: str | None, needs_verdicts: b
         by_scorer: dict[str, list[float | None]] = defaultdict(list)
         for sample in samples:
             for metric in _metrics(sample):
-                value = sample.get(normal(metric))
+                if (value := sample.get(normal(metric))) is None:
+                    continue
                 is_verdict = isinstance(value, int | float) and lower_is_better.get(metric) is not False
                 by_scorer[f"{metric},{sample.get('filter', 'none')}"].append(value if is_verdict else None)
         chosen = choose_scorer(by_scorer, scorer)
@@ -90,9 +91,12 @@ def _metrics(sample: Sample) -> list[str]:
 
 
 def _requests(sample: Sample) -> list[list[Any]]:
-    """Each request's arguments. Older releases give them as lists."""
+    """Each request's arguments, by their numbers. Older releases give them as lists."""
     arguments = sample["arguments"]
-    return [list(each.values()) for each in arguments.values()] if isinstance(arguments, dict) else arguments
+    if isinstance(arguments, list):
+        return arguments
+    requests = (arguments[f"gen_args_{number}"] for number in range(len(arguments)))
+    return [[each[f"arg_{number}"] for number in range(len(each))] for each in requests]
 
 
 def _generated(sample: Sample) -> list[Exchange]:

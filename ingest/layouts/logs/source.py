@@ -52,7 +52,7 @@ def read_log(data: Any, options: GenerateOptions, needs_verdicts: bool) -> Log |
 
 def _read(path: Path, options: GenerateOptions, needs_verdicts: bool) -> Log | None:
     start = "" if path.suffix == ".eval" else read_start(path, options.encoding)
-    keys = set(re.findall(r'[{,]\s*"(\w+)"\s*:', start)) if start.lstrip().startswith(("{", "[")) else set()
+    keys = set(re.findall(r'[{,]\s*"(\w+)"\s*:', start))
     if path.suffix == ".eval" or ({"version", "eval", "task_id"} <= keys and re.match(r"\s*\{", start)):
         return read_inspect_log(path, options.scorer, needs_verdicts)
     is_batch = "custom_id" in keys and (keys >= {"response", "choices"} or keys & {"status_code", "url"})

@@ -103,6 +103,17 @@ def test_what_cannot_be_read_rightly_is_refused(tmp_path, sample, options, cause
         )
 
 
+def test_keys_may_be_in_any_order_and_a_score_may_be_missing(tmp_path):
+    samples = [choice_sample([-4, -9, -5], 0, acc=1.0), choice_sample([-5, -9, -4], 2, acc=1.0)]
+    samples[0]["arguments"] = dict(reversed(samples[0]["arguments"].items()))
+    assert [each.reply for each in exchanges(write_lines(tmp_path / "a.jsonl", samples))] == [
+        " Rome",
+        " Oslo",
+    ]
+    samples = [lm_eval_sample(n, "Q", "a", "a", acc=score) for n, score in enumerate((1, float("nan")))]
+    assert [each.score for each in exchanges(write_lines(tmp_path / "b.jsonl", samples))] == [1, None]
+
+
 def test_a_metric_of_which_less_is_better_is_no_verdict(tmp_path):
     path = write_lines(tmp_path / f"samples_rude_{TIME}.jsonl", [lm_eval_sample(0, "Q", "a", "", toxic=1.0)])
     (tmp_path / f"results_{TIME}.json").write_text(
