@@ -1,7 +1,5 @@
 """`ingest generate`: from questions to the model's own graded responses, with their states and confidence."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace

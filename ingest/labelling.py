@@ -1,7 +1,5 @@
 """`ingest judge`: a model labels the rows of a stored dataset. No states are rewritten."""
 
-from __future__ import annotations
-
 import json
 from collections import Counter
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """`ingest lens`, `ingest steer` and `featurestore score`."""
 
-from __future__ import annotations
-
 import os
 import sys
 from collections import deque

@@ -5,8 +5,6 @@ cut into tiles, and the model's own attention function is called on each tile wi
 sinks therefore apply as usual, and so does a sliding window: the model's mask is asked about positions in the chain.
 """
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

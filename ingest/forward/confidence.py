@@ -1,7 +1,5 @@
 """The model's log-probabilities of a batch's own tokens, summed up for each row."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -1,7 +1,5 @@
 """The one loop that writes tokens. What is written, and when it ends, is up to each row's writer."""
 
-from __future__ import annotations
-
 import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence

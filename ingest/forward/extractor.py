@@ -1,7 +1,5 @@
 """The forward pass over many chains. It takes the fastest layout that is seen to give the right states."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any

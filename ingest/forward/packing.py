@@ -1,7 +1,5 @@
 """Laying chains out for one forward pass, with no token past a chain's last read point."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 

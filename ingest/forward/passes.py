@@ -1,7 +1,5 @@
 """One batch through a model: no deeper than the last layer wanted, and keeping only the rows that are read."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial

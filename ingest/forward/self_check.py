@@ -1,7 +1,5 @@
 """Whether a layout gives a model's true states: what rules it out beforehand, and a comparison as it runs."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from enum import IntEnum
 from typing import Any

@@ -1,7 +1,5 @@
 """The parts of a response: its reasoning, its answer, and the statement that it marks as final."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 from typing import NamedTuple

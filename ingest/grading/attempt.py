@@ -1,7 +1,5 @@
 """What a grader is given."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """The `choice` grader: which of several choices an answer names, by its letter or its text."""
 
-from __future__ import annotations
-
 import re
 import unicodedata
 from collections.abc import Sequence

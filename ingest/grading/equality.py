@@ -4,8 +4,6 @@ The library's own limit is a signal handler, which works only in a main thread. 
 as a Dask worker may not use it. So this file is also the child's program, and imports nothing of the project there.
 """
 
-from __future__ import annotations
-
 import atexit
 import json
 import os

@@ -1,7 +1,5 @@
 """The graders by name, and the choice of one for a file. To add one, write its function and list it in `GRADERS`."""
 
-from __future__ import annotations
-
 import pkgutil
 import re
 import runpy

@@ -1,7 +1,5 @@
 """Labelling each response, and showing the user what came of it."""
 
-from __future__ import annotations
-
 import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any

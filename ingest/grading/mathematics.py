@@ -1,7 +1,5 @@
 """The `math` grader. It finds where a text states its result, and leaves reading and comparing it to `math-verify`."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable
 from dataclasses import replace

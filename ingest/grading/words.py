@@ -1,7 +1,5 @@
 """Words and their stems, and the graders `contains` and `exact`."""
 
-from __future__ import annotations
-
 import re
 import unicodedata
 from decimal import Decimal

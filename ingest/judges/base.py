@@ -1,7 +1,5 @@
 """What every judge has: a name, and verdicts that are cached as they come."""
 
-from __future__ import annotations
-
 import json
 import threading
 from abc import ABC, abstractmethod

@@ -1,7 +1,5 @@
 """What a judge is shown of each row of a stored dataset."""
 
-from __future__ import annotations
-
 import json
 from collections import defaultdict
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Which kind of judge `--judge` names."""
 
-from __future__ import annotations
-
 from featurestore.errors import InputError
 from ingest.judges.base import Judge
 from ingest.models import identity

@@ -1,7 +1,5 @@
 """Judges that run on this machine."""
 
-from __future__ import annotations
-
 import heapq
 import math
 import re

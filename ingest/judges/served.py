@@ -1,7 +1,5 @@
 """A judge behind an OpenAI-compatible server."""
 
-from __future__ import annotations
-
 import math
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import Any

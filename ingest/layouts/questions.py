@@ -1,7 +1,5 @@
 """From a file or table to questions, with their passages, choices, references and any responses made elsewhere."""
 
-from __future__ import annotations
-
 import random
 import re
 from functools import partial

@@ -3,8 +3,6 @@
 `read_table` turns any input into rows, one of `LAYOUTS` says how those become chains, and `assemble` makes them.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial

@@ -1,7 +1,5 @@
 """A log's response as the model wrote it: its reasoning and tool calls as text again, and its tokens."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Any
 

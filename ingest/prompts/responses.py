@@ -1,7 +1,5 @@
 """A question's prompt, the text of a response's tokens, and the two together."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import accumulate

@@ -1,7 +1,5 @@
 """From a plan to a committed dataset: its states, its confidence, and the commit."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 from contextlib import suppress

@@ -1,7 +1,5 @@
 """The OpenAI API, which only `serve --with-model` has."""
 
-from __future__ import annotations
-
 import asyncio
 import datetime
 import json

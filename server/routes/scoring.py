@@ -1,7 +1,5 @@
 """`/score`, which only `serve --with-model` has."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress

@@ -5,8 +5,6 @@ room when it outgrows its own, so a token is copied about three times in all, an
 padding. When a row leaves, one other takes its slot, so that only one page of each room is ever partly empty.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any

@@ -7,8 +7,6 @@ On a CPU, a row that repeats itself also gives a guess at its next tokens. For a
 those, it is sent their logits with no further pass, so its keys and values are read once for many tokens.
 """
 
-from __future__ import annotations
-
 import functools
 import itertools
 import math

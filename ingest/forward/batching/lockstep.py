@@ -4,8 +4,6 @@ While a long prompt is still being fed, a token a pass, the shorter ones are alr
 recurrent layers and position biases need no special care.
 """
 
-from __future__ import annotations
-
 import inspect
 from typing import Any
 

@@ -1,7 +1,5 @@
 """A text that is being written, and what a way of batching such texts has to do."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence

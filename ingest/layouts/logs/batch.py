@@ -1,7 +1,5 @@
 """OpenAI's batch format, which vLLM writes too. The output has no prompts, and comes in any order."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import replace

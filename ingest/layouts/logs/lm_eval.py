@@ -1,7 +1,5 @@
 """The samples that lm-evaluation-harness writes with --log_samples: a line for each document and filter."""
 
-from __future__ import annotations
-
 import json
 from collections import defaultdict
 from collections.abc import Mapping

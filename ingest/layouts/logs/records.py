@@ -1,7 +1,5 @@
 """What any tool's log comes down to, and the choice among its scorers."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """Telling a log from any other file, and its exchanges as chains."""
 
-from __future__ import annotations
-
 import os
 import re
 from dataclasses import dataclass, field
