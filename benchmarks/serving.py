@@ -16,16 +16,12 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
-import openai
-import uvicorn
-
 import analyses
 import featurestore
 import ingest
 from benchmarks import data
 from benchmarks.harness import FOLDER, REPEATS, Line, agree
 from benchmarks.live import N_TOKENS, TOPICS, chat_of, timed
-from server.app import create_app
 
 _CHATS = [
     chat_of(f"Write a very long {form} about {topic}.") for form in ("essay", "story") for topic in TOPICS
@@ -51,6 +47,12 @@ def _store(name: str, probes: dict[str, dict[str, str]]) -> Any:
 @contextmanager
 def _asking(store: Any, stop_on_flag: bool = False) -> Iterator[Callable[[Any], Any]]:
     """A function that asks a new server of the store for one completion."""
+    # Imported here, since the GPU benchmark runs where there are no server libraries.
+    import openai
+    import uvicorn
+
+    from server.app import create_app
+
     app = create_app(store.location, with_model=True, stop_on_flag=stop_on_flag)
     server = uvicorn.Server(uvicorn.Config(app, log_level="warning"))
     with socket.socket(socket.AF_INET, socket.SOCK_STREAM, socket.IPPROTO_TCP) as listener:
