@@ -97,24 +97,49 @@ def extraction() -> Iterator[Line]:
 
 
 def auc() -> Iterator[Line]:
-    ours = start("ours", "ours:auc", store=data.wide_store())
-    with running(ours, tuned("script", "script_probes:auc", {"dataset": "hard", "layer": 20})) as both:
+    ours, narrow = (
+        start(name, "ours:auc", store=data.wide_store(), interval=interval)
+        for name, interval in (("ours", "refit"), ("interval=test", "test"))
+    )
+    with running(ours, narrow, tuned("script", "script_probes:auc", {"dataset": "hard", "layer": 20})) as (
+        *_,
+        script,
+    ):
         for name in ("hard", "easy"):
-            race(both, {"dataset": name, "layer": 27}, 2 * REPEATS + 1)
-            line = versus(f"One new /auc, {name}", *both, 20, _same_aucs(*both))
-            line.target, line.met = "20×, under 1 s", line.met and ours.median < 1
-            yield line
+            task = {"dataset": name, "layer": 27}
+            race((ours, script), task)
+            yield versus(f"One new /auc, {name}", ours, script, 12, _same_aucs(ours, script))
+            race((ours, narrow), task, 2 * REPEATS + 5)
+            ratio, rival = ours.median / narrow.median, f"{narrow.name}: {narrow.summary()}"
+            yield Line(
+                f"One new /auc, {name}",
+                ours.summary(),
+                rival,
+                f"{ratio:.1f}× its time",
+                "under 3×",
+                ratio < 3,
+            )
         race((ours,), {"again": True}, 51)
         yield Line("The same again", ours.summary(), target="under 10 ms", met=ours.median < 0.01)
 
 
 def sweep() -> Iterator[Line]:
+    """Ours has its default intervals, and lmprobe gives none. LAYERS=2 runs it on fewer layers."""
+    layers = list(range(data.LAYERS))[-int(os.environ.get("LAYERS", data.LAYERS)) :]
+    rival = tuned("lmprobe", "tools:lmprobe_sweep", {"dataset": "hard", "pca": 256, "layers": [9, 20]})
+    with running(start("ours", "ours:sweep", store=data.wide_store()), rival) as both:
+        for name in ("hard", "easy"):
+            race(both, {"dataset": name, "pca": 256, "layers": layers})
+            yield versus(f"Sweep of {len(layers)} layers, {name}", *both, 1, _same_aucs(*both))
+
+
+def sweep_without_intervals() -> Iterator[Line]:
     rivals = {
         "script": "script_probes:sweep",
         "lmprobe": "tools:lmprobe_sweep",
         "probelab": "tools:probelab_sweep",
     }
-    with running(start("ours", "ours:sweep", store=data.wide_store())) as (ours,):
+    with running(start("ours", "ours:sweep", store=data.wide_store(), bootstrap=0)) as (ours,):
         for name, pca in (("hard", 0), ("easy", 0), ("hard", 256), ("easy", 256)):
             task = {"dataset": name, "pca": pca, "layers": list(range(data.LAYERS))}
             usable = {rival: target for rival, target in rivals.items() if not (pca and rival == "probelab")}

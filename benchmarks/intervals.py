@@ -1,4 +1,4 @@
-"""Default intervals: how often they hold the truth on simulated data, and what they cost."""
+"""Default intervals: how often they hold the truth on simulated data."""
 
 import warnings
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ import numpy as np
 
 import analyses
 import featurestore
-from benchmarks.harness import FOLDER, REPEATS, Line, race, running, start
+from benchmarks.harness import FOLDER, Line
 
 _WIDTH, _ROWS, _RUNS = 30, 300, 200
 # How many standard deviations apart the classes lie in each column.
@@ -89,25 +89,3 @@ def coverage() -> Iterator[Line]:
             "90%",
             refit.share >= 0.9,
         )
-
-
-def cost() -> Iterator[Line]:
-    from benchmarks import data
-
-    with running(start("ours", "ours:auc", store=data.wide_store())) as (ours,):
-        for name in ("hard", "easy"):
-            seconds = {}
-            for interval in ("test", "refit"):
-                race((ours,), {"dataset": name, "layer": 27, "interval": interval}, 2 * REPEATS + 1)
-                seconds[interval] = ours.median
-            ratio = seconds["refit"] / seconds["test"]
-            times = (f"{interval}: {seconds[interval]:.2f} s" for interval in ("refit", "test"))
-            own, other = times
-            yield Line(
-                f"One new /auc, refit, {name}",
-                own,
-                other,
-                f"{ratio:.1f}× its time",
-                "within 12×",
-                ratio <= 12,
-            )

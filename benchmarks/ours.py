@@ -56,12 +56,12 @@ def _remembered(function):
     return lambda *arguments: kept[0] if kept else kept.append(function(*arguments)) or kept[0]
 
 
-def auc(store):
+def auc(store, interval):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     subprocess.Popen([sys.executable, "-m", "featurestore", "serve", "--store", store, "--port", str(port)])
     client = httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=60, trust_env=False)
-    question, caps = {"train": "final", "test": "answer"}, itertools.count(1000)
+    question, caps = {"train": "final", "test": "answer", "interval": interval}, itertools.count(1000)
     for _ in range(300):
         try:
             client.get("/auc", params={**question, "dataset": "hard", "layer": 1}).raise_for_status()
@@ -72,20 +72,19 @@ def auc(store):
     def run(task):
         if not task.get("again"):  # a cap above the slice's size changes nothing but the cache's key
             question.update(dataset=task["dataset"], layer=task["layer"], max_train=next(caps))
-            question["interval"] = task.get("interval", "test")
         answer = client.get("/auc", params=question).raise_for_status().json()
-        return lambda: {"aucs": [answer[key] for key in ("auc", "ci_low", "ci_high")]}
+        return lambda: {"aucs": [answer["auc_pooled"]]}
 
     return run
 
 
-def sweep(store):
+def sweep(store, **options):
     opened = featurestore.open(store)
     analyses.auc(opened, layer=1, train="hard:final")
 
     def run(task):
-        cells = analyses.sweep(opened, train=["final", "intermediate"], bootstrap=0, **task).cells
-        return lambda: {"aucs": [cell.auc for cell in cells]}
+        cells = analyses.sweep(opened, train=["final", "intermediate"], **options, **task).cells
+        return lambda: {"aucs": [cell.auc_pooled for cell in cells]}
 
     return run
 

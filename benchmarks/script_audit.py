@@ -116,7 +116,8 @@ def audit(processes):
         jobs += [(labels, kept, 2) for kept in (*quarters, ~quarters[0], ~quarters[1])]
         jobs += [(rng.permutation(labels), everything, 1) for _ in range(20)]
         scores = list(spread(detectors, jobs))
-        aucs = [[roc_auc_score(job[0], row) for row in own] for job, own in zip(jobs, scores, strict=True)]
+        folds = load(DATA)["fold"]
+        aucs = [[mean_auc(row, job[0], folds) for row in own] for job, own in zip(jobs, scores, strict=True)]
         drawn, refits = np.array(list(spread(bootstrap, scores[0][:6]))), np.array(aucs[1:21])[:, :6]
         drawn, refits = (np.vstack([own, own[5] - own[4]]) for own in (drawn, refits.T))
         errors = np.sqrt(drawn.var(axis=1) + ((refits[:, ::2] - refits[:, 1::2]) ** 2).mean(axis=1) / 2)

@@ -52,8 +52,8 @@ def auc(processes=1):
     def run(task):
         labels, scores = map(np.concatenate, zip(*each(partial(_fold, task), range(5)), strict=True))
         draws = each(partial(resampled, labels, scores, 2000 // processes), range(processes))
-        aucs = [roc_auc_score(labels, scores), *np.percentile(draws, [2.5, 97.5])]
-        return lambda: {"aucs": aucs}
+        results = {"aucs": [roc_auc_score(labels, scores)], "interval": np.percentile(draws, [2.5, 97.5])}
+        return lambda: results
 
     return run
 

@@ -124,3 +124,21 @@ def character_changes(contexts: Contexts) -> sparse.csc_array:
         seen_by = _rows_that_see(starts, starts + length, contexts.lines)
         parts.append(_changes(ngrams, *seen_by, len(contexts.rows)))
     return sparse.hstack(parts, format="csc")
+
+
+def counts_of(changes: sparse.csc_array, rows: Array) -> tuple[sparse.csr_array, bool]:
+    """For some rising rows: their counts or their changes, whichever is quicker, and whether it is the changes."""
+    places = np.searchsorted(rows, np.arange(changes.shape[0])).astype(changes.indices.dtype)[changes.indices]
+    shape = (len(rows) + 1, changes.shape[1])
+    # A count holds from one change until the next. A column's last change leaves it at 0.
+    after = np.cumsum(changes.data, dtype=np.float32)
+    lengths = np.diff(places, append=0) * (after > 0)
+    ends = np.append(0, np.cumsum(lengths))
+    if ends[-1] > 2 * changes.nnz * len(rows) / changes.shape[0]:
+        fewer = sparse.csc_array((changes.data.copy(), places, changes.indptr.copy()), shape)
+        fewer.sum_duplicates()
+        fewer.eliminate_zeros()
+        return fewer.tocsr(), True
+    indices = (np.repeat(places - ends[:-1], lengths) + np.arange(ends[-1])).astype(np.int32)
+    parts = np.repeat(after, lengths), indices, ends[changes.indptr].astype(np.int32)
+    return sparse.csc_array(parts, (len(rows), shape[1])).tocsr(), False

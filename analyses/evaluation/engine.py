@@ -3,6 +3,7 @@
 import copy
 import hashlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from itertools import chain
 from typing import Any, TypeVar
 
 import numpy as np
@@ -11,19 +12,19 @@ from analyses.data.features import Features, HiddenStates, TokenProbabilities, T
 from analyses.data.splits import Fit, Pair, Splitter
 from analyses.data.targets import Target, score_shape
 from analyses.evaluation.metrics import HEADLINE
+from analyses.evaluation.together import Job, Together, Trained
 from analyses.probes import descent
 from analyses.probes.erasure import Erased
 from analyses.probes.families import family_of
-from analyses.probes.probe import Probe, score
+from analyses.probes.probe import Probe, is_line, score, score_lines
 from analyses.probes.training import TrainingSet
-from analyses.solvers.reduction import Reduction, SharedGram
-from analyses.utils.arrays import Array
+from analyses.solvers.reduction import Reduction
+from analyses.utils.arrays import Array, grouped
 from analyses.utils.execution import Execution
 from featurestore.errors import Caution, InputError, WarningCode, listing
 from featurestore.query import PROBES
 from featurestore.utils.hashing import digest
 
-T = TypeVar("T")
 R = TypeVar("R")
 
 C_CHOICES = (1e-4, 1e-3, 1e-2, 1e-1, 1.0, 1e1, 1e2)
@@ -32,17 +33,8 @@ _SCORED_VALUES = 2**23
 _MEMORY_BYTES = 5 * 2**28  # what the fits that run side by side may hold together
 _LABELLINGS = 25  # of a binary target, whose inner probes are held at once
 
-Job = tuple[Fit, Target]  # training rows, and the true or shuffled target of all examples
 Probes = Mapping[Fit, Probe]
-Trained = Mapping[Job, Sequence[Probe]]  # a probe for each value of C
 Bases = Mapping[Any, Reduction]  # with pca_fit=all, the scaler and components of each `Fit.basis`
-
-
-def grouped(items: Iterable[T], key: Callable[[T], R]) -> dict[R, list[T]]:
-    groups: dict[R, list[T]] = {}
-    for item in items:
-        groups.setdefault(key(item), []).append(item)
-    return groups
 
 
 def fits_of(pairs: Iterable[Pair]) -> list[Fit]:
@@ -70,10 +62,13 @@ class Engine:
             penalised = [name for name in PROBES if family_of(name).takes_C]
             raise InputError(f"C applies only to the {' and '.join(penalised)} probes. Leave it out.")
 
-    def with_probe(self, name: str) -> "Engine":
-        """For another linear family, on the same fits."""
+    def with_probe(self, name: str, **options: Any) -> "Engine":
+        """For another linear family, or other options of its fit, on the same fits."""
         other = copy.copy(self)
-        other.options, other.family = self.options.model_copy(update={"probe": name}), family_of(name)
+        other.options, other.family = (
+            self.options.model_copy(update={"probe": name, **options}),
+            family_of(name),
+        )
         return other
 
     def cautions(self) -> Iterator[Caution]:
@@ -103,10 +98,12 @@ class Engine:
             )
 
     def _needed(self, pairs: Sequence[Pair]) -> Array:
-        needed = np.zeros(len(self.examples), dtype=bool)
+        needed, together = np.zeros(len(self.examples), dtype=bool), self.together()
         for pair in pairs:
             needed[pair.rows] = needed[pair.train_rows] = True
-            if self.options.C == "cv" or any(map(self._may_share, pair.fits.values())):
+            if self.options.C == "cv" or (
+                together and any(map(together.reads_its_slice, pair.fits.values()))
+            ):
                 needed[pair.train.rows] = True
             if concept := self.splitter.concept(pair.train):
                 needed[concept.rows] = True
@@ -155,22 +152,13 @@ class Engine:
         rows = self.splitter.eraser_rows(fit)
         return Erased(features, rows, concept.bases(rows), self.execution.tuning)
 
-    def _may_share(self, fit: Fit) -> bool:
-        """Its slice's Gram matrix. The fit alone decides, so a probe is the same whichever others are asked for."""
-        options, n_rows = self.options, len(fit.train.rows)
-        return (
-            self.family.ignores_rotation
-            and (options.features, self.examples.target.kind) == ("states", "binary")
-            and not (options.pca or fit.basis or options.erase or options.max_train)
-            and 0.55 * n_rows < len(fit.rows) < n_rows
-        )
-
-    def _shared_grams(self, features: Features, fits: Iterable[Fit]) -> dict[Fit, SharedGram]:
-        grams: dict[Fit, SharedGram] = {}
-        for train, sharing in grouped(filter(self._may_share, fits), lambda fit: fit.train).items():
-            if SharedGram.suits(len(train.rows), features.width, self.execution.tuning):
-                grams |= dict.fromkeys(sharing, SharedGram(features, train.rows, self.execution))
-        return grams
+    def together(self) -> Together | None:
+        """None unless its probes are logistic or ridge ones of a binary target, on states as they are."""
+        options = self.options
+        is_plain = (options.features, self.examples.target.kind) == ("states", "binary") and not options.erase
+        if self.family.squared is None or not is_plain:
+            return None
+        return Together(self.splitter, options, self.family.squared, self.execution)
 
     def _basis(self, features: Features, rows: Array) -> Reduction:
         def settled(reduction: Reduction) -> Reduction:
@@ -211,8 +199,8 @@ class Engine:
         """
         if self.family.network:
             return self._train_networks(self.family.network, features, jobs)
-        alone = [fit for (fit, target), Cs in jobs.items() if target is self.examples.target and len(Cs) == 1]
-        grams = self._shared_grams(features, alone)
+        together = self.together()
+        trained = together.train(features, jobs) if together else {}
 
         def probes(fit: Fit, targets: list[Target]) -> Iterator[list[Probe]]:
             data = TrainingSet(
@@ -223,16 +211,19 @@ class Engine:
                 row_weights=self.splitter.weights(fit),
                 rotate=not self.family.ignores_rotation,
                 basis=bases.get(fit.basis),
-                shared_gram=grams.pop(fit, None),  # so that it is freed after the last of its fits
             )
+            wanted = []
             for target in targets:
                 values, Cs = target.take(fit.rows), jobs[fit, target]
                 if "cv" in Cs:
                     Cs = [data.best_ridge(values, self.splitter.left_out_units(fit), _RIDGE_CHOICES)]
-                yield [self.family.train(data, values, C) for C in Cs]
-                self.execution.advance(len(Cs) == 1)
+                wanted += [(values, C) for C in Cs]
+            fitted = iter(self.family.train_all(data, wanted))
+            for target in targets:
+                yield [next(fitted) for _ in jobs[fit, target]]
+                self.execution.advance(len(jobs[fit, target]) == 1)
 
-        return self.each_fit(probes, features, jobs)
+        return trained | self.each_fit(probes, features, [job for job in jobs if job not in trained])
 
     def inner_scores(
         self, features: Features, jobs: Collection[Job], train: Callable[[list[Job]], Trained]
@@ -243,6 +234,9 @@ class Engine:
         ]
         trained = train(list(dict.fromkeys(inner)))
 
+        if isinstance(features, HiddenStates) and all(map(is_line, chain(*trained.values()))):
+            return self._inner_line_scores(features, grouped(jobs, lambda job: job[0]), trained)
+
         def cross_fitted(outer: Fit, targets: list[Target]) -> list[Array]:
             def scores(fit: Fit, rows: Array) -> Array:
                 probes = [probe for target in targets for probe in trained[fit, target]]
@@ -251,6 +245,33 @@ class Engine:
             return np.split(self.splitter.inner_pair(outer).gathered(scores).swapaxes(0, 1), len(targets))
 
         return self.each_fit(cross_fitted, features, jobs)
+
+    def _inner_line_scores(
+        self, features: Features, by_fit: Mapping[Fit, list[Job]], trained: Trained
+    ) -> dict[Job, Array]:
+        """The same, with one matrix product for all the probes that score a fold."""
+        scores: dict[Job, Array] = {}
+        by_fold: dict[tuple[object, int], list[tuple[Fit, Array, Array, list[Job]]]] = {}
+        for outer, jobs in by_fit.items():
+            pair = self.splitter.inner_pair(outer)
+            for fold, fit in pair.fits.items():
+                places = np.flatnonzero(pair.folds == fold)
+                by_fold.setdefault((outer.train, fold), []).append((fit, places, pair.rows[places], jobs))
+            scores |= {job: np.empty((len(trained[fit, job[1]]), len(pair.rows))) for job in jobs}
+
+        def run(parts: list[tuple[Fit, Array, Array, list[Job]]]) -> None:
+            rows = np.flatnonzero(np.bincount(np.concatenate([part[2] for part in parts])))
+            probes = [
+                probe for fit, *_, jobs in parts for _, target in jobs for probe in trained[fit, target]
+            ]
+            table, start = score_lines(features, rows, probes, self.execution.tuning), 0
+            for _, places, scored, jobs in parts:
+                columns = np.searchsorted(rows, scored)
+                for job in jobs:
+                    scores[job][:, places] = table[start : (start := start + len(scores[job])), columns]
+
+        self.execution.map(run, list(by_fold.values()), most=4)
+        return scores
 
     def validation_score(self, job: Job, scores: Array) -> float:
         """What a choice inside the folds maximises."""

@@ -161,7 +161,8 @@ class Evaluator:
     def statistic(self, scores: Sequence[Array], units: Array | None = None) -> Statistic:
         """By default its units are those of `resamples`."""
         units = self.resamples.units[0] if units is None else units
-        return self.over_pairs([self.metric.weighted(self.sample(one, units)) for one in scores])
+        whole = self.metric.weighted(self.sample(scores[0], units))
+        return replace(whole, refits=np.array(list(map(self.value, scores[1:])))) if self.refits else whole
 
     def estimate(self, scores: Sequence[Array]) -> Estimate:
         return estimates({"": self.statistic(scores)}, self.resamples)[""]

@@ -7,10 +7,10 @@ import numpy as np
 from analyses.data.examples import Examples
 from analyses.data.splits import Fit, Pair
 from analyses.evaluation.bootstrap import Resamples, Statistic, estimates, mean
-from analyses.evaluation.engine import fits_of, grouped
+from analyses.evaluation.engine import fits_of
 from analyses.evaluation.experiment import Experiment
 from analyses.results import Estimate
-from analyses.utils.arrays import Array
+from analyses.utils.arrays import Array, grouped
 from featurestore.errors import InputError
 
 

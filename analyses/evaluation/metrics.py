@@ -85,6 +85,27 @@ def auc(sample: Sample, by_pairs: bool = False) -> Statistic:
     return Statistic(compute, n_groups, reach=0.5)
 
 
+def _auc_value(scores: Array, labels: Array, folds: Array | None) -> float:
+    """The value of `auc`, from the positives' ranks within their folds."""
+    order = np.argsort(scores)
+    if folds is None:
+        folds = np.zeros(len(scores), dtype=np.intp)
+    else:
+        folds = folds - folds.min()
+        order = order[np.argsort(folds[order].astype(np.min_scalar_type(folds.max())), kind="stable")]
+    scores, is_positive, folds = scores[order], labels[order] == 1, folds[order]
+    is_first = np.ones(len(scores) + 1, dtype=bool)  # of a run of tied rows
+    is_first[1:-1] = (scores[1:] != scores[:-1]) | (folds[1:] != folds[:-1])
+    edges = is_first.nonzero()[0]
+    ranks = ((edges[1:] + edges[:-1] - 1) / 2).repeat(edges[1:] - edges[:-1])
+    sizes, positives = np.bincount(folds), np.bincount(folds, is_positive)
+    wins = np.bincount(folds, ranks * is_positive) - positives * (
+        sizes.cumsum() - sizes + (positives - 1) / 2
+    )
+    pairs = positives * (sizes - positives)
+    return float(_mean_ratio(wins[pairs > 0], pairs[pairs > 0])) if pairs.any() else np.nan
+
+
 def _fewest_groups(sample: Sample) -> float:
     return min(effective_count(sample.units[sample.labels == label]) for label in (0, 1))
 
@@ -280,6 +301,8 @@ class Metric:
 
     def of(self, scores: Array, labels: Array, folds: Array | None = None) -> float:
         """Its value, or NaN where that is undefined. With `folds`, an AUC is the mean of the folds' own."""
+        if self.weighted is auc and len(scores):  # choices inside the folds ask for thousands
+            return _auc_value(scores, labels, folds)
         return self.weighted(Sample(scores, labels, np.zeros(len(scores), dtype=np.intp), folds=folds)).value
 
 

@@ -106,6 +106,8 @@ def audit(snapshot: Snapshot, query: AuditQuery, execution: Execution) -> AuditR
     probes = NestedProbes(experiment.engine, trials, layers, Cs)
 
     detectors = Detectors(experiment, probes, query.baseline or ())
+    if text := detectors.baselines.get("text"):
+        text.prepare(fits_of([*shares[0.25], *shares[0.75]]))
     scores = {name: evaluator.scores(scorer) for name, scorer in detectors.scorers.items()}
     aucs = {name: Detector.of(evaluator.estimate(of_pairs)) for name, of_pairs in scores.items()}
     leading = dict.fromkeys(["probe", "text", *(name for name in detectors.baselines if name != "length")])

@@ -7,6 +7,7 @@ import numpy as np
 from analyses.data.features import Features
 from analyses.evaluation import baselines
 from analyses.evaluation.diagnostics import REVERSAL, is_reversed
+from analyses.evaluation.engine import fits_of
 from analyses.evaluation.experiment import Experiment
 from analyses.evaluation.shuffling import against_chance, shuffles
 from analyses.probes.probe import Probe, score
@@ -47,6 +48,7 @@ def controls(snapshot: Snapshot, query: ControlsQuery, execution: Execution) -> 
         rows.append(against_chance("random direction", _random_directions(experiment, features), cell.value))
     available, about_baselines = baselines.available(experiment, query.baseline or ())
     for name, baseline in available.items():
+        baseline.prepare(fits_of(pairs))
         rival = evaluator.scores(baseline.scores)
         alone, lead = evaluator.estimate(rival), evaluator.difference(scores, rival)
         if cell.task == "binary" and is_reversed(alone.value, alone.ci_high):

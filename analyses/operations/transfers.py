@@ -16,13 +16,13 @@ from analyses.evaluation.audit.nested import KINDS, Chosen, NestedProbes, candid
 from analyses.evaluation.audit.rows import model_labelled, other_writers
 from analyses.evaluation.bootstrap import Resamples, difference
 from analyses.evaluation.diagnostics import REVERSAL, is_reversed
-from analyses.evaluation.engine import Engine, fits_of, grouped
+from analyses.evaluation.engine import Engine, fits_of
 from analyses.evaluation.evaluator import Evaluator
 from analyses.evaluation.experiment import Experiment
 from analyses.operations.flagging import Flagging
 from analyses.results.base import Estimate, Row
 from analyses.results.transfers import Choice, TransferResult, status_of
-from analyses.utils.arrays import Array
+from analyses.utils.arrays import Array, grouped
 from analyses.utils.execution import Execution
 from featurestore.catalog.snapshot import Snapshot
 from featurestore.errors import Caution, InputError, WarningCode, warning_fields

@@ -83,3 +83,22 @@ def score(features: Features, rows: Array, probes: Sequence[Probe], tuning: Tuni
 
     parts = [of_panel(cut) for cut in row_panels(len(rows), 8 * features.width, tuning)]
     return np.concatenate(parts) if parts else np.empty((0, len(probes)))
+
+
+def is_line(probe: Probe) -> bool:
+    """Whether its score is one weighted sum of a row's features."""
+    scorer = probe.scorer
+    return scorer is not None and (len(scorer.layers), scorer.task, scorer.aggregate) == (1, "binary", "none")
+
+
+def score_lines(features: Features, rows: Array, probes: Sequence[Probe], tuning: Tuning) -> Array:
+    """(probes, rows) scores by matrix products, which are quicker than `score`. Equal rows tie only within a call."""
+    lines = [probe.scorer.layers[0] for probe in probes if probe.scorer]
+    weights, biases = map(np.concatenate, zip(*lines, strict=True))
+    scores, first_of, firsts = np.empty((len(probes), len(rows))), dict[int, int](), list[int]()
+    for cut in row_panels(len(rows), 8 * features.width, tuning):
+        raw = features.take(rows[cut])
+        raw += 0.0  # which drops the sign of a zero
+        firsts += [first_of.setdefault(hash(row.tobytes()), at) for at, row in enumerate(raw, cut.start)]
+        scores[:, cut] = weights @ raw.astype(np.float64).T + biases[:, None]
+    return scores if len(first_of) == len(rows) else scores[:, firsts]

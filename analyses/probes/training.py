@@ -1,8 +1,8 @@
 """What a probe family is, and the training set that it is given."""
 
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Self, TypeVar
 
 import numpy as np
@@ -13,10 +13,11 @@ from analyses.probes.erasure import Erased
 from analyses.probes.network import Architecture
 from analyses.probes.probe import Probe
 from analyses.solvers import quasi_newton
-from analyses.solvers.newton import Solution, minimise
+from analyses.solvers.newton import Solution, batches, minimise
 from analyses.solvers.panels import ImpreciseError, Panels
-from analyses.solvers.reduction import Reduction, SharedGram, first_precision
+from analyses.solvers.reduction import Reduction, first_precision
 from analyses.solvers.ridge_path import RidgePath
+from analyses.solvers.spaces import Problem
 from analyses.utils.arrays import Array
 from analyses.utils.execution import Execution
 from featurestore.errors import InputError
@@ -24,7 +25,7 @@ from featurestore.query import Fitting
 
 R = TypeVar("R")
 
-_FLOAT32_C = 100  # under a weaker penalty, directions as small as float32's rounding get weight
+FLOAT32_C = 100  # under a weaker penalty, directions as small as float32's rounding get weight
 
 
 class TrainingSet:
@@ -43,10 +44,9 @@ class TrainingSet:
         row_weights: Array | None = None,
         rotate: bool = False,
         basis: Reduction | None = None,
-        shared_gram: SharedGram | None = None,
     ) -> None:
         self.features, self.rows, self.options, self.execution = features, rows, options, execution
-        self.row_weights, self._basis, self._shared_gram = row_weights, basis, shared_gram
+        self.row_weights, self._basis = row_weights, basis
         # Each is tried when the one before proves too coarse: (dtype, components, rotate). The last finds the rank
         # first, for rows that repeat.
         rank = options.pca or min(len(rows), features.width)
@@ -107,16 +107,25 @@ class TrainingSet:
 
     def fit_penalised(self, target: Target, C: float, squared: bool) -> Probe:
         """The optimum of the L2-penalised logistic or squared loss, in bounded memory."""
-        labels, weights = target.values, self.weights(target)
-        if C > _FLOAT32_C and self._attempts[0][0] == np.float32:
+        return self.fit_all_penalised([(target, C)], squared)[0]
+
+    def fit_all_penalised(self, wanted: Sequence[tuple[Target, float]], squared: bool) -> list[Probe]:
+        """The same for several targets or values of C. Binary ones are solved together."""
+        if max(C for _, C in wanted) > FLOAT32_C and self._attempts[0][0] == np.float32:
             self._next_attempt()
-        if target.kind != "binary":
-            return self._fit_outputs(target, weights, C, squared)
-        if self._shared_gram and C <= _FLOAT32_C:
-            with suppress(ImpreciseError):
-                return Probe.linear(*self._shared_gram.fit(self.rows, labels, C * weights, squared), C)
-        line = self.reduced(lambda r: r.from_weights(*minimise(r.space(), labels, C * weights, squared)))
-        return Probe.linear(*line, C)
+        if wanted[0][0].kind != "binary":
+            return [self._fit_outputs(target, self.weights(target), C, squared) for target, C in wanted]
+
+        def solve(problems: list[Problem], reduction: Reduction) -> Iterable[tuple[Array, float]]:
+            parts = map(np.array, zip(*minimise(reduction.space(problems), squared), strict=True))
+            return zip(*reduction.from_weights(*(part.T for part in parts)), strict=True)
+
+        lines: list[tuple[Array, float]] = []
+        for cut in batches(len(wanted), len(self.rows), self.options.pca or self.features.width):
+            problems = [Problem(target.values, C * self.weights(target)) for target, C in wanted[cut]]
+            lines += self.reduced(partial(solve, problems))
+            self.execution.advance(0)  # which lets the query be cancelled
+        return [Probe.linear(*line, C) for line, (_, C) in zip(lines, wanted, strict=True)]
 
     def _fit_outputs(self, target: Target, weights: Array, C: float, squared: bool) -> Probe:
         present, labels = np.unique(target.strata, return_inverse=True)
@@ -146,10 +155,18 @@ class Family:
     uses_seed: bool = False  # its fit depends on `options.seed`
     gives_logits: bool = False
     tasks: tuple[str, ...] = ("binary",)  # the kinds of target that it fits
+    squared: bool | None = None  # if its `fit` is `TrainingSet.fit_penalised`, which loss that takes
 
     @classmethod
     def of_network(cls, network: Architecture) -> Self:
         return cls(None, network, uses_pca=False, uses_seed=True, gives_logits=True)
+
+    def train_all(self, data: TrainingSet, wanted: Sequence[tuple[Target, float]]) -> list[Probe]:
+        """`train` for each target and C."""
+        if self.squared is None or isinstance(data.features, TokenProbabilities):
+            return [self.train(data, target, C) for target, C in wanted]
+        probes = data.fit_all_penalised(wanted, self.squared)
+        return list(map(data.features.on_raw, probes)) if isinstance(data.features, Erased) else probes
 
     def train(self, data: TrainingSet, target: Target, C: float) -> Probe:
         """`fit`, as a probe of raw features: through any eraser, or after choosing among token probabilities."""

@@ -6,6 +6,7 @@ A symmetric matrix is C-contiguous, and only its upper triangle is written or re
 """
 
 import ctypes
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -16,10 +17,11 @@ from scipy.linalg import cython_blas, cython_lapack, eigh_tridiagonal
 from analyses.utils.arrays import Array
 
 _BLAS = ("syrk", "symv", "trsv")
+_BRIEF_SIDE = 400  # a triangular solve up to this size takes less time than handing the GIL over
 
 
 @cache
-def _routine(name: str) -> tuple[Any, Any]:
+def _routine(name: str, holds_gil: bool = False) -> tuple[Any, Any]:
     """The function, and the type of its integers."""
     capsule = (cython_blas if name[1:] in _BLAS else cython_lapack).__pyx_capi__[name]
     get_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
@@ -27,13 +29,17 @@ def _routine(name: str) -> tuple[Any, Any]:
         ("PyCapsule_GetPointer", ctypes.pythonapi)
     )
     signature = get_name(capsule)
-    prototype = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * (signature.count(b",") + 1))
+    kind = ctypes.PYFUNCTYPE if holds_gil else ctypes.CFUNCTYPE
+    prototype = kind(None, *[ctypes.c_void_p] * (signature.count(b",") + 1))
     return prototype(get_pointer(capsule, signature)), ctypes.c_int64 if b"64" in signature else ctypes.c_int
 
 
-def _call(name: str, like: Array, *arguments: Array | int | float | bytes) -> None:
+def _prepared(
+    name: str, like: Array, arguments: Sequence[Any], holds_gil: bool = False
+) -> tuple[Any, Any, Any]:
+    """The function, its arguments as pointers, and the type of its integers. The arrays must outlive the pointers."""
     is_single = like.itemsize == 4
-    function, integer = _routine("ds"[is_single] + name)
+    function, integer = _routine("ds"[is_single] + name, holds_gil)
     scalars = {int: integer, float: ctypes.c_float if is_single else ctypes.c_double}
     passed = [
         a.ctypes.data
@@ -43,6 +49,11 @@ def _call(name: str, like: Array, *arguments: Array | int | float | bytes) -> No
         else ctypes.byref(scalars[type(a)](a))
         for a in arguments
     ]
+    return function, passed, integer
+
+
+def _call(name: str, like: Array, *arguments: Array | int | float | bytes) -> None:
+    function, passed, integer = _prepared(name, like, arguments)
     info = integer(0)
     function(*passed, *(() if name in _BLAS else (ctypes.byref(info),)))
     if info.value:
@@ -71,12 +82,17 @@ class Cholesky:
     def __init__(self, matrix: Array) -> None:
         self._factor = np.ascontiguousarray(matrix)
         _call("potrf", matrix, b"L", len(matrix), self._factor, len(matrix))
+        size, self._vector = len(matrix), np.empty(len(matrix), dtype=matrix.dtype)
+        self._trsv, self._arguments, _ = _prepared(
+            "trsv", matrix, (b"N", size, self._factor, size, self._vector, 1), size <= _BRIEF_SIDE
+        )
 
     def solve(self, vector: Array) -> Array:
-        size, solution = len(self._factor), np.array(vector, dtype=self._factor.dtype)
-        for transposed in (b"N", b"T"):
-            _call("trsv", solution, b"L", transposed, b"N", size, self._factor, size, solution, 1)
-        return solution.astype(np.float64)
+        """For one thread at a time."""
+        self._vector[:] = vector
+        self._trsv(b"L", b"N", *self._arguments)
+        self._trsv(b"L", b"T", *self._arguments)
+        return self._vector.astype(np.float64)
 
     def solve_columns(self, columns: Array) -> Array:
         size, solutions = len(self._factor), np.array(columns.T, dtype=self._factor.dtype, order="C")

@@ -87,7 +87,10 @@ class Panels:
 
 
 class Standardised(Panels):
-    """Rows of states, scaled as scikit-learn's StandardScaler does: by their own statistics, or by `like`'s."""
+    """Rows of states, scaled as scikit-learn's StandardScaler does: by their own statistics, or by `like`'s.
+
+    `is_wide` asks for the products of rows even where they outnumber the columns.
+    """
 
     def __init__(
         self,
@@ -96,6 +99,7 @@ class Standardised(Panels):
         dtype: DTypeLike,
         execution: Execution,
         like: Self | None = None,
+        is_wide: bool = False,
     ) -> None:
         self.n, self.width, self.dtype, self.execution = len(rows), features.width, np.dtype(dtype), execution
         if min(self.n, self.width) > MAX_SIDE:
@@ -103,7 +107,7 @@ class Standardised(Panels):
                 f"A fit on {self.n} rows of width {self.width} is past the limit: one of the two must be at "
                 f"most {MAX_SIDE}. Set max_train, or concatenate fewer layers."
             )
-        self.is_wide = self.n <= self.width
+        self.is_wide = is_wide or self.n <= self.width
         self.cuts = features.parts if self.is_wide else row_panels(self.n, self.width, execution.tuning)
         self._features, self._rows, self._kept = features, rows, {}
         self.is_kept = (

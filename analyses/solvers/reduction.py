@@ -1,6 +1,6 @@
 """What is done to training rows before their labels are seen: standardising, Gram matrices and principal components."""
 
-import threading
+from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -8,15 +8,13 @@ from numpy.typing import DTypeLike
 
 from analyses.data.features import Features
 from analyses.solvers.lapack import top_eigenpairs
-from analyses.solvers.newton import Dual, Primal, minimise
 from analyses.solvers.panels import ImpreciseError, Panels, Standardised
+from analyses.solvers.spaces import Dual, Primal, Problem, Space
 from analyses.utils.arrays import Array
 from analyses.utils.execution import Execution, Tuning
 
 # The least share of the largest eigenvalue at which a component is resolved.
 _RESOLVED = {"float32": 2e-5, "float64": 1e-13}
-# Of a column's variance in the slice. A fold that has less of it is scaled too differently to share a Gram matrix.
-_LEAST_SHARE = 0.2
 
 
 def first_precision(n_rows: int, width: int, tuning: Tuning) -> DTypeLike:
@@ -75,12 +73,12 @@ class Reduction:
             self._axes = self.scaled.transposed_dot(self._of_rows)
         return self._axes
 
-    def space(self) -> Dual | Primal:
+    def space(self, problems: Sequence[Problem]) -> Space:
         if not self.matrix.is_wide:
-            return Primal(self.matrix)
+            return Primal(problems, self.matrix)
         if self._gram is None:
             self._gram = self.scaled.gram()
-        return Dual(self.scaled, self._gram)
+        return Dual(problems, self.scaled, self._gram)
 
     def from_weights(self, weights: Array, intercept: Any, scores: Array | None = None) -> tuple[Array, Any]:
         """Weights on raw states, and the bias. A column for each of several outputs becomes a row for each.
@@ -97,65 +95,3 @@ class Reduction:
             weights = self._axes @ weights
         weights = weights.T / self.scaled.scale
         return weights, intercept - weights @ self.scaled.mean
-
-
-class SharedGram:
-    """One Gram matrix for all the folds of a train slice, whose `rows` rise, where there is no PCA.
-
-    Folds share most of their rows, but each scales the columns by its own. So the whole slice's Gram matrix is near
-    each fold's, and serves to propose its Newton steps. Every step is then scored on the fold's own rows and scale, so
-    the fit ends at the same optimum. No label is shared.
-    """
-
-    def __init__(self, features: Features, rows: Array, execution: Execution) -> None:
-        self._features, self._rows, self._execution, self._lock = features, rows, execution, threading.Lock()
-        self._shared: tuple[Standardised, Array] | None = None
-
-    @staticmethod
-    def suits(n_rows: int, width: int, tuning: Tuning) -> bool:
-        """Wide, small enough to keep, and large enough to be worth it."""
-        return (
-            n_rows <= width
-            and 4 * n_rows * width <= tuning.matrix_bytes
-            and first_precision(n_rows, width, tuning) == np.float32
-        )
-
-    def fit(self, rows: Array, labels: Array, costs: Array, squared: bool) -> tuple[Array, float]:
-        """Weights on raw states, and the bias. Raises ImpreciseError if these rows need a Gram matrix of their own."""
-        with self._lock:
-            if self._shared is None:
-                scaled = Standardised(self._features, self._rows, np.float32, self._execution)
-                self._shared = scaled, scaled.gram()
-        scaled, products = self._shared
-        places = np.searchsorted(self._rows, rows)
-        fold = _Fold(scaled, places, products[places].take(places, axis=1))
-        solution = minimise(fold, labels, costs, squared)
-        weights = solution.weights / scaled.scale
-        return weights, float(solution.intercept - weights @ scaled.mean)
-
-
-class _Fold(Dual):
-    """Weights are on the slice's standardised states. The free intercept makes up for the fold's own mean."""
-
-    def __init__(self, scaled: Standardised, places: Array, products: Array) -> None:
-        super().__init__(scaled, products)
-        self._places, others = places, np.setdiff1d(np.arange(scaled.n), places, assume_unique=True)
-
-        def variance(_: slice, panel: Array) -> Array:
-            # A standardised column sums to 0 and its squares to n, so the few other rows give the fold's moments.
-            rest = panel[others]
-            squares = scaled.n - np.einsum("ij,ij->j", rest, rest, dtype=np.float64)
-            return squares / len(places) - (rest.sum(axis=0, dtype=np.float64) / len(places)) ** 2
-
-        self._variance = np.concatenate(list(scaled.map(variance)))
-        if self._variance.min() < _LEAST_SHARE:
-            raise ImpreciseError
-
-    def scores(self, coefficients: Array) -> Array:
-        return self.weights(coefficients, np.empty(0))[1]
-
-    def weights(self, coefficients: Array, scores: Array) -> tuple[Array, Array]:
-        weights = (
-            self.rows.transposed_dot(np.bincount(self._places, coefficients, self.rows.n)) / self._variance
-        )
-        return weights, self.rows.dot(weights)[self._places].astype(np.float64)

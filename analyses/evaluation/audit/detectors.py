@@ -6,13 +6,13 @@ from functools import cache, partial
 from typing import Any
 
 import numpy as np
-from scipy.stats import rankdata
 
 from analyses.data.splits import Fit
 from analyses.data.targets import Target
 from analyses.evaluation import baselines
 from analyses.evaluation.audit.nested import NestedProbes
 from analyses.evaluation.baselines.stacking import Column, stacked
+from analyses.evaluation.engine import fits_of
 from analyses.evaluation.evaluator import Evaluator, Pooling, Scorer
 from analyses.evaluation.experiment import Experiment
 from analyses.evaluation.metrics import AUC
@@ -30,7 +30,9 @@ class Detectors:
         self._experiment, self._probes, self._truth = experiment, probes, experiment.examples.target
         self.baselines, self.cautions = baselines.available(experiment, columns)
         self.scorers: dict[str, Scorer] = {"probe": self.probe}
+        inner = fits_of(map(experiment.splitter.inner_pair, fits_of(experiment.pairs)))
         for name, baseline in self.baselines.items():
+            baseline.prepare([*fits_of(experiment.pairs), *inner])
             self.scorers[name] = baseline.scores
             self.scorers |= {f"{name}: {variant}": scorer for variant, scorer in baseline.variants().items()}
         self._members = [baseline.scores for baseline in self.baselines.values()]
@@ -113,7 +115,7 @@ class Detectors:
             rows = evaluator.pair.rows
             units = rows if self._experiment.query.aggregate == "none" else chains[rows]
             _, places, index = np.unique(units, return_index=True, return_inverse=True)
-            return ((rankdata(np.abs(odds[places]), "ordinal") - 0.5) / len(places))[index]
+            return ((np.abs(odds[places]).argsort(kind="stable").argsort() + 0.5) / len(places))[index]
 
         certainties, points = list(map(certainty, first)), []
         for share in _HANDED_ON:

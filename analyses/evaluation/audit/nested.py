@@ -15,14 +15,12 @@ import numpy as np
 from analyses.data.features import Features
 from analyses.data.splits import Fit, Pair
 from analyses.data.targets import Target
-from analyses.evaluation.engine import Engine, Job, Trained, fits_of, grouped
+from analyses.evaluation.engine import Engine, fits_of
 from analyses.evaluation.experiment import Experiment
+from analyses.evaluation.together import Job, Trained
 from analyses.probes.probe import Probe, score
-from analyses.probes.training import TrainingSet
 from analyses.solvers import moments
-from analyses.solvers.reduction import Reduction
-from analyses.utils.arrays import Array
-from featurestore.query import Fitting
+from analyses.utils.arrays import Array, grouped
 
 KINDS = ("logistic", "mass-mean", "lda")  # what probe=cv chooses among
 _CS, _THINNED_CS = (1e-3, 1e-2, 1e-1, 1.0), (1e-3, 1e-1)
@@ -64,28 +62,8 @@ class Chosen(NamedTuple):
         return self.scores[np.searchsorted(self.rows, rows)]
 
 
-def _ridges(engine: Engine, features: Features, fit: Fit, targets: Sequence[Target]) -> list[list[Probe]]:
-    """`StandardScaler → Ridge(alpha=width)`, for which one Newton step from zero is exact."""
-    options, weights = Fitting(pca=0, balanced=False), engine.splitter.weights(fit)
-    data = TrainingSet(features, fit.rows, options, engine.execution, row_weights=weights)
-    costs = data.weights(targets[0]) / features.width
-
-    def solve(reduction: Reduction) -> list[list[Probe]]:
-        space = reduction.space()
-        space.factor(costs)
-        slopes = (costs * (1 - 2 * target.values[fit.rows]) for target in targets)
-        steps, shifts = map(
-            np.array, zip(*(space.step(s, np.zeros(space.size)) for s in slopes), strict=True)
-        )
-        steps = reduction.matrix.transposed_dot(steps.T).T if reduction.matrix.is_wide else steps
-        return [[Probe.linear(*reduction.from_weights(*line))] for line in zip(steps, shifts, strict=True)]
-
-    engine.execution.advance(len(targets))
-    return data.reduced(solve)
-
-
 def _tall_ridges(engine: Engine, features: Features, jobs: list[Job]) -> dict[Job, Sequence[Probe]]:
-    """The same, for those of the jobs whose fits can sum Gram matrices that they share."""
+    """Ridge probes for those of the jobs whose fits can sum Gram matrices that they share."""
     tuning, of_fits = engine.execution.tuning, grouped(jobs, lambda job: job[0])
     fits = [
         fit
@@ -139,9 +117,10 @@ class NestedProbes(dict[Job, Chosen]):
         engine = self._engine
 
         def ridges(jobs: list[Job]) -> Trained:
+            """`StandardScaler → Ridge(alpha=width)`."""
             tall = _tall_ridges(engine, features, jobs)
-            others = [job for job in jobs if job not in tall]
-            return {**tall, **engine.each_fit(partial(_ridges, engine, features), features, others)}
+            others = {job: [1 / features.width] for job in jobs if job not in tall}
+            return {**tall, **engine.with_probe("ridge", pca=0, balanced=False).train(features, others, {})}
 
         suits_ridge = engine.examples.target.kind == "binary" and not (
             engine.family.network or engine.options.erase

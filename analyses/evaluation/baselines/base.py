@@ -1,6 +1,6 @@
 """What a baseline is."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -35,6 +35,10 @@ class Baseline(Protocol):
 
     def scores(self, fit: Fit, rows: Array) -> Array:
         """A `Scorer`. A higher score speaks for label 1."""
+
+    def prepare(self, fits: Iterable[Fit]) -> None:
+        """These fits will be asked for scores, and may be quicker to make together."""
+        return
 
     def columns(self) -> Sequence[Scorer]:
         """What it brings to the audit's combination of all baselines."""

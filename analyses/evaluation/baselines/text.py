@@ -1,31 +1,29 @@
 """A model that sees only the text up to each read point."""
 
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Iterable, Sequence
 
 import numpy as np
-from scipy import optimize, sparse
-from scipy.special import expit, log_softmax
+from scipy import sparse
+from scipy.special import log_softmax
 
-from analyses.data.ngrams import Contexts, character_changes, word_changes
+from analyses.data.ngrams import Contexts, character_changes, counts_of, word_changes
 from analyses.data.splits import Fit
 from analyses.data.targets import Target
 from analyses.evaluation.baselines.base import Baseline, UnavailableError
 from analyses.evaluation.experiment import Experiment
 from analyses.probes.probe import NEVER
-from analyses.solvers import quasi_newton
-from analyses.utils.arrays import Array
+from analyses.solvers import newton, quasi_newton
+from analyses.solvers.spaces import Problem, Space
+from analyses.utils.arrays import Array, grouped
 
 _TOLERANCE = 1e-6
+_BATCH_FITS, _BATCH_VALUES = 16, 2**22  # the latter in a vector of n-grams for each fit
+_TEXT_STEP = 0.7  # about the inverse curvature along most n-grams, of which the penalty is 1
 
 
 def _on_grid(values: Array, bits: int) -> Array:
     """Rounded to whole multiples of 2**-bits. Running sums of those are exact, so rows of equal text tie."""
     return np.ldexp(np.rint(np.ldexp(values, bits)), -bits)
-
-
-def _by_row(factors: Array, values: Array) -> Array:
-    return (factors * values.T).T
 
 
 def _sums_from(values: Array) -> Array:
@@ -35,41 +33,110 @@ def _sums_from(values: Array) -> Array:
     return sums
 
 
-class _TfIdf:
-    """The matrix that scikit-learn's `TfidfTransformer` makes of the counts, as products that never form it.
+class _Ngrams:
+    """The changes of their counts from row to row, of the counts' squares, and of whether each is there at all."""
 
-    Only the n-grams of the training rows have columns.
-    """
-
-    def __init__(self, changes: sparse.csc_array, is_trained: Array) -> None:
+    def __init__(self, changes: sparse.csc_array) -> None:
         after = np.cumsum(changes.data)  # the count after each change, since every column sums to 0
         before = after - changes.data
+        self.counts, self.squares, self.presence = (
+            sparse.csc_array((values, changes.indices, changes.indptr), changes.shape)
+            for values in (changes.data, after**2 - before**2, np.sign(after) - np.sign(before))
+        )
 
-        def with_values(values: Array) -> sparse.csc_array:
-            return sparse.csc_array((values, changes.indices, changes.indptr), changes.shape)
 
-        frequency = with_values(np.sign(after) - np.sign(before)).T @ _sums_from(is_trained)
-        idf = np.where(frequency > 0, np.log((1 + is_trained.sum()) / (1 + frequency)) + 1, 0)
-        squares = np.cumsum(with_values(after**2 - before**2) @ _on_grid(idf**2, 20))[:-1]
-        self._scale = np.where(squares > 0, 1 / np.sqrt(np.maximum(squares, 1)), 0)
-        self._changes, self._idf = changes[:, frequency > 0].tocsr(), idf[frequency > 0]
-        self._transposed = self._changes.T  # a view, but making it costs more than a small product
-        self.width = len(self._idf)
+class _TfIdf:
+    """The matrices that scikit-learn's `TfidfTransformer` makes of the counts, as products that never form them.
+
+    `is_trained` is (rows, fits), and each fit has its own matrix. Only the n-grams of training rows have columns.
+    """
+
+    def __init__(self, ngrams: _Ngrams, is_trained: Array) -> None:
+        frequency = ngrams.presence.T @ _sums_from(is_trained)
+        used = np.flatnonzero(frequency.any(axis=1))
+        frequency, self.changes, self.width = frequency[used], ngrams.counts[:, used], len(used)
+        self.idf = np.where(frequency > 0, np.log((1 + is_trained.sum(axis=0)) / (1 + frequency)) + 1, 0)
+        squares = np.cumsum(ngrams.squares[:, used] @ _on_grid(self.idf**2, 20), axis=0)[:-1]
+        self.scale = np.where(squares > 0, 1 / np.sqrt(np.maximum(squares, 1)), 0)
+        self._transposed = self.changes.T  # a view, but making it costs more than a small product
 
     def dot(self, weights: Array, exactly: bool) -> Array:
-        weights = _by_row(self._idf, weights)
-        counted = self._changes @ (_on_grid(weights, 32) if exactly else weights)
-        return _by_row(self._scale, np.cumsum(counted, axis=0)[:-1])
+        weights = self.idf * weights
+        counted = self.changes @ (_on_grid(weights, 32) if exactly else weights)
+        return self.scale * np.cumsum(counted, axis=0)[:-1]
 
     def transposed_dot(self, values: Array, power: int = 1) -> Array:
         """With a `power` of 2, of the squared entries, as if no n-gram came twice in a text."""
-        return _by_row(self._idf**power, self._transposed @ _sums_from(_by_row(self._scale**power, values)))
+        return self.idf**power * (self._transposed @ _sums_from(self.scale**power * values))
+
+
+class _Kernel:
+    """Products with a `_TfIdf`'s Gram matrices on some of the rows, which rise."""
+
+    def __init__(self, part: _TfIdf, rows: Array) -> None:
+        self._matrix, self._is_changes = counts_of(part.changes, rows)
+        self._transposed, dtype = self._matrix.T, self._matrix.dtype
+        self._scale, self._weights = part.scale[rows].astype(dtype), np.square(part.idf).astype(dtype)
+
+    def dot(self, which: Array, values: Array) -> Array:
+        """(rows, fits), for the fits that `which` numbers."""
+        columns = slice(None) if len(which) == self._scale.shape[1] else which
+        values = self._scale[:, columns] * values.astype(self._matrix.dtype)
+        weights = self._transposed @ (_sums_from(values) if self._is_changes else values)
+        weights *= self._weights[:, columns]
+        counted = self._matrix @ weights
+        return self._scale[:, columns] * (np.cumsum(counted, axis=0)[:-1] if self._is_changes else counted)
+
+
+class _TextSpace(Space):
+    """A fit's coefficients weigh its rows' n-grams, which are many more than the rows, and then its few numbers.
+
+    A step is Newton's for the numbers, and along the gradient for the n-grams. The solver makes those conjugate.
+    """
+
+    dtype = np.dtype(np.float32)
+    patience = most_steps = 10_000
+
+    def __init__(self, problems: Sequence[Problem], kernels: Sequence[_Kernel], numbers: Array) -> None:
+        """`numbers` is (fits, rows, columns), as each fit scales them."""
+        super().__init__(problems, numbers.shape[1])
+        self._kernels, self._cut = kernels, max(self.counts)
+        self.size = self._cut + numbers.shape[2]
+        self._numbers = np.stack(
+            [one[np.resize(p.places, self._cut)] for one, p in zip(numbers, problems, strict=True)]
+        )
+        self._inverses = np.zeros((len(problems), *[numbers.shape[2] + 1] * 2))
+
+    def factor(self, fit: int, curvature: Array) -> Array:
+        columns = np.column_stack([self._numbers[fit], np.ones(self._cut)])
+        penalty = np.diag(np.append(np.ones(self.size - self._cut), 0))
+        self._inverses[fit] = np.linalg.inv((columns.T * curvature) @ columns + penalty)
+        return curvature
+
+    def step(self, which: Array, slope: Array, coefficients: Array) -> tuple[Array, Array]:
+        of_rows, of_numbers = np.split(coefficients, [self._cut], axis=1)
+        gradients = np.column_stack(
+            [(slope[:, None] @ self._numbers[which])[:, 0] + of_numbers, slope.sum(axis=1)]
+        )
+        steps = -(self._inverses[which] @ gradients[:, :, None])[:, :, 0]
+        return np.hstack([-_TEXT_STEP * (slope + of_rows), steps[:, :-1]]), steps[:, -1]
+
+    def _of_numbers(self, which: Array, coefficients: Array) -> Array:
+        return coefficients[..., self._cut :] @ self._numbers[which].swapaxes(1, 2)
+
+    def scores(self, which: Array, coefficients: Array) -> Array:
+        values = np.ascontiguousarray(self.spread(which, coefficients[:, : self._cut]).T)
+        of_text = np.sum([kernel.dot(which, values) for kernel in self._kernels], axis=0)
+        return self.picked(which, of_text.T) + self._of_numbers(which, coefficients[:, None])[:, 0]
+
+    def paired(self, which: Array, coefficients: Array, scores: Array) -> Array:
+        return np.dstack([scores - self._of_numbers(which, coefficients), coefficients[..., self._cut :]])
 
 
 class _Columns:
-    """The n-grams' columns, and then a few numbers, as one matrix."""
+    """One fit's n-gram columns, and then a few numbers, as one matrix."""
 
-    dtype = np.float32  # of the solver's own vectors, for classes and numbers
+    dtype = np.float32  # of the solver's own vectors
 
     def __init__(self, parts: Sequence[_TfIdf], numbers: Array) -> None:
         self._parts, self._numbers, self._cuts = parts, numbers, np.cumsum([part.width for part in parts])
@@ -109,30 +176,20 @@ def _vector_scores(columns: _Columns, target: Target, costs: Array) -> Array:
 
 
 def _logistic_scores(parts: Sequence[_TfIdf], numbers: Array, labels: Array, costs: Array) -> Array:
-    """Every row's score under `LogisticRegression(C=1)`. A row that is not trained on costs nothing."""
-    columns = _Columns(parts, np.column_stack([numbers, np.ones(len(numbers))]))
-    dot, transposed_dot = columns.dot, columns.transposed_dot
-    penalty, signs = np.append(np.ones(columns.width - 1), 0), 2.0 * labels - 1
-
-    def objective(weights: Array) -> tuple[float, Array]:
-        margins = signs * dot(weights)
-        value = costs @ np.logaddexp(0, -margins) + penalty @ weights**2 / 2
-        return value, penalty * weights - transposed_dot(costs * signs * expit(-margins))
-
-    at = curvature = np.empty(0)
-
-    def hessian_dot(weights: Array, step: Array) -> Array:
-        nonlocal at, curvature
-        if not np.array_equal(at, weights):
-            at, chances = weights.copy(), expit(dot(weights))
-            curvature = costs * chances * (1 - chances)
-        return penalty * step + transposed_dot(curvature * dot(step))
-
-    start, options = np.zeros(len(penalty)), {"gtol": 1e-6 * costs.sum()}
-    best = optimize.minimize(
-        objective, start, method="trust-ncg", jac=True, hessp=hessian_dot, options=options
+    """(fits, rows) scores under `LogisticRegression(C=1)`. In the (rows, fits) costs, a row not trained on has 0."""
+    rows = np.flatnonzero(costs.any(axis=1))
+    places = [np.flatnonzero(of_fit[rows]) for of_fit in costs.T]
+    problems = [
+        Problem(labels[rows[at]], of_fit[rows[at]], at) for of_fit, at in zip(costs.T, places, strict=True)
+    ]
+    solutions = newton.minimise(
+        _TextSpace(problems, [_Kernel(part, rows) for part in parts], numbers[:, rows])
     )
-    return dot(best.x, exactly=True)
+    of_rows, scores = np.zeros(costs.shape), np.empty(costs.T.shape)
+    for fit, (at, (coefficients, intercept, _)) in enumerate(zip(places, solutions, strict=True)):
+        of_rows[rows[at], fit] = coefficients[: len(at)]
+        scores[fit] = (numbers[fit] * coefficients[-numbers.shape[2] :]).sum(axis=1) + intercept
+    return scores + np.sum([part.dot(part.transposed_dot(of_rows), exactly=True).T for part in parts], axis=0)
 
 
 class Text(Baseline):
@@ -151,28 +208,45 @@ class Text(Baseline):
         if (contexts := Contexts.of(engine.examples, read)) is None:
             raise UnavailableError("the store has no text for some of these rows")
         self._engine, self._rows = engine, contexts.rows
-        self._changes = [word_changes(contexts), character_changes(contexts)]
+        self._ngrams = [_Ngrams(word_changes(contexts)), _Ngrams(character_changes(contexts))]
         steps = engine.examples.integers("step")[self._rows]
         self._numbers = np.column_stack([contexts.sizes, steps]).astype(np.float64)
         self._places = np.empty(len(engine.examples), dtype=np.int64)
         self._places[self._rows] = np.arange(len(self._rows))
-        self._scores = cache(self._fitted)
+        self._scores: dict[Fit, Array] = {}
 
-    def _fitted(self, fit: Fit) -> Array:
-        target, numbers, weights = (
-            self._engine.examples.target,
-            self._numbers,
-            self._engine.splitter.weights(fit),
-        )
-        train, costs = self._places[fit.rows], np.zeros(len(self._rows))
-        costs[train] = target.take(fit.rows).balanced(np.ones(len(train)) if weights is None else weights)
-        spread = numbers[train].std(axis=0)
-        scaled = (numbers - numbers[train].mean(axis=0)) / np.where(spread > 0, spread, 1)
-        parts = [_TfIdf(changes, costs > 0) for changes in self._changes]
+    def _fitted(self, fits: Sequence[Fit]) -> Array:
+        """Every row's scores under each fit. For classes and numbers there is only one."""
+        target, costs = self._engine.examples.target, np.zeros((len(self._rows), len(fits)))
+        scaled = np.empty((len(fits), *self._numbers.shape))
+        for column, fit in enumerate(fits):
+            train, weights = self._places[fit.rows], self._engine.splitter.weights(fit)
+            weights = np.ones(len(train)) if weights is None else weights
+            costs[train, column] = target.take(fit.rows).balanced(weights)
+            mean, spread = self._numbers[train].mean(axis=0), self._numbers[train].std(axis=0)
+            scaled[column] = (self._numbers - mean) / np.where(spread > 0, spread, 1)
+        parts = [_TfIdf(ngrams, costs > 0) for ngrams in self._ngrams]
         if target.kind != "binary":
-            return _vector_scores(_Columns(parts, scaled), target.take(self._rows), costs)
+            return _vector_scores(_Columns(parts, scaled[0]), target.take(self._rows), costs[:, 0])[None]
         return _logistic_scores(parts, scaled, target.values[self._rows], costs)
 
+    def prepare(self, fits: Iterable[Fit]) -> None:
+        """Fits on the same subset of the rows share their passes over its n-grams."""
+        largest = max(len(self._rows), *(ngrams.counts.shape[1] for ngrams in self._ngrams))
+        is_binary = self._engine.examples.target.kind == "binary"
+        most = min(_BATCH_FITS, max(1, _BATCH_VALUES // largest)) if is_binary else 1
+        missing = (fit for fit in dict.fromkeys(fits) if fit not in self._scores)
+        batches = [
+            alike[start : start + most]
+            for alike in grouped(missing, lambda fit: (fit.train, fit.subset)).values()
+            for start in range(0, len(alike), most)
+        ]
+        for batch, scores in zip(
+            batches, self._engine.execution.map(self._fitted, batches, most=4), strict=True
+        ):
+            self._scores.update(zip(batch, scores, strict=True))
+
     def scores(self, fit: Fit, rows: Array) -> Array:
-        self._engine.execution.advance(0)  # which lets the query be cancelled
-        return self._scores(fit)[self._places[rows]]
+        if fit not in self._scores:
+            self.prepare([fit])
+        return self._scores[fit][self._places[rows]]

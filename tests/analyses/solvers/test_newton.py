@@ -12,7 +12,7 @@ from analyses.data.features import Features
 from analyses.data.targets import Binary
 from analyses.probes.families.linear import FAMILIES
 from analyses.probes.training import TrainingSet
-from analyses.solvers import newton, panels
+from analyses.solvers import panels, spaces
 from analyses.solvers.lapack import top_eigenpairs
 from analyses.utils.execution import Execution, Tuning
 from featurestore.query import Fitting
@@ -84,8 +84,8 @@ def test_awkward_problems(seed, precision):
 def test_rare_rows_among_many_repeats_do_not_stall_a_tall_fit(is_kept, monkeypatch):
     """As when every token is read: most rows repeat a few states, and each rare one spans a direction alone."""
     tuning = Tuning(float32_flops=0, costly_hessian_flops=0, panel_values=0, matrix_bytes=2**28 * is_kept)
-    rng, steps, step = np.random.default_rng(0), [], newton.Primal.step
-    monkeypatch.setattr(newton.Primal, "step", lambda *given: steps.append(1) or step(*given))
+    rng, steps, step = np.random.default_rng(0), [], spaces.Primal.step
+    monkeypatch.setattr(spaces.Primal, "step", lambda *given: steps.append(1) or step(*given))
     kinds = np.append(rng.integers(0, 8, 6000), np.arange(8, 60).repeat(4))
     states, labels = rng.normal(size=(60, 60)).astype("float32")[kinds], rng.integers(0, 2, len(kinds))
     labels[6000::4], labels[6001::4] = 0, 1
@@ -108,9 +108,9 @@ def test_at_the_optimum_of_many_float32_rows_the_step_is_zero():
     slope = rng.normal(size=len(rows))
     slope -= slope.mean()
     with Execution(tuning=tuning) as execution:
-        space = newton.Primal(panels.Panels(rows, execution))
-        space.factor(np.full(len(rows), 0.25))
-        step, _ = space.step(slope, -slope @ rows.astype(float))
+        space = spaces.Primal([spaces.Problem(slope > 0, np.ones(len(rows)))], panels.Panels(rows, execution))
+        space.factor(0, np.full(len(rows), 0.25))
+        step, _ = space.step(np.arange(1), slope[None], -slope[None] @ rows.astype(float))
     assert np.abs(step).max() < 1e-9
 
 
