@@ -1,6 +1,6 @@
 // An audit's result across datasets: where the probe holds.
 
-import { fixed, interval, listed, warnings, when } from "../parts/basics.js";
+import { fixed, interval, warnings, when } from "../parts/basics.js";
 import { folded } from "../parts/table.js";
 import { html } from "../vendor/lit-html.js";
 import { aucBar, barStart, detectorName } from "./audit.js";
@@ -12,7 +12,7 @@ const STATUSES = {
   fails: "no better than chance, though a probe fitted there is",
   reversed: "it ranks these rows backwards",
   absent: "no probe finds anything there",
-  inconclusive: "too few rows to say",
+  inconclusive: "the intervals are too wide to say",
 };
 const percent = (/** @type {number | null} */ share) => (share == null ? "" : `${(100 * share).toFixed(1)}%`);
 
@@ -27,8 +27,7 @@ export function transfers({ result }) {
       <td class="number">${fixed(row.ceiling)}</td>
       <td class="number wide" title=${row.baseline ? detectorName(row.baseline) : ""}>${fixed(row.baseline_auc)}</td>
       <td class="number wide">${percent(row.fpr)}</td></tr>`;
-  const holding = rows.filter(({ status }) => status === "holds").map(({ test }) => test);
-  return html`<p class="opening">The probe holds on ${holding.length} of ${rows.length}${holding.length ? `: ${listed(holding)}` : ""}.</p>
+  return html`<p class="opening">${result.summary.split(/(?<=\.) /)[0]}</p>
     <table class="compared"><thead><tr><th>Tested on</th><th>Status</th><th class="number">AUC <small>95% interval</small></th>
       <th class="drawn"></th><th class="number">Fitted there</th><th class="number wide">Best baseline</th>
       <th class="number wide">False alarms</th></tr></thead><tbody>${rows.map(line)}</tbody></table>

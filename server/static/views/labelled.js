@@ -62,9 +62,8 @@ function example(row) {
   const { answer_text, response_text, reference, grade_note } = fieldsOf(row);
   if (response_text == null) return chainText(row.prompt, readMarks(row));
   // The text of a generated chain ends with its response.
-  const question = row.text?.endsWith(response_text)
-    ? row.text.slice(0, row.text.length - response_text.length)
-    : row.text;
+  const [whole, response] = [row.text?.trimEnd() ?? "", `${response_text}`.trim()];
+  const question = whole.endsWith(response) ? whole.slice(0, whole.length - response.length) : whole;
   const lines = { Question: question, Answer: answer_text ?? response_text, Reference: reference };
   const text = (/** @type {Json} */ value) => (typeof value === "object" ? JSON.stringify(value) : `${value}`);
   return html`<dl>${Object.entries(lines).map(([name, value]) => when(value != null, html`<dt>${name}</dt> <dd>${text(value)}</dd>`))}
