@@ -24,10 +24,11 @@ def ours(store: str) -> Callable[[Any], Any]:
 
     def run(task: Any) -> Any:
         with warnings.catch_warnings(action="ignore"):
-            found = analyses.study(store, "audit", out=FOLDER / "scratch" / "audit", **task).to_dict()
+            report = analyses.study(store, "audit", out=FOLDER / "scratch" / "audit", **task)
+        found = report.to_dict()
         return lambda: {
             "aucs": [own["auc"] for own in found["detectors"].values()] + [found["gain"]["value"]],
-            "is_thinned": "thinned" in json.dumps(found),
+            "is_thinned": "thinned to" in repr(report),
         }
 
     return run
