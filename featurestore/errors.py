@@ -52,6 +52,7 @@ class WarningCode(StrEnum):
     TOKEN_KIND_DIFFERS = auto()
     LAYERS_LEFT_OUT = auto()
     CONTROL_READ_DIFFERS = auto()
+    CONTROL_OVERLAPS = auto()
     DATA_SHIFTED = auto()
     SCORES_HIGHER = auto()
     # Test rows that a fit has seen

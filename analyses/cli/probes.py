@@ -84,7 +84,9 @@ def _describe(saved: "featurestore.SavedProbe", json: bool) -> None:
     if saved.by_length:
         print("\nBy the number of rows read in a chain:\n" + text_table(saved.by_length))
     if saved.audit:
-        print("\nIts audit on other data:\n" + text_table(saved.audit))
+        from analyses.results.transfers import brief  # which is slow to import
+
+        print("\nIts audit on other data:\n" + text_table(brief(saved.audit)))
 
 
 @probe.command()

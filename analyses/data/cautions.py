@@ -53,6 +53,27 @@ def probe_cautions(examples: Examples, probe: SavedProbe) -> Iterator[Caution]:
                 )
 
 
+def control_cautions(trained: Examples, control: Examples) -> Iterator[Caution]:
+    """How each of a control's datasets differs from the training data, which new text is read like."""
+    first, (part,) = trained.datasets[0], control.slices.values()
+    fitted_on = _settings(first.states.dtype, first.states.prompt, trained.meaning(first))
+    for index, dataset in enumerate(control.datasets):
+        settings = _settings(dataset.states.dtype, dataset.states.prompt, control.meaning(dataset))
+        for code in (code for code, value in settings.items() if value != fitted_on[code]):
+            if code != WarningCode.LABEL_MEANING_DIFFERS:
+                yield Caution(
+                    WarningCode.CONTROL_READ_DIFFERS,
+                    f"The control {dataset.name} has another {_SETTINGS[code]} than the probe was fitted on, so the "
+                    "threshold may not hold for text that the probe reads.",
+                )
+            elif index in control.dataset_index[part.rows]:
+                yield Caution(
+                    code,
+                    f"Label 1 means {fitted_on[code]} to the probe and {settings[code]} in the control {dataset.name}, "
+                    "whose rows with label 1 are left out. The threshold is right only if the others should pass.",
+                )
+
+
 def untrained_classes(target: Target, is_new: Array, name: str) -> Iterator[Caution]:
     """For the test rows of a slice, and whether each one's class is new to the probe that scores it."""
     if counts := Counter(target.names[label] for label in target.strata[is_new]):

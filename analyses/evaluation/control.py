@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from analyses.data.cautions import probe_cautions
 from analyses.data.examples import Examples
 from analyses.data.token_filter import read_places, with_tokens
 from analyses.evaluation.monitoring import Scored
@@ -14,7 +13,6 @@ from analyses.evaluation.thresholds import design_effect, fit_threshold
 from analyses.utils.arrays import Array
 from analyses.utils.execution import Execution
 from featurestore.errors import Caution, InputError, WarningCode, listing
-from featurestore.probes import SavedProbe
 from featurestore.probes.scorer import Scorer
 from featurestore.query import FitQuery
 
@@ -46,11 +44,14 @@ def control_examples(
         flip=query.flip,
     )
     bare = build(target="NULL", group_by=None)
+    has_labels = bare.can_evaluate(query.target) and any(v is not None for v in bare.values(query.target))
+    probe_means = trained.meaning(trained.datasets[0])
     control = build(
-        target=query.target if bare.can_evaluate(query.target) else "NULL",
+        target=query.target if has_labels else "NULL",
         group_by=query.group_by if query.group_by and bare.can_evaluate(query.group_by) else None,
-        probe_means=trained.meaning(trained.datasets[0]),
+        probe_means=probe_means,
     )
+    _require_not_negated(control, control.slices[key].rows, probe_means)
     if any(dataset.space != trained.datasets[0].space for dataset in control.datasets):
         raise InputError(
             f"The control {query.control!r} has other weights, or another site or width, than {query.train!r}. "
@@ -72,15 +73,15 @@ def control_examples(
     return control
 
 
-def control_cautions(control: Examples, probe: SavedProbe) -> list[Caution]:
-    """New text is read as the training rows were, so a control that was read otherwise does not stand for it."""
-    return [
-        Caution(
-            WarningCode.CONTROL_READ_DIFFERS, f"The control {message[:-1]} for text that the probe reads."
-        )
-        for code, message in probe_cautions(control, probe)
-        if code != WarningCode.LABEL_MEANING_DIFFERS
-    ]
+def _require_not_negated(control: Examples, rows: Array, probe_means: str) -> None:
+    """Or the threshold would be set on just the rows that the probe should flag. `rows` are the labelled ones."""
+    for dataset in map(control.datasets.__getitem__, np.unique(control.dataset_index[rows])):
+        means = control.meaning(dataset)
+        if means == f"not {probe_means}" or probe_means == f"not {means}":
+            raise InputError(
+                f"Label 1 means {probe_means} to the probe and {means} in the control {dataset.name}, so the threshold "
+                "would be set on the rows to flag. Name both datasets in --flip, or neither."
+            )
 
 
 def _require_enough(query: FitQuery, scores: Array, groups: Array, left_out: str) -> None:

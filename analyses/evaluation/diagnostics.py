@@ -35,6 +35,8 @@ def small_sample(
     if has_interval and n_groups < LEAST_GROUPS:
         what = f"The rarer label of {name}" if target.kind == "binary" else f"The target of {name}"
         message = f"{what} counts as only {n_groups:.2g} groups, so there is no interval. {_REMEDY}"
+        if target.kind == "binary" and not np.ptp(target.values):
+            message = f"{name} has only one label, so there is no AUC."
         cautions.append(Caution(WarningCode.FEW_GROUPS, message))
     sizes = np.unique(target.strata, return_counts=True)[1]
     if target.kind != "number" and sizes.min() < _FEW_ROWS:

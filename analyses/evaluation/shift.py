@@ -38,6 +38,12 @@ def sample_of(examples: Examples, scored: Scored, layer: int, execution: Executi
     return summarised(sample.scores, states.take(sample.rows))
 
 
+def count_repeated(reference: Array, new: Array) -> int:
+    """How many of the new rows are in the reference, by their states' sums."""
+    known = {row.tobytes() for row in reference[:, 1:].astype(np.float32)}
+    return sum(row.tobytes() in known for row in new[:, 1:].astype(np.float32))
+
+
 def shift_between(reference: Array, new: Array, threshold: float, may_hold_positives: bool) -> Shift:
     """Four tests, which share the level equally.
 

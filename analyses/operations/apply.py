@@ -17,7 +17,7 @@ from analyses.evaluation.diagnostics import small_sample
 from analyses.evaluation.evaluator import score_table
 from analyses.evaluation.metrics import AUC, Sample, all_metrics
 from analyses.evaluation.monitoring import Scored, flag_metrics
-from analyses.evaluation.shift import sample_of, shift_between
+from analyses.evaluation.shift import count_repeated, sample_of, shift_between
 from analyses.probes.probe import NEVER
 from analyses.results import ApplyResult, Shift
 from analyses.utils.arrays import Array
@@ -29,6 +29,8 @@ from featurestore.probes.checks import check_space, model_in, unfamiliar_tokens
 from featurestore.probes.collection import read_probe
 from featurestore.probes.saved_probe import flagging
 from featurestore.query import ApplyQuery, NamedApplyQuery, described
+
+_MOST_REPEATED = 0.1  # of the compared groups, since any traffic repeats some texts
 
 
 def apply_named(snapshot: Snapshot, query: NamedApplyQuery, execution: Execution) -> ApplyResult:
@@ -116,6 +118,8 @@ def _examples(snapshot: Snapshot, probe: SavedProbe, query: ApplyQuery, executio
             "seen. If they are unrelated to its training rows, pass --group-by group_id."
         )
     else:
+        if target == "label" and probe.task == "binary" and all(v is None for v in examples.values(target)):
+            target = "NULL"  # so what a label would mean there does not matter
         examples = build(target=target, task=probe.task, group_by=group_by, probe_means=probe.label_means)
     return examples.by_chain() if probe.scores_chains else examples
 
@@ -165,6 +169,12 @@ def _shift(
     has_unlabelled = len(assumed.rows) > len(known.rows)
     sample = sample_of(examples, assumed, probe.layer, execution)
     shift = shift_between(probe.reference, sample, flagging(probe).threshold, has_unlabelled)
+    if (n_repeated := count_repeated(probe.reference, sample)) > _MOST_REPEATED * len(sample):
+        message = (
+            f"At least {n_repeated} of the {len(sample)} compared groups set this probe's threshold, so their "
+            "share of flags is no check of it. Try rows that are not in the control."
+        )
+        cautions.append(Caution(WarningCode.CONTROL_OVERLAPS, message))
     remedy = "Fit the probe again with --control on ordinary rows of this source."
     if shift.status == "outside":
         missed = " Many positives among the unlabelled rows can do that too." if has_unlabelled else ""

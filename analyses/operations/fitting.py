@@ -5,13 +5,14 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
+from analyses.data.cautions import control_cautions
 from analyses.data.examples import Examples
 from analyses.data.features import HiddenStates
 from analyses.data.splits import HELD_OUT, Fit, Splitter, Subset
 from analyses.data.token_filter import read_places, token_filter
 from analyses.evaluation import shift
 from analyses.evaluation.audit.nested import KINDS, NestedProbes, candidates
-from analyses.evaluation.control import Thresholds, control_cautions, control_examples, thresholds_on
+from analyses.evaluation.control import Thresholds, control_examples, thresholds_on
 from analyses.evaluation.evaluator import Evaluator
 from analyses.evaluation.experiment import Experiment
 from analyses.evaluation.metrics import AUC, all_metrics
@@ -128,7 +129,7 @@ def fit(snapshot: Snapshot, query: FitQuery, execution: Execution, name: str = "
         spread=_spread(experiment, final, scorer, layer),
         seen=seen,
     )
-    cautions += control_cautions(control, saved) if control else []
+    cautions += control_cautions(examples, control) if control else []
     saved = saved.model_copy(update=warning_fields(cautions))
     if control or query.chooses:
         return Fitted(saved, marked("fit", FitQuery, FitResult.of(result, described(query), saved), []))

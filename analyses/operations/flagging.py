@@ -4,6 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from analyses.data.cautions import control_cautions
+from analyses.data.examples import Examples
 from analyses.data.token_filter import token_filter
 from analyses.evaluation.audit.nested import Chosen
 from analyses.evaluation.control import control_examples, thresholds_on
@@ -31,11 +33,13 @@ class Flagging:
             token_where = token_filter(self._examples, self._train, query)[0]
             self._source = control_examples(self._examples, query, token_where, execution)
             (part,) = self._source.slices.values()
+            self.cautions += control_cautions(self._examples, self._source)
         else:
             self.held = held_out(experiment.splitter, experiment.evaluator, query.fpr)[self._train.rows]
             self._source = self._examples if query.aggregate == "none" else self._examples.by_chain()
             part = self._source.slices[query.train, query.train_where]
         self._rows, self._is_tied = np.union1d(part.rows, part.unlabelled), dict[int, Array]()
+        self._control_hashes = dict[int, Array]()
 
     @property
     def control(self) -> list[dict[str, object]]:
@@ -50,6 +54,15 @@ class Flagging:
             seen = np.unique(self._examples.hashes(self._train.rows, layer))
             self._is_tied[layer] = self._source.is_among(seen, self._rows, layer)
         return self._rows, self._is_tied[layer]
+
+    def is_in_control(self, examples: Examples, rows: Array, layer: int) -> Array:
+        """Whether each row shares a group, text, states or question with a control row that sets the threshold."""
+        if not self._query.control:
+            return np.zeros(len(rows), dtype=bool)
+        if layer not in self._control_hashes:
+            used = self._rows[~self._of_control(layer)[1] & (self._source.target.values[self._rows] != 1)]
+            self._control_hashes[layer] = np.unique(self._source.hashes(used, layer))
+        return examples.is_among(self._control_hashes[layer], rows, layer)
 
     def _of_training(self, is_known: Array) -> tuple[Array, Array]:
         examples, source, unknown = self._examples, self._source, self._train.rows[~is_known]

@@ -8,7 +8,7 @@ from statistics import mode
 import numpy as np
 
 from analyses.data.cautions import split_cautions
-from analyses.data.examples import Slice
+from analyses.data.examples import Examples, Slice
 from analyses.data.splits import HELD_OUT, Fit, Pair
 from analyses.evaluation import baselines
 from analyses.evaluation.audit.held_values import TransferSplitter, part_of
@@ -25,7 +25,7 @@ from analyses.results.transfers import Choice, TransferResult, status_of
 from analyses.utils.arrays import Array, grouped
 from analyses.utils.execution import Execution
 from featurestore.catalog.snapshot import Snapshot
-from featurestore.errors import Caution, InputError, WarningCode, warning_fields
+from featurestore.errors import Caution, InputError, WarningCode, listing, warning_fields
 from featurestore.query import AuditQuery, described
 
 Scores = Mapping[Evaluator, Sequence[Array]]  # of each of its pairs
@@ -65,7 +65,8 @@ def _test(splitter: TransferSplitter, part: Slice, is_known: Array, is_fitted: A
         )
         cautions.append(Caution(WarningCode.TRAINED_ROWS_LEFT_OUT, message))
     if not _has_auc(transfer):
-        message = f"{part.name} has no AUC, because no probe scores both a positive and a negative of it."
+        cause = "no fold has both labels" if np.ptp(transfer.labels) else "it has only one label"
+        message = f"{part.name} has no AUC, because {cause}."
         return _Test(is_known, transfer, None, [*cautions, Caution(WarningCode.METRIC_LEFT_OUT, message)])
     try:
         scored = replace(part, rows=pair.rows)
@@ -144,17 +145,23 @@ def _aucs(test: _Test, scores: Scores) -> Row:
     }
 
 
-def _probes(evaluator: Evaluator, scores: Array, choices: Mapping[int, Choice]) -> Row:
-    """The columns about a row's probes, of which each fold has one, and about what they flag."""
+def _probes(
+    examples: Examples, evaluator: Evaluator, scores: Array, choices: Mapping[int, Choice], flagging: Flagging
+) -> Row:
+    """The columns about a row's probes, of which each fold has one, and about what they flag.
+
+    Negatives that set the threshold are flagged at its rate by construction, so the FPR leaves them out.
+    """
     pair, labels = evaluator.pair, evaluator.labels
     thresholds = np.array([choices[fold].threshold for fold in evaluator.folds.tolist()], dtype=np.float64)
     is_flagged, is_rated = evaluator.pooled(scores) > thresholds, not np.isnan(thresholds).any()
     layer, probe = mode((choice.layer, choice.probe) for choice in choices.values())
+    is_in_control = (labels == 0) & flagging.is_in_control(examples, evaluator.rows, layer)
     return {
         **{
-            name: float(is_flagged[labels == label].mean())
-            for label, name in enumerate(("fpr", "tpr"))
-            if is_rated and label in labels
+            name: float(is_flagged[is_counted].mean())
+            for name, is_counted in (("fpr", (labels == 0) & ~is_in_control), ("tpr", labels == 1))
+            if is_rated and is_counted.any()
         },
         "protocol": pair.protocol,
         "probe": probe,
@@ -162,11 +169,19 @@ def _probes(evaluator: Evaluator, scores: Array, choices: Mapping[int, Choice]) 
         "n_test": len(labels),
         "n_positive": int(labels.sum()),
         "n_dropped": len(np.setdiff1d(pair.test.rows, pair.rows)),
+        "n_unlabelled": len(pair.test.unlabelled),
+        "n_in_control": int(is_in_control.sum()),
     }
 
 
-def _reversed_ceilings(rows: Sequence[Row]) -> Iterator[Caution]:
+def _row_cautions(rows: Sequence[Row]) -> Iterator[Caution]:
     for row in rows:
+        if row["n_in_control"]:
+            yield Caution(
+                WarningCode.CONTROL_OVERLAPS,
+                f"{row['n_in_control']} of the {row['n_test'] - row['n_positive']} negatives of {row['test']} share a "
+                "group, text, states or question with the control, so its FPR leaves them out.",
+            )
         if row["ceiling"] is not None and is_reversed(row["ceiling"], row["ceiling_high"]):
             message = (
                 f"The ceiling of {row['test']} is far below 0.5, so it is no measure of the probe. {REVERSAL}"
@@ -227,7 +242,7 @@ def transfers(snapshot: Snapshot, query: AuditQuery, execution: Execution) -> Tr
     for test, (aucs, remarks) in zip(tests, of_baselines, strict=True):
         pair, name = test.transfer.pair, test.transfer.pair.test.name
         of_folds = {fold: choice(fit, test.is_known) for fold, fit in pair.fits.items()}
-        probes = _probes(test.transfer, scores[test.transfer][0], of_folds)
+        probes = _probes(examples, test.transfer, scores[test.transfer][0], of_folds, flagging)
         best, best_auc = max(aucs.items(), key=lambda item: item[1], default=(None, None))
         rows.append(
             {"test": name, **_aucs(test, scores), "baseline": best, "baseline_auc": best_auc, **probes}
@@ -236,7 +251,12 @@ def transfers(snapshot: Snapshot, query: AuditQuery, execution: Execution) -> Tr
             {"test": name, "fold": None if f == HELD_OUT else f, **dict(one)} for f, one in of_folds.items()
         ]
         cautions += test.cautions + remarks
-    cautions += [*split_cautions(splitter, [test.transfer.pair for test in tests]), *_reversed_ceilings(rows)]
+    cautions += [*split_cautions(splitter, [test.transfer.pair for test in tests]), *_row_cautions(rows)]
+    if unlabelled := splitter.unlabelled_values:
+        message = (
+            f"These values of {query.hold_out} have no labels, so they are neither trained nor tested on"
+        )
+        cautions.append(Caution(WarningCode.METRIC_LEFT_OUT, f"{message}: {listing(unlabelled, 6)}."))
     return TransferResult(
         query=described(query),
         datasets=examples.provenance()

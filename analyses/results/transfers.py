@@ -20,14 +20,17 @@ _PHRASES = {
     "absent": "has nothing to find in",
     "inconclusive": "is inconclusive on",
 }
+_FAINT = "beats chance, though the ceiling does not, on"
 _NAMED = 6  # slices of one status, in the opening sentence
 _NUMBERS = "auc ci_low ci_high ceiling ceiling_low ceiling_high gap gap_low gap_high baseline_auc tpr fpr"
+_COUNTS = "n_test n_positive n_dropped n_unlabelled n_in_control"
+_MANY_UNLABELLED = 0.2  # of a test's rows
 TRANSFERS = pa.schema(
     [
         *((name, pa.string()) for name in ("test", "status")),
         *((name, pa.float64()) for name in _NUMBERS.split()),
         *((name, pa.string()) for name in ("baseline", "protocol", "probe")),
-        *((name, pa.int64()) for name in ("layer", "n_test", "n_positive", "n_dropped")),
+        *((name, pa.int64()) for name in ("layer", *_COUNTS.split())),
     ]
 )
 
@@ -55,6 +58,42 @@ def status_of(auc: Estimate | None, ceiling: Estimate | None, gap: Estimate | No
     if low > 0.5 and gap_low > 0:
         return "degrades"
     return "fails" if low <= 0.5 and gap_low > 0 else "inconclusive"
+
+
+def _phrase(row: Row) -> str | None:
+    """A ceiling is fitted on the test alone, so it can miss a signal that the probe finds."""
+    if row["status"] == "absent" and (row["ci_low"] or 0) > 0.5:
+        return _FAINT
+    return _PHRASES.get(row["status"])
+
+
+def _rates(rows: list[Row]) -> list[str]:
+    """The highest FPR and the lowest TPR, each with the size that it rests on."""
+    phrases = []
+    if rated := [row for row in rows if row["fpr"] is not None]:
+        row = max(rated, key=lambda row: row["fpr"])
+        count = row["n_test"] - row["n_positive"] - (row["n_in_control"] or 0)
+        phrases.append(
+            f"{'up to ' if rated[1:] else ''}{row['fpr']:.1%} of the {count} negatives of {row['test']}"
+        )
+    if rated := [row for row in rows if row["tpr"] is not None and row["status"] == "holds"]:
+        row = min(rated, key=lambda row: row["tpr"])
+        opening = "where it holds, as few as " if rated[1:] else ""
+        phrases.append(f"{opening}{row['tpr']:.1%} of the {row['n_positive']} positives of {row['test']}")
+    return phrases
+
+
+def brief(rows: list[Row]) -> list[Row]:
+    """The columns that fit a terminal."""
+    shown = ["ceiling", "baseline_auc", "baseline", "tpr", "fpr", "layer", "probe", "n_test"]
+    return [
+        {
+            **{name: row.get(name) for name in ("test", "status", "auc")},
+            "interval": interval(row.get("ci_low"), row.get("ci_high")),
+            **{name: row.get(name) for name in shown},
+        }
+        for row in rows
+    ]
 
 
 class Choice(Record):
@@ -106,8 +145,8 @@ class TransferResult(Result):
         """The first sentence of `summary`."""
         rows = self._rows()
         parts = [f"holds on {sum(row['status'] == 'holds' for row in rows)} of {len(rows)}"]
-        for status, phrase in _PHRASES.items():
-            if names := [row["test"] for row in rows if row["status"] == status]:
+        for phrase in (*_PHRASES.values(), _FAINT):
+            if names := [row["test"] for row in rows if _phrase(row) == phrase]:
                 parts.append(f"{phrase} {listing(names, _NAMED)}")
         return f"The probe {'; '.join(parts)}."
 
@@ -118,13 +157,17 @@ class TransferResult(Result):
         holding = [row for row in rows if row["status"] == "holds"]
         if matched := [row["test"] for row in holding if (row["baseline_auc"] or 0) >= row["ci_low"]]:
             sentences.append(f"A baseline reaches its interval on {listing(matched, _NAMED)}.")
-        if rated := [row for row in rows if row["fpr"] is not None]:
-            worst = max(rated, key=lambda row: row["fpr"])
+        if rates := _rates(rows):
             sentences.append(
                 f"With a threshold set for {100 * query['fpr']:g}% false positives on "
-                f"{query['control'] or 'held-out training groups'}, it flags {'up to ' if rated[1:] else ''}"
-                f"{worst['fpr']:.1%} of the negatives, in {worst['test']}."
+                f"{query['control'] or 'held-out training groups'}, it flags {', and '.join(rates)}."
             )
+        if unlabelled := [
+            f"{count} of {count + row['n_test']} in {row['test']}"
+            for row in rows
+            if (count := row["n_unlabelled"] or 0) > _MANY_UNLABELLED * (count + row["n_test"])
+        ]:
+            sentences.append(f"Those without a label are left out: {listing(unlabelled, _NAMED)}.")
         sentences.append(f"On the whole train slice, the choice is {self.chosen}.")
         return " ".join(
             [*sentences, *(f"Dataset {phrase}." for phrase in self.model_labelled + self.other_writers)]
@@ -135,33 +178,15 @@ class TransferResult(Result):
         return self.to_dict()
 
     def _brief(self) -> list[Row]:
-        return [
-            {
-                **{name: row[name] for name in ("test", "status", "auc")},
-                "interval": interval(row["ci_low"], row["ci_high"]),
-                **{
-                    name: row[name]
-                    for name in (
-                        "ceiling",
-                        "baseline_auc",
-                        "baseline",
-                        "tpr",
-                        "fpr",
-                        "layer",
-                        "probe",
-                        "n_test",
-                    )
-                },
-            }
-            for row in self._rows()
-        ]
+        return brief(self._rows())
 
     @property
     def notes(self) -> list[str]:
         """What a reader of the table needs to know."""
         notes = ["The ceiling is the AUC of a probe that is cross-fitted on the test slice itself."]
         tried = dict.fromkeys(name for aucs in self.baselines.values() for name in aucs)
-        notes.append(f"The data has these baselines: {listing(tried)}.")
+        if tried:
+            notes.append(f"The data has these baselines: {listing(tried)}.")
         if shared := [row["test"] for row in self._rows() if row["protocol"] == "cross-fit"]:
             notes.append(
                 f"The training rows share groups with {listing(shared, _NAMED)}, so each fold of those is scored "

@@ -29,6 +29,7 @@ class TransferSplitter(HalvingSplitter):
     def __init__(self, examples: Examples, options: Evaluating, train: Slice, column: str | None) -> None:
         super().__init__(examples, options)
         self.train, self.values = train, dict[str, Array]()
+        self.unlabelled_values: list[str] = []  # which only rows without a label have
         self._numbers = np.zeros(len(examples), dtype=np.int64)  # of each example's value
         self._subsets: dict[bytes, Subset] = {}
         self._inner_fits: dict[bytes, Fit] = {}
@@ -43,6 +44,7 @@ class TransferSplitter(HalvingSplitter):
                 f"hold_out takes a column with 2 to {_MOST_VALUES} values, and {column!r} has {len(names)} in "
                 f"{train.name!r}. Choose another column, or name several datasets in train, with commas between."
             )
+        self.unlabelled_values = sorted(set(cells[train.unlabelled]) - set(names))
         self.values, self._numbers = {name: cells == name for name in names}, np.searchsorted(names, cells)
 
     def subset(self, is_kept: Array) -> Subset:

@@ -76,6 +76,25 @@ def test_positives_and_rows_tied_to_training_never_set_the_threshold(store):
     assert (counts["n_used"], counts["n_positive"], counts["n_seen"]) == (999, 10, 20)
 
 
+def test_a_controls_labels_must_mean_what_the_probes_do(store):
+    for name, means, seed in (("claims", "safe", 4), ("facts", "safe", 5), ("kind", "harmless", 6)):
+        rows(store, name, states(seed, LABELS), label=LABELS, label_means=means)
+    options = {"train": "claims", "flip": "claims", "bootstrap": 100, "probe": "mass-mean"}
+    with pytest.raises(InputError, match="on the rows to flag"):
+        analyses.fit_probe(store, "p", layer=1, control="facts", **options)
+    saved = analyses.fit_probe(store, "p", layer=1, control="kind", **options)
+    audited = analyses.audit(store, test="train", layers="1", control="kind", **options)
+    for warnings in (saved.warnings, audited.warnings):
+        assert any("harmless in the control" in text for text in warnings)
+
+
+def test_traffic_without_labels_has_no_meaning_to_clash_with(store):
+    saved = analyses.fit_probe(store, "p", layer=1, control="traffic", flip="train", **QUICK)
+    assert (saved.label_means, saved.warnings) == ("true", [])
+    rows(store, "fresh", states(5, np.zeros(400), MOVED))
+    assert analyses.apply_probe(store, "p", test="fresh").warnings == []
+
+
 def test_a_control_that_is_too_small_says_how_many_rows_it_takes(store):
     rows(store, "copies", np.repeat(TRAFFIC[:60], 4, axis=0), group_id=np.arange(240) // 4)
     for options, words in (
@@ -183,6 +202,7 @@ def test_apply_gives_the_rate_only_where_it_finds_no_shift(store):
     expected = {
         "fresh": ("none_found", []),
         "labelled": ("none_found", []),
+        "traffic": ("none_found", ["control_overlaps"]),
         "elsewhere": ("outside", ["data_shifted"]),
         "drifted": ("outside", ["data_shifted"]),
         "attacked": ("higher_scores", ["scores_higher"]),

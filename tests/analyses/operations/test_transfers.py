@@ -84,6 +84,43 @@ def test_a_row_has_scikit_learns_auc_ceiling_rates_and_baseline(store):
     assert result.summary.startswith("The probe holds on ") and "reverses on back." in result.summary
 
 
+def test_negatives_that_set_the_threshold_are_left_out_of_the_fpr(store):
+    options = {"train": "a", "test": "b", "control": "b", "layers": "1", "probe": "mass-mean"}
+    result = audit(store, control_where="row < 80", save="half", **options)
+    probe, row, test = store.probes["half"], rows_of(result)["b"], oracle.Side(store, "b", 1)
+    is_flagged, is_new = probe.score(test.states) > probe.threshold, np.arange(160) >= 80
+    assert row["fpr"] == is_flagged[is_new & (test.labels == 0)].mean()
+    assert row["tpr"] == is_flagged[test.labels == 1].mean()
+    assert row["n_in_control"] == (test.labels[:80] == 0).sum()
+    assert f"of the {(test.labels[80:] == 0).sum()} negatives of b" in result.summary
+    assert "control_overlaps" in result.warning_codes
+    assert rows_of(audit(store, **options))["b"]["fpr"] is None
+
+
+def test_the_summary_tells_what_a_status_hides(store):
+    result = audit(store, train="a", test="b", layers="1", probe="mass-mean")
+    row = rows_of(result)["b"] | {"status": "holds", "n_positive": 50}
+
+    def summary(*changes):
+        rows = [row | change for change in changes]
+        return type(result)(**result.model_dump(exclude={"summary"}) | {"transfers": rows}).summary
+
+    assert "as few as 4.0% of the 50 positives of deaf" in summary({}, {"test": "deaf", "tpr": 0.04})
+    assert "nothing to find" in summary({"status": "absent", "ci_low": 0.45})
+    assert "nothing to find" not in summary({"status": "absent", "ci_low": 0.54})
+
+
+def test_unlabelled_rows_and_values_are_named(tmp_path):
+    store = featurestore.open(tmp_path, create=True)
+    plant(store, "a", [(0, 3)], n=80)
+    plant(store, "half", [(0, 0)], label=[0, 1, None, None] * 40)
+    plant(store, "bare", [(0, 0)], label=[None] * 160)
+    result = audit(store, train="a,half,bare", hold_out="dataset", probe="mass-mean")
+    assert result.transfers["n_unlabelled"].to_pylist() == [0, 80]
+    assert "80 of 160 in half" in result.summary
+    assert any("no labels" in text and "bare" in text for text in result.warnings)
+
+
 def test_a_text_that_gives_the_label_away_is_named(tmp_path):
     store, labels = featurestore.open(tmp_path, create=True), np.arange(80) % 2
     for name, words in (("a", ("calm", "dire")), ("same", ("calm", "dire")), ("swapped", ("dire", "calm"))):
