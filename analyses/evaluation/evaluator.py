@@ -237,5 +237,5 @@ class Evaluator:
                 f"There is no refit interval, because the training rows of {self.pair.train.name} are too few to be "
                 f"fitted in halves: that takes at least {refit.LEAST_GROUPS} groups with each label, and both labels "
                 f"in every fold's fit (for classes or numbers, {2 * refit.LEAST_GROUPS} groups in all). "
-                "Add rows, choose finer groups, or raise any max_train. interval=test counts only the test rows.",
+                "Add rows, or choose finer groups. Where the query has them, raise max_train or use interval=test.",
             )
