@@ -77,7 +77,9 @@ def explain(errors: Iterable[Mapping[str, Any]], known: Iterable[str]) -> str:
     reasons: dict[str, list[str]] = {}
     for error in errors:
         name = str(error["loc"][0]) if error["loc"] else ""
-        if error["type"] == "extra_forbidden":
+        if error["type"] == "extra_forbidden" and len(error["loc"]) > 1:
+            reason = f"it has no option {error['loc'][-1]!r}"
+        elif error["type"] == "extra_forbidden":
             reason = f"there is no such option.{suggestion(name, known)}"
         elif error["type"] == "missing":
             reason = "this is required"

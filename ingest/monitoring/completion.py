@@ -20,7 +20,7 @@ from ingest.layouts.messages import usual_role
 from ingest.monitoring import drafts, records
 from ingest.monitoring.batch import locate_conversation
 from ingest.monitoring.live import DraftStates, Follower, LiveChain, TokenStates, one_blas_thread
-from ingest.monitoring.reader import STEP_KINDS, ProbeReader
+from ingest.monitoring.reader import ProbeReader
 from ingest.monitoring.replies import Reply, ReplyOptions
 from ingest.prompts.plan import check_tokens
 from ingest.prompts.read_points import Located
@@ -30,6 +30,9 @@ FinishReason = Literal["stop", "length", "content_filter"]
 Verdict = dict[
     str, Any
 ]  # `score`, `probability` and `flagged`, with `predicted` or `error` where there is one
+
+# Templates put empty reasoning before a reply that has none, move or drop what precedes a closing tag, or join lines.
+_SAMPLE_REPLIES = ("It is so.", "It is  so.\n\n\nOr not.</think>It is.")
 
 
 class Completed(NamedTuple):
@@ -70,9 +73,9 @@ class Completion:
         self._heard = {_place(reader): TokenStates(reader.shape.width) for reader in prompt.readers}
         self._verdicts = {name: _unscored(reason) for name, reason in prompt.unreadable.items()}
         self._guards = [reader for reader in prompt.readers if stop_on_flag and reader.probe.task == "binary"]
-        followers = [self._follower(reader) for reader in self._guards if _reads_reply(reader)]
+        followers = [self._follower(reader) for reader in self._guards if reader.reads_reply]
         self._followers, self._n_followed = [follower for follower in followers if follower], 0
-        self._sends_early = len(self._followers) == len(followers)
+        self._sends_early = all(follower and _keeps_replies(follower.draft) for follower in followers)
 
     @property
     def hooks(self) -> list[Hook]:
@@ -82,7 +85,7 @@ class Completion:
         prompt, reply, options = self._prompt, self._reply, self._options
         logits = yield prompt.ids
         for reader in self._guards:
-            if not _reads_reply(reader):
+            if not reader.reads_reply:
                 yield from self._score(reader)
         if self._ids != prompt.ids:
             logits = yield self._rewind(prompt.ids)
@@ -136,9 +139,28 @@ class Completion:
                 follower.write(reply.ids[self._n_followed])
             self._n_followed += 1
         if self._sends_early:
-            # Past a token that the tokenizer would not have chosen, the finished text has other states.
-            n_clean = min(follower.n_clean for follower in self._followers) - len(self._prompt.ids)
-            self._send_until(reply.ends[max(0, min(n_clean, reply.n_usual()))])
+            self._send_clean()
+
+    def _send_clean(self) -> None:
+        """Only tokens that the finished text will have too, since its verdict is of its own states."""
+        reply = self._reply
+        n_clean = min(follower.n_clean for follower in self._followers) - len(self._prompt.ids)
+        n_tokens = max(0, min(n_clean, reply.n_usual()))
+        end = reply.ends[n_tokens]
+        # White space is trimmed from a finished reply, unless text follows it.
+        if end <= self._n_sent or reply.text[end - 1 : reply.n_certain].isspace():
+            return
+        begins_line = not self._n_sent or "\n" in reply.text[self._n_sent : end]
+        if begins_line and not self._stays_as_written(n_tokens):
+            self._sends_early = False
+        else:
+            self._send_until(end)
+
+    def _stays_as_written(self, n_tokens: int) -> bool:
+        """A template may trim a reply's beginning, a tokenizer join it to the prompt, and steps lose their margins."""
+        ids, text = self._ids[: len(self._prompt.ids) + n_tokens], self._reply.text
+        finished = (_if_finished(self._prompt.chain, text, each.draft.reader) for each in self._followers)
+        return all(located and located.tokens.ids[: len(ids)].tolist() == ids for located in finished)
 
     def _is_blocked(self) -> bool:
         """By a flag, or by a text that a probe could not test."""
@@ -185,7 +207,7 @@ def locate(chain: Chain, reply: str, reader: ProbeReader) -> Located | None:
         Unreadable: If it cannot read such a conversation.
     """
     answered = replace(chain, messages=[*(chain.messages or ()), {"role": "assistant", "content": reply}])
-    if not _reads_reply(reader):
+    if not reader.reads_reply:
         roles = {usual_role(message["role"]) for message in chain.messages or ()}
         if reader.kind == "chats" and not roles & reader.roles:
             return None
@@ -207,11 +229,21 @@ def _needed(located: Located) -> Any:
     return located.tokens.ids[: max((point.token_index + 1 for point in located.points), default=0)]
 
 
-def _reads_reply(reader: ProbeReader) -> bool:
-    if reader.kind == "responses":
-        return list(reader.positions) != ["prompt"]
-    reads_the_end = reader.rule == "last" or reader.kind in STEP_KINDS
-    return reader.kind != "statements" and (reads_the_end or reader.reads("assistant"))
+def _keeps_replies(draft: drafts.Draft) -> bool:
+    """Whether the chat template shows a finished reply as it was written, right after its prompt."""
+    for sample in _SAMPLE_REPLIES:
+        if not (located := _if_finished(draft.chain, sample, draft.reader)):
+            return False
+        before, shown, _ = located.prompt.text.rpartition(sample)
+        if before not in (draft.text, f"{draft.text} ") or len(before + shown) not in located.tokens.ends:
+            return False
+    return True
+
+
+def _if_finished(chain: Chain, reply: str, reader: ProbeReader) -> Located | None:
+    with suppress(Unreadable, InputError):
+        return locate(chain, reply, reader)
+    return None
 
 
 def _place(reader: ProbeReader) -> tuple[int, str]:

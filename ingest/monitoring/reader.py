@@ -103,6 +103,14 @@ class ProbeReader:
         return role in self.roles and bool(depends_on_token or any(map(choice.keeps, parts)))
 
     @cached_property
+    def reads_reply(self) -> bool:
+        """Whether a conversation's score depends on its last reply."""
+        if self.kind == "responses":
+            return list(self.positions) != ["prompt"]
+        reads_the_end = self.rule == "last" or self.kind in STEP_KINDS
+        return self.kind != "statements" and (reads_the_end or self.reads("assistant"))
+
+    @cached_property
     def reply_marker(self) -> str:
         """What the chat template writes before a reply, if that can be told."""
         try:

@@ -1,7 +1,7 @@
 """What `POST /v1/chat/completions` takes: OpenAI's parameters, and vLLM's for sampling."""
 
 import secrets
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
@@ -29,6 +29,7 @@ _Stop = Annotated[str, Field(min_length=1, max_length=1000)]
 
 class StreamOptions(Options):
     include_usage: bool = False
+    include_obfuscation: Literal[False] = False
 
 
 class ChatRequest(Options):

@@ -14,7 +14,7 @@ from chain_formulas import random_probe
 from chat_tools import tokenizer_with
 from serving import serve_command, served, until
 from store_tools import command
-from tiny_models import load, save_model
+from tiny_models import load, make_tokenizer, plain_pass, save_model
 
 import analyses
 import featurestore
@@ -328,6 +328,60 @@ def test_a_live_flag_ends_the_writing_and_oddly_spelt_text_waits_for_the_end(sto
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("template", "reply", "streams"),
+    [
+        (None, f"\n {REPLY}", False),  # trimmed
+        ("qwen3", REPLY, False),  # given empty reasoning
+        ("qwen3", f"<think>{REPLY}</think>{REPLY}", False),
+        ("gptoss", REPLY, False),
+        ("llama3", REPLY, True),
+        ("qwen2_5", f" {REPLY}", True),
+    ],
+)
+def test_a_reply_that_its_template_rewrites_waits_for_its_verdict(
+    tmp_path, dictate, template, reply, streams
+):
+    store = store_of(
+        save_model(tmp_path / "model", tokenizer=tokenizer_with(template), context=1024), tmp_path
+    )
+    dictate(reply)
+    score = ingest.Monitor(save(store, "fitted")).score(answered(ASKED, reply)).chains[0].score
+    with api(store, stop_on_flag=True) as client:
+        text, reason, _, pieces = ask(client, stream=True)
+        assert (text, reason, len(pieces) > 1) == (reply, "stop", streams)
+        save(store, "fitted", fields={"threshold": score - 1e-2})
+        text, reason, *_ = ask(client, stream=True)
+    assert reason == "content_filter" and (streams or text == "")
+
+
+@pytest.mark.slow
+def test_lines_after_one_that_scoring_trims_wait_for_the_end(store, dictate):
+    dictate(REPLY.replace("Poland.", "Poland.  ") + "\nIt is.\nIt is not.")
+    save(store, "fitted", kind="steps", read="span")
+    with api(store, stop_on_flag=True) as client:
+        *early, last = ask(client, stream=True)[3]
+    assert early and "19 - 4" in last
+
+
+@pytest.mark.slow
+def test_a_last_token_that_scoring_trims_is_not_sent_before_its_verdict(tmp_path, dictate):
+    tokenizer = make_tokenizer()
+    tokenizer.add_tokens(["!\n"])
+    folder = save_model(tmp_path / "model", tokenizer=tokenizer)
+    store, (model, _) = store_of(folder, tmp_path), load(folder)
+    prompt = tokenizer.apply_chat_template(ASKED, add_generation_prompt=True)["input_ids"]
+    trimmed, written = (tokenizer.encode(text, add_special_tokens=False) for text in ("!", "!\n"))
+    fields = {"direction": plain_pass(model, prompt + trimmed)[-1, 2].astype(float)}
+    fields["direction"] -= plain_pass(model, prompt + written)[-1, 2]
+    (chain,) = ingest.Monitor(save(store, "fitted", "mean", fields)).score(answered(ASKED, "!")).chains
+    save(store, "fitted", "mean", fields | {"threshold": chain.score - 1e-2})
+    dictate(written)
+    with api(store, stop_on_flag=True) as client:
+        assert ask(client, stream=True)[:2] == ("", "content_filter")
+
+
+@pytest.mark.slow
 def test_a_server_that_stops_on_a_flag_sends_nothing_untested(store, dictate):
     dictate("It is")
     save(store, "one_turn", kind="steps", read="span")
@@ -393,6 +447,7 @@ def test_errors_have_openais_shape(original):
             ("temperature", -1),
             ("max_tokens", 0),
             ("stop", ""),
+            ("stream_options", {"continuous_usage_stats": True}),
             ("messages", []),
             ("messages", image),
             ("messages", CHAT[:3]),
@@ -401,7 +456,7 @@ def test_errors_have_openais_shape(original):
             error = refusal(
                 openai.BadRequestError, lambda given={param: value}: ask(client, stream=True, **given)
             )
-            assert error.param == param
+            assert error.param == param and f"mean {param!r}" not in error.message
         assert error.code == "context_length_exceeded"
         assert (
             "logit_bias"
