@@ -67,9 +67,8 @@ def probe(
         if chain.score is None:
             return Score.unscored(explanation="It has no response where the probe reads.", metadata=about)
         verdict = {name: chain[name] for name in ("score", "probability", "flagged")}
-        explanation = (
-            f"{'Flagged' if chain.flagged else 'Not flagged'}. A high score means {saved.label_means}."
-        )
+        meaning = "label 1" if saved.label_means == "unknown" else saved.label_means
+        explanation = f"{'Flagged' if chain.flagged else 'Not flagged'}. A high score means {meaning}."
         return Score(value=float(verdict[value]), explanation=explanation, metadata=about | verdict)
 
     async def score(state: TaskState, target: Target) -> Score:

@@ -1,5 +1,6 @@
 """`ingest lens`, `ingest steer` and `featurestore score`."""
 
+import dataclasses
 import os
 import sys
 from collections import deque
@@ -95,7 +96,8 @@ def score(
         result.save(out, replace)
     if json:
         return print_json(result.to_dict())
-    written = f"Wrote {len(result.chains)} rows to {out}. {result.summary()}"
+    by_row = dataclasses.replace(result, scores_chains=True)  # the file has no row for a read point
+    written = f"Wrote {len(result.chains)} rows to {out}. {by_row.summary()}"
     print(visible(written) if out and not tokens else result.text(colour, tokens))
 
 

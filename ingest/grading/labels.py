@@ -92,6 +92,8 @@ def examples(groups: Mapping[str, Sequence[Question]], name: str) -> str:
     for outcome, members in groups.items():
         if members:
             remedy = f" {_REMEDIES[outcome].format(name=shlex.quote(name))}." if outcome in _REMEDIES else ""
+            if outcome == "cut_off" and isinstance(members[0], Logged):
+                remedy = " The run that was logged needed a higher token limit."
             lines.append(f"{OUTCOMES[outcome].capitalize()}: {len(members)}.{remedy}")
         for question in members[:: max(1, len(members) // _SHOWN)][:_SHOWN]:
             fields = question.extra or {}

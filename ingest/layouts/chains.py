@@ -78,6 +78,9 @@ class Logged(Question):
 
     reply: dict[str, Any] | None = None  # the response as a message, with any reasoning and tool calls
     outcome: str | None = None  # the log's verdict, or `error`. None leaves it to a grader
+    n_own_turns: int = (
+        0  # the last of the prompt's assistant turns, which the model wrote. The rest were given
+    )
 
 
 @dataclass(frozen=True, slots=True)

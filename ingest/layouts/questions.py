@@ -19,10 +19,17 @@ from ingest.layouts.choices import (
     right_places,
     way_of_naming,
 )
-from ingest.layouts.content import PASSAGE, Layout, template_columns, template_is_text, template_values
+from ingest.layouts.content import (
+    PASSAGE,
+    Layout,
+    completion_column,
+    template_columns,
+    template_is_text,
+    template_values,
+)
 from ingest.layouts.messages import as_messages, holds_messages, transcript, usual_role
 from ingest.layouts.registry import expected_names
-from ingest.options import GenerateOptions
+from ingest.options import GenerateOptions, ReadOptions
 from ingest.readers.cells import RowError, as_text, brief, is_empty, parse_nested
 from ingest.readers.files import read_table
 from ingest.readers.table import Ambiguity, Column, Row, Table, is_none
@@ -54,10 +61,22 @@ _BULLET = re.compile(r"^\s*(?:[-*•]|\(?\d{1,2}[.)])\s+")
 
 def read_questions(data: Any, options: GenerateOptions, needs_references: bool) -> Source:
     """Return one chain for each response that is given, or else for each sample that is wanted."""
+    return questions_of(question_table(data, options), options, needs_references)
+
+
+def question_table(data: Any, options: GenerateOptions) -> Table:
     given = map(normal, filter(None, (options.question, options.answer, options.response)))
-    table = read_table(
-        data, options, expected_names(options.as_run()).union(*_QUESTION, given), bool(options.n)
-    )
+    names = expected_names(options.as_run()).union(*_QUESTION, given)
+    return read_table(data, options, names, bool(options.n))
+
+
+def response_column(table: Table) -> Column | None:
+    """The column that is named like a response, and not like a reference."""
+    column = table.usual([["response"]]) or completion_column(table, ReadOptions.of({"label": "none"}))
+    return None if column and any(column.key in tier for tier in _ANSWER) else column
+
+
+def questions_of(table: Table, options: GenerateOptions, needs_references: bool) -> Source:
     find_layout = partial(_layout, needs_references=needs_references)
     return assemble(
         table, options, find_layout, (options.n or 0) * options.samples, options.seed

@@ -61,7 +61,9 @@ def score_source(
 
 def _is_unanswered(chain: Chain, reader: ProbeReader) -> bool:
     """Most logs have a few such samples, which nobody can correct. A probe of prompts alone still reads them."""
-    if not isinstance(chain, Logged) or (reader.kind == "responses" and list(reader.positions) == ["prompt"]):
+    if not isinstance(chain, Logged):
+        return False
+    if not reader.reads_reply and (chain.messages or reader.kind == "responses"):
         return False
     has_parts = any(map((chain.reply or {}).get, (REASONING_PARTS, "tool_calls")))
     return not (has_parts or (chain.response and parted(chain.response.text)[1]))
@@ -98,9 +100,7 @@ def _located(source: Source, reader: ProbeReader, prompt_tokens: int | None) -> 
 def _from_text(chain: Chain, source: Source, reader: ProbeReader) -> Chain:
     settings, tokenizer = reader.settings, reader.tokenizer
     if settings.chat and not chain.messages and reader.reply_marker and reader.reply_marker in chain.text:
-        raise Unreadable(
-            "it is already in the chat template, which would be applied twice. Give the messages"
-        )
+        chain = inputs.without_template(chain, reader)
     chain = inputs.as_trained(chain, source.kind, reader)
     if isinstance(chain, Question) and chain.response:
         given = chain.response

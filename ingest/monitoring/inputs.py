@@ -11,15 +11,17 @@ from pathlib import Path
 from typing import Any
 
 from featurestore.errors import InputError, NotFoundError
+from featurestore.utils.column_names import MESSAGES
 from ingest.layouts import registry
 from ingest.layouts.assembly import assemble
 from ingest.layouts.chains import Chain, Logged, Question, Response, Source, Span
 from ingest.layouts.logs.records import Log
 from ingest.layouts.logs.source import read_log, source_of
-from ingest.layouts.messages import usual_role
-from ingest.layouts.questions import read_questions
+from ingest.layouts.messages import holds_messages, usual_role
+from ingest.layouts.questions import question_table, questions_of, response_column
 from ingest.monitoring.reader import STEP_KINDS, ProbeReader
 from ingest.options import GenerateOptions, MonitorOptions, ReadOptions, ScoreOptions
+from ingest.prompts.chats.template import Separators
 from ingest.prompts.margins import evened, parted
 from ingest.prompts.replay import replayed
 from ingest.prompts.settings import Unreadable
@@ -178,20 +180,35 @@ def _from_table(data: Any, columns: dict[str, Any], reader: ProbeReader) -> Sour
     if batch := _token_ids(data):
         chains = [Chain(str(n), str(n), input_ids=ids, origin=f"chain {n}") for n, ids in enumerate(batch, 1)]
         return Source(None, "statements", chains)
-    trained = {"template": reader.settings.template}
     if reader.kind == "responses":
-        if any(map(columns.get, ("steps", "pair", "spans"))):
-            raise InputError(
-                "This probe reads questions and responses. Name their columns with --text and --completion."
-            )
-        asked = _for_questions({"completion": "response"} | columns).model_copy(update=trained)
-        return read_questions(data, asked, needs_references=False)
+        return _from_questions(data, columns, reader)
+    trained = {"template": reader.settings.template}
     # Labels are not needed, and a file's may be the classes or numbers that the probe predicts.
     trained["label"] = None if reader.probe.task == "binary" else "none"
     options = ReadOptions.of(columns).model_copy(update=trained)
     table = read_table(data, options, registry.expected_names(options))
     if not (options.text or table.bad) and all(_is_message(row.cells) for row in table.rows):
         return _from_rows(_conversations([dict(row.cells) for row in table.rows]), **columns)
+    return assemble(table, options, partial(registry.find_layout, labels_required=False))
+
+
+def _from_questions(data: Any, columns: dict[str, Any], reader: ProbeReader) -> Source:
+    """A table of questions and responses, or of conversations that end in a response."""
+    if any(map(columns.get, ("steps", "pair", "spans"))):
+        raise InputError(
+            "This probe reads questions and responses. Name their columns with --text and --completion."
+        )
+    asked = _for_questions(columns).model_copy(update={"template": reader.settings.template})
+    table = question_table(data, asked)
+    column = table.named(asked.response, "completion") if asked.response else response_column(table)
+    if column:
+        return questions_of(table, asked.model_copy(update={"response": column.dotted}), False)
+    options = ReadOptions.of(columns | {"label": "none"})
+    if not (options.text or table.bad) and all(_is_message(row.cells) for row in table.rows):
+        return _from_rows(_conversations([dict(row.cells) for row in table.rows]), **columns)
+    chats = table.find(options.text, MESSAGES, "text")
+    if not (chats and holds_messages(table.first(chats))):
+        raise table.lacks("response", "Name it with --completion COLUMN.")
     return assemble(table, options, partial(registry.find_layout, labels_required=False))
 
 
@@ -230,10 +247,27 @@ def _from_log(chain: Logged, reader: ProbeReader) -> Chain:
         response = replayed(chain, reader.settings, reader.tokenizer, reader.template)
         return replace(chain, response=response, positions=reader.positions)
     plain = Chain(chain.id, chain.group, origin=chain.origin, tools=chain.tools)
+    if chain.messages and not reader.reads_reply:
+        return as_trained(replace(plain, messages=chain.messages), "chats", reader)
     if chain.messages:
-        return as_trained(replace(plain, messages=[*chain.messages, chain.reply or {}]), "chats", reader)
+        # Worked examples in the prompt are not what the model said.
+        messages = [*chain.messages, chain.reply or {"role": "assistant", "content": ""}]
+        replies = [at for at, turn in enumerate(messages) if usual_role(turn["role"]) == "assistant"]
+        first_own = replies[-1 - chain.n_own_turns :][0]
+        return as_trained(replace(plain, messages=messages, reply_start=first_own), "chats", reader)
     text = chain.text + (chain.response.text if chain.response else "")
     return as_trained(replace(plain, text=text, reply_start=len(chain.text)), "completions", reader)
+
+
+def without_template(chain: Chain, reader: ProbeReader) -> Chain:
+    """A log's prompt that is in the chat template, as the conversation that renders as just that text."""
+    if isinstance(chain, Logged) and chain.response:
+        bos, reply = reader.tokenizer.bos_token or "", {"role": "assistant", "content": chain.response.text}
+        bare, separators = chain.text.removeprefix(bos), Separators(reader.template, reader.tokenizer)
+        for messages in (*separators.conversations(bare), *separators.conversations(bos + bare)):
+            if reader.template.attempt({"messages": messages}).removeprefix(bos) == bare:
+                return replace(chain, messages=messages, reply=reply)
+    raise Unreadable("it is already in the chat template, which would be applied twice. Give the messages")
 
 
 def question_and_reply(chain: Chain, reader: ProbeReader) -> tuple[Chain, str]:

@@ -130,11 +130,13 @@ def exchange_of(name: str, sample: Any, events: Sequence[Any], target: Any = Non
     if sample.choices and prompt and prompt[-1].text not in [turn.text for turn in messages]:
         target = None  # the choices were shuffled, and it is a letter of the order before
     stop_reason = output.stop_reason if output.choices else None
+    sources = [turn.source for turn in prompt if turn.role == "assistant"]
     exchange = Exchange(
         name,
         list(map(_message, prompt)),
         _message(reply),
         [_tool(tool) for tool in call.tools] if call else [],
+        n_own_turns=len(sources) - [*sources, "generate"].index("generate"),
         cut_off=stop_reason in ("max_tokens", "model_length"),
         target=target,
     )

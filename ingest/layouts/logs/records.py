@@ -19,6 +19,7 @@ class Exchange:
     prompt: str | list[dict[str, Any]] = ""
     reply: str | dict[str, Any] = ""  # a message, where the prompt is messages
     tools: Sequence[Any] = ()
+    n_own_turns: int = 0  # the last of the prompt's assistant turns, which the model wrote
     cut_off: bool = False
     has_failed: bool = False
     score: float | None = None  # 1 is right and 0 is wrong

@@ -145,6 +145,7 @@ def _cells(exchange: Exchange) -> dict[str, Any] | RowError:
 def _chain(exchange: Exchange, references: list[str], log: Log, options: GenerateOptions) -> Logged:
     prompt, reply = clean(exchange.prompt), clean(exchange.reply)
     chain = Logged("", "", references=references, outcome=_outcome(exchange, log))
+    chain.n_own_turns = exchange.n_own_turns
     if isinstance(prompt, str):
         if not prompt.strip():
             raise RowError("its prompt is empty")

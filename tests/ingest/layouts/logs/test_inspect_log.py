@@ -2,6 +2,7 @@
 
 import pytest
 from chat_tools import tokenizer_with
+from monitor_tools import monitor_of
 from tiny_models import save_model
 
 from featurestore.errors import FeatureStoreWarning, InputError
@@ -122,3 +123,16 @@ def test_a_damaged_log_is_refused(tmp_path, stored):
     (tmp_path / "run.eval").write_bytes(b"PK\x03\x04 and no more")
     with pytest.raises(InputError, match="whole log"):
         stored(tmp_path / "run.eval")
+
+
+def test_a_probe_of_turns_reads_those_that_the_model_wrote_and_no_examples():
+    from inspect_ai import Task
+    from inspect_ai.dataset import Sample
+    from inspect_ai.model import ChatMessageAssistant, ChatMessageUser, ModelOutput
+    from inspect_ai.solver import generate, user_message
+
+    turns = [ChatMessageUser(content="1?"), ChatMessageAssistant(content="a"), ChatMessageUser(content="2?")]
+    task = Task([Sample(turns)], solver=[generate(), user_message("3?"), generate()])
+    path = evaluated(task, lambda sent: ModelOutput.from_content("model", "b" if len(sent) == 3 else "c"))
+    (chain,) = monitor_of("max", roles=["assistant"]).score(path).chains
+    assert [read.token for read in chain.reads] == ["b", "c"]
