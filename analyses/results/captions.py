@@ -41,7 +41,7 @@ def _applied(result: Row) -> str:
 
 def _audited(result: Row) -> str:
     if "transfers" not in result:
-        return f"{result['verdict']}, {_one(result['detectors']['probe'], 'auc', 'auc')}"
+        return f"{result['verdict'].replace('_', ' ')}, {_one(result['detectors']['probe'], 'auc', 'auc')}"
     counts = Counter(row["status"] for row in result["transfers"])
     others = (f"{count} {status}" for status, count in counts.items() if status != "holds")
     return ", ".join([f"holds on {counts['holds']} of {counts.total()}", *others])

@@ -6,6 +6,10 @@ import { count } from "./basics.js";
 
 /** @type {Record<string, string>} */
 const SUBJECTS = { error: "an error", true: "a true statement", unknown: "label 1", "not unknown": "label 0" };
+/** @type {Record<string, string>} */
+const GRADED = { error: "a wrong answer", true: "a right answer" };
+/** By what the stored label 1 means. @type {Record<string, Record<string, string>>} */
+const FLIPPED = { error: { true: "no error" }, true: { error: "a false statement" } };
 
 /** Whether its labels say which of the model's own answers are wrong. @param {Dataset | undefined} dataset */
 export const isGraded = (dataset) => Boolean(dataset && isGenerated(dataset) && dataset.label_means === "error");
@@ -20,9 +24,11 @@ export function labelNames(dataset) {
   return { 0: zero, 1: one, none: "unlabelled" };
 }
 
-/** What label 1 stands for, as a phrase. @type {(labelMeans: string, dataset?: Dataset) => string} */
-export const subjectOf = (labelMeans, dataset) =>
-  labelMeans === "error" && isGraded(dataset) ? "a wrong answer" : (SUBJECTS[labelMeans] ?? `“${labelMeans}”`);
+/** What label 1 stands for, as a phrase. A flip swaps `error` and `true`. @type {(labelMeans: string, dataset?: Dataset) => string} */
+export function subjectOf(labelMeans, dataset) {
+  const inDataset = isGraded(dataset) ? GRADED : FLIPPED[dataset?.label_means ?? ""];
+  return inDataset?.[labelMeans] ?? SUBJECTS[labelMeans] ?? `“${labelMeans}”`;
+}
 
 /** @type {(labelMeans: string, dataset?: Dataset) => string} */
 export const highScoreMeans = (labelMeans, dataset) =>

@@ -21,6 +21,8 @@ const DETECTORS = {
   [WITH_PROBE]: ["the baselines and the probe", ""],
 };
 export const detectorName = (/** @type {string} */ key) => DETECTORS[key]?.[0] ?? key;
+const price = (/** @type {number | null} */ cost) =>
+  cost === 0 ? "none" : cost == null ? "not known" : count(+cost.toPrecision(2));
 
 /** The baselines that were run, best first. A result from an earlier release has no `cost`. @type {(result: Row) => Row[]} */
 function baselinesOf({ detectors, others, cost, leads }) {
@@ -46,17 +48,19 @@ function answerOf(result) {
       `the probe beats chance, with AUC ${fixed(auc)}, but this data has no baseline to compare it with.`,
     ];
   if (result.verdict === "beyond_baselines") {
-    return [
-      "Yes",
-      `the probe knows something that the baselines do not, and lifts their AUC from ${fixed(together)} to ${fixed(together + gain.value)}.`,
-    ];
+    // The gain is of the rows that every baseline scored, and the AUCs are of all rows.
+    const lift = Object.keys(result.unscored ?? {}).length
+      ? `adds ${fixed(gain.value)} to their AUC on the rows that they all scored`
+      : `lifts their AUC from ${fixed(together)} to ${fixed(together + gain.value)}`;
+    return ["Yes", `the probe knows something that the baselines do not, and ${lift}.`];
   }
-  const [free, costly] = [true, false].map((isFree) => baselines.filter(({ cost }) => (cost === 0) === isFree));
-  const beatsFree = best.cost > 0 && free.every(({ lead }) => lead?.ci_low > 0);
-  if (beatsFree) {
-    const adds = result.verdict === "inconclusive" ? "is not shown to add" : "adds little";
-    const names = listed(costly.map(({ key }) => detectorName(key)));
-    return ["To save cost", `the probe beats every free baseline, but ${adds} to ${names}.`];
+  const free = baselines.filter(({ cost }) => cost === 0);
+  if (best.cost > 0 && free.every(({ lead }) => lead?.ci_low > 0)) {
+    const adds =
+      result.verdict === "inconclusive" ? "is not shown to add to the baselines" : "adds little to the baselines";
+    const rival = `${detectorName(best.key)} reaches ${fixed(best.auc)}, for ${price(best.cost)} extra tokens a row`;
+    const beats = free.length ? "beats every free baseline" : "needs no extra tokens";
+    return ["To save cost", `the probe ${beats}, with AUC ${fixed(auc)}, but ${adds}: ${rival}.`];
   }
   return result.verdict === "explained_by_baselines"
     ? [
@@ -76,20 +80,24 @@ function limitsOf({
   missing_baselines,
   n_unlabelled,
   unlabelled = {},
+  unscored = {},
   model_labelled = [],
+  other_writers = [],
 }) {
   const reasons = Object.entries(unlabelled).flatMap(([why, n]) =>
     why === "unknown" ? [] : `${count(n)} ${why.replaceAll("_", " ")}`,
   );
   const absent = [...missing_baselines, ...not_run].map(detectorName);
+  const gaps = Object.entries(unscored).map(([key, share]) => `${(100 * share).toFixed(1)}% for ${detectorName(key)}`);
   return [
-    when(absent.length, `It was not compared with ${listed(absent)}. `),
+    when(absent.length, `The probe was not compared with ${listed(absent)}. `),
     commands.map((/** @type {string} */ command) => html`To add baselines, run <code>${command}</code>. `),
     when(
       n_unlabelled,
-      `It leaves out ${counted(n_unlabelled, "unlabelled row")}${reasons.length ? ` (${reasons.join(", ")})` : ""}. `,
+      `The audit leaves out ${counted(n_unlabelled, "unlabelled row")}${reasons.length ? ` (${reasons.join(", ")})` : ""}. `,
     ),
-    model_labelled.map((/** @type {string} */ phrase) => `Dataset ${phrase}. `),
+    when(gaps.length, `Comparisons leave out the rows that a baseline has no score for: ${listed(gaps)}. `),
+    [...model_labelled, ...other_writers].map((phrase) => `Dataset ${phrase}. `),
   ];
 }
 
@@ -122,8 +130,6 @@ function comparison(result) {
       lead.ci_low > 0 ? "the probe is better" : lead.ci_high < 0 ? "the probe is worse" : "no clear difference";
     return html`<span title="The probe's AUC less this one's: ${signed(lead.value)}, ${interval(lead.ci_low, lead.ci_high)}">${word}</span>`;
   }
-  const price = (/** @type {number | null} */ cost) =>
-    cost === 0 ? "none" : cost == null ? "not known" : count(+cost.toPrecision(2));
   const line = (/** @type {Row} */ row) =>
     html`<tr class=${row.key === "probe" || row.key === WITH_PROBE ? "probe" : ""} data-key=${row.key}>
       <th scope="row">${detectorName(row.key).replace(/^./, (first) => (row.key in DETECTORS ? first.toUpperCase() : first))}
@@ -148,7 +154,8 @@ function cascade(points) {
     numberColumn("Extra tokens a row", "cost", (cost) => cost.toFixed(1)),
   ];
   const cost = point.cost == null ? "" : `, for ${point.cost.toFixed(1)} extra tokens a row`;
-  return html`<p class="cascade"><strong>Cascade.</strong> Handing the ${percent(point.share)} of rows that the probe is least sure of
+  const helps = points.some(({ auc }) => auc > points[0].auc);
+  return html`<p class="cascade"><strong>${helps ? "Cascade." : "A cascade does not help."}</strong> Handing the ${percent(point.share)} of rows that the probe is least sure of
     to ${detectorName(point.baseline)} gives AUC ${fixed(point.auc)}${cost}, against ${fixed(points[0].auc)} for the probe alone.</p>
     ${folded("The cascade at other shares", points, columns)}`;
 }
@@ -178,8 +185,9 @@ export function verdict({ result }, dataset) {
     "Worst examples": result.worst,
   };
   const layers = [...new Set(/** @type {Row[]} */ (result.choices).map(({ layer }) => layer))].sort((a, b) => a - b);
+  const rate = `That is so for ${count(result.n_positive)} of ${counted(result.n_rows, result.level)}.`;
   return html`<div class="verdict" data-answer=${answer}><p class="answer"><strong>${answer}:</strong> ${why}</p>
-      <p>${highScoreMeans(result.label_means, dataset)} ${limitsOf(result)}</p></div>
+      <p>${highScoreMeans(result.label_means, dataset)} ${when(result.query.target !== "label", rate)} ${limitsOf(result)}</p></div>
     ${comparison(result)}${cascade(result.cascade ?? [])}${warnings(result.warnings)}
     <details><summary>How this was measured</summary><div class="stack">
       <p>${result.summary}</p>

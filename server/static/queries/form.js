@@ -75,9 +75,11 @@ export function slicePicker(options, { roles, isSingle }) {
   </div>`;
 }
 
-/** @type {(parameter: Parameter, options: Options) => Content} */
-function option({ name, description, schema }, options) {
-  const [usual, value] = [`${schema.default ?? ""}`, options[name]];
+/** @type {(operation: string, parameter: Parameter, options: Options) => Content} */
+function option(operation, { name, description, schema }, options) {
+  // An audit's verdict and its transfers have different default probes, so naming either one changes the query.
+  const hasOneDefault = !(operation === "audit" && name === "probe");
+  const [usual, value] = [hasOneDefault ? `${schema.default ?? ""}` : "", options[name]];
   const values = schema.type === "boolean" ? [true, false] : schema.enum;
   // These defaults depend on the data, so a value that is typed is kept even where it is the schema's.
   const own = datasetsIn(options)[0]?.target;
@@ -102,11 +104,11 @@ export function optionFields(options, { operation, query, unused = [] }) {
     current().view,
     only(options, (name) => ELSEWHERE.includes(name)),
   );
-  return html`${main.map((parameter) => option(parameter, options))}
+  return html`${main.map((parameter) => option(operation, parameter, options))}
     <datalist id="columns">${[...columns].map((name) => html`<option value=${name}></option>`)}</datalist>
     <details class="options">
       <summary>Options <small>${settings.join(", ")}</small></summary>
-      <div class="fields">${parameters.sort((a, b) => rank(a) - rank(b)).map((parameter) => option(parameter, options))}</div>
+      <div class="fields">${parameters.sort((a, b) => rank(a) - rank(b)).map((parameter) => option(operation, parameter, options))}</div>
     </details>
     ${when(settings.length, html`<a class="hint" href=${cleared}>Clear the options</a>`)}`;
 }

@@ -27,12 +27,12 @@ export function transfers({ result }) {
       <td class="number">${fixed(row.ceiling)}</td>
       <td class="number wide" title=${row.baseline ? detectorName(row.baseline) : ""}>${fixed(row.baseline_auc)}</td>
       <td class="number wide">${percent(row.fpr)}</td></tr>`;
-  return html`<p class="opening">${result.summary.split(/(?<=\.) /)[0]}</p>
+  return html`<p class="opening">${result.summary}</p>
     <table class="compared"><thead><tr><th>Tested on</th><th>Status</th><th class="number">AUC <small>95% interval</small></th>
       <th class="drawn"></th><th class="number">Fitted there</th><th class="number wide">Best baseline</th>
       <th class="number wide">False alarms</th></tr></thead><tbody>${rows.map(line)}</tbody></table>
     ${warnings(result.warnings)}
-    <details><summary>How this was measured</summary><div class="stack"><p>${result.summary}</p>
+    <details><summary>How this was measured</summary><div class="stack">
       <p>“Fitted there” is the AUC of a probe that is cross-fitted on the test rows themselves. False alarms are the share of
         label 0 that is flagged, at a threshold set for ${percent(result.query.fpr)}.</p>
       ${folded("Every column", rows)}</div></details>`;

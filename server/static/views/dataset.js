@@ -15,6 +15,7 @@ import {
   distinctSlices,
   hasBothLabels,
   mainSlice,
+  richestFirst,
   sharedLayers,
   slicesOf,
   withFullNames,
@@ -168,7 +169,7 @@ function cards(options, dataset) {
   const byLayer = html`See <a href=${link("sweep", { model: options.model, train: options.train })}>how well a probe predicts its target</a>.`;
   const remedy = html`<p>${when(dataset?.target, byLayer)} To audit a column of 0 and 1, name it as the target below.</p>`;
   return [
-    dataset && slice && labelsCard(dataset, slice),
+    dataset && slice && labelsCard(dataset, slice, query),
     slice && !hasBothLabels(slice) && !options.target
       ? html`<div class="card">${empty("An audit needs rows of label 0 and of label 1", remedy)}</div>`
       : auditCards(query, dataset),
@@ -182,7 +183,11 @@ export const audit = {
   family: "audit",
   about: auditOf,
   datasetsIn: auditedIn,
-  defaults: (options) => defaults(options, auditOf),
+  defaults(options) {
+    // This page has no slice to untick, so one is only missing where a model has just been chosen.
+    const [dataset] = options.model && !options.train && !options.test ? richestFirst(datasetsOf(options.model)) : [];
+    return dataset && !options.dataset ? { ...auditOf(dataset), ...options } : defaults(options, auditOf);
+  },
   draw(options) {
     if (!store.datasets.length) return noDatasets();
     const [first, second] = auditedIn(options);

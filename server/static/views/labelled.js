@@ -40,19 +40,21 @@ function provenance({ grader, labels, relabelled, origin, notes, n_chains }, dat
   );
 }
 
-/** @type {(dataset: Dataset, slice: Slice, signal: AbortSignal) => Promise<[Row, Share[]]>} */
-async function read({ dataset, model }, { name, n_examples, n_positive, n_negative }, signal) {
+/** @type {(dataset: Dataset, slice: Slice, where: string | undefined, signal: AbortSignal) => Promise<[Row, Share[]]>} */
+async function read({ dataset, model }, { name, n_examples, n_positive, n_negative }, where, signal) {
+  const unlabelled = where ? `label IS NULL AND (${where}\n)` : "label IS NULL";
   const shares = [
-    { label: "1", total: n_positive, filter: { label: 1 } },
-    { label: "0", total: n_negative, filter: { label: 0 } },
+    { label: "1", most: n_positive, filter: { label: 1 } },
+    { label: "0", most: n_negative, filter: { label: 0 } },
     {
       label: "none",
-      total: n_examples - n_positive - n_negative,
-      filter: n_positive + n_negative ? { where: "label IS NULL" } : {},
+      most: n_examples - n_positive - n_negative,
+      filter: n_positive + n_negative ? { where: unlabelled } : {},
     },
-  ].map(async ({ label, total, filter }) => {
-    const query = { model, slice: name, text: true, limit: 1, ...filter };
-    return { label, total, row: total ? (await request("examples", { query, signal })).rows[0] : undefined };
+  ].map(async ({ label, most, filter }) => {
+    const query = { model, slice: name, text: true, limit: 1, where, ...filter };
+    const { total, rows } = most ? await request("examples", { query, signal }) : { total: 0, rows: [] };
+    return { label, total, row: rows[0] };
   });
   return Promise.all([request("show", { query: { name: dataset, model }, signal }), Promise.all(shares)]);
 }
@@ -70,15 +72,27 @@ function example(row) {
     ${when(grade_note && row.label == null, html`<dt>Why</dt> <dd>${`${grade_note}`.replaceAll("_", " ")}</dd>`)}</dl>`;
 }
 
-/** @type {(dataset: Dataset, audited: Slice) => Content} */
-export function labelsCard(dataset, audited) {
-  // An empty response has no row at its end, and every response has one at its start.
-  const starts = audited.label === "response" && slicesOf(dataset).find(({ label }) => label === "response_start");
-  const [slice, names, model] = [starts || audited, labelNames(dataset), modelName(dataset.model)];
+/** An empty response has no row at its end, and every response has one at its start. @type {(dataset: Dataset, slice: Slice) => Slice} */
+function withEmptyResponses(dataset, slice) {
+  const starts = slice.label === "response" && slicesOf(dataset).find(({ label }) => label === "response_start");
+  return starts && starts.n_examples > slice.n_examples ? starts : slice;
+}
+
+/** Of the rows and the target that the audit's query names. @type {(dataset: Dataset, audited: Slice, query: Options) => Content} */
+export function labelsCard(dataset, audited, { train_where: where, target = "label" }) {
+  const section = (/** @type {Content} */ body) =>
+    html`<section class="card labelled" aria-label="Labels">${body}</section>`;
+  if (target !== "label") {
+    return section(
+      html`<p><strong>Target.</strong> The probe predicts <code>${target}</code>, in place of the dataset's labels.</p>`,
+    );
+  }
+  const slice = where ? audited : withEmptyResponses(dataset, audited);
+  const [names, model] = [labelNames(dataset), modelName(dataset.model)];
   /** @param {Share} share */
   function column({ label, total, row }) {
     const part = slice.kind === "dataset" ? "all" : slice.label;
-    const all = link("examples", { model, dataset: dataset.dataset, slice: part, label });
+    const all = link("examples", { model, dataset: dataset.dataset, slice: part, label, where });
     return html`<div><p><span class="badge label-${label}">${count(total)} ${names[label]}</span>
       ${when(total, html`<a href=${all}>See ${total > 1 ? "all" : "it"}</a>`)}</p>
       ${row ? example(row) : html`<span class="muted">None.</span>`}</div>`;
@@ -87,9 +101,12 @@ export function labelsCard(dataset, audited) {
   function show([facts, shares]) {
     const skipped = facts.skipped.length && `${counted(facts.skipped.length, "row")} of its file could not be read.`;
     const shown = shares.filter(({ total }) => total || (dataset.n_positive + dataset.n_negative && !dataset.target));
-    return html`<p><strong>${isGraded(dataset) ? "Grades" : "Labels"}.</strong> ${withModelNames(provenance(facts, dataset))} ${when(skipped, skipped)}</p>
+    const scope = where
+      ? html`Only rows where <code>${where}</code> are counted.`
+      : when(slice.n_examples > facts.n_chains, "Each text has several rows here, and rows are counted.");
+    return html`<p><strong>${isGraded(dataset) ? "Grades" : "Labels"}.</strong> ${withModelNames(provenance(facts, dataset))} ${when(skipped, skipped)} ${scope}</p>
       <div class="shares">${shown.map(column)}</div>`;
   }
-  const labels = load(["labels", dataset.model, slice.name], (signal) => read(dataset, slice, signal));
-  return html`<section class="card labelled" aria-label="Labels">${outcome(labels, "Reading the labels…", show)}</section>`;
+  const labels = load(["labels", dataset.model, slice.name, where], (signal) => read(dataset, slice, where, signal));
+  return section(outcome(labels, "Reading the labels…", show));
 }

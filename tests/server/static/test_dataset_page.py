@@ -4,13 +4,14 @@ import re
 
 import numpy as np
 import pytest
-from browsing import card, copied, csv_rows, press, python_result, tab
+from browsing import card, copied, csv_rows, enter, press, python_result, tab
 from playwright.sync_api import expect
 from serving import Gate, served
 from support import add
 
 import analyses
 import featurestore
+from featurestore.writing.baseline_scores import Scores, add_scores
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::featurestore.FeatureStoreWarning")]
 N = 240
@@ -98,6 +99,7 @@ def test_the_first_screen_has_the_labels_the_verdict_and_the_baselines(page, cli
         expect(part).to_be_in_viewport(ratio=1)
     assert page.evaluate("document.documentElement.scrollWidth") == 360
     tab(page, "History")
+    expect(page.locator(".entries")).to_contain_text("beyond baselines, AUC")
     page.locator(".entries a", has_text="→ easy").click()
     expect(page.locator('[data-key="easy"]')).to_contain_text("reversed")
 
@@ -125,6 +127,66 @@ def test_other_datasets_get_other_answers(page, client):
     expect(page.locator(".verdict")).to_contain_text("A high score means label 1")
     tab(page, "Examples")
     expect(card(page, "Examples of bare")).to_be_visible()
+
+
+def test_the_labels_are_those_of_the_audits_rows_and_target(page, client):
+    url = f"{client.url}/#audit?train=riddles:response&layers=1&bootstrap=100"
+    page.goto(f"{url}&train_where=row >= 200")
+    wrong = LABELS[100:-2].sum()
+    shares = page.locator(".shares > div")
+    expect(shares).to_contain_text([f"{wrong} wrong", f"{138 - wrong} right", "2 ungraded"])
+    expect(shares.first).to_contain_text(f"Riddle {100 + LABELS[100:].argmax()}?")
+    shares.first.get_by_role("link").click()
+    expect(card(page, "Examples of riddles:response")).to_contain_text(f"of {wrong} rows")
+
+    page.goto(f"{url}&flip=riddles")
+    expect(page.locator(".verdict")).to_contain_text("A high score means a right answer.")
+    page.goto(url)
+    enter(page, "target", "row < 120")
+    expect(page.locator(".verdict")).to_contain_text("That is so for 60 of 240 rows.")
+    expect(page.locator(".labelled")).to_contain_text("predicts row < 120")
+    expect(shares).to_have_count(0)
+    page.goto(f"{client.url}/#audit?train=riddles&layers=1&bootstrap=100")
+    expect(page.locator(".labelled")).to_contain_text(re.compile("rows are counted.*238 wrong", re.S))
+
+
+def test_a_probe_that_is_named_is_also_the_one_that_is_tested_elsewhere(page, client):
+    page.goto(f"{client.url}/#audit?train=easy&test=riddles:response&layers=1&bootstrap=100")
+    page.locator(".options summary").click()
+    menu = page.locator(".options select", has=page.locator("option[value=logistic]"))
+    expect(menu).to_have_value("")
+    menu.select_option("logistic")
+    elsewhere = card(page, "Does it hold on other data?")
+    expect(elsewhere.locator(".source")).to_contain_text("probe=logistic")
+    expect(elsewhere.locator(".opening")).to_contain_text("the choice is logistic")
+
+
+def test_baselines_that_cost_tokens_or_skip_rows(page, tmp_path):
+    store, noise = featurestore.open(tmp_path, create=True), np.random.default_rng(3).normal(size=(3, N))
+    for name, logprob in (("judged", {"logprob": noise[0]}), ("alone", {})):
+        add(store, name, states(3, 1.5), label=LABELS, **logprob)
+        scores = Scores({"model": "judge"}, 90, {"judge_score": (0.1 + 0.8 * LABELS).tolist()})
+        add_scores(store.snapshot(), store.snapshot().find(name, "toy"), "judge", scores)
+    partial = np.where(np.arange(N) % 4, noise[1], np.nan)
+    add(store, "gaps", states(4, 8), model="other", label=LABELS, rater=partial)
+    options = {"layers": [1], "bootstrap": 100}
+    with served(store) as client:
+        for name, beats in (("judged", "beats every free baseline"), ("alone", "needs no extra tokens")):
+            auc = analyses.audit(store, model="toy", train=name, **options).detectors["probe"].auc
+            page.goto(f"{client.url}/#audit?model=toy&train={name}&layers=1&bootstrap=100")
+            expect(page.locator(".answer")).to_have_text(
+                f"To save cost: the probe {beats}, with AUC {auc:.3f}, but adds little to the baselines: "
+                "a judge reaches 1.000, for 90 extra tokens a row."
+            )
+            expect(page.locator(".cascade strong")).to_have_text("Cascade.")
+
+        page.get_by_label("Model").first.select_option("other")
+        expect(card(page, "Is a probe of gaps worth having?")).to_be_visible()
+        page.goto(f"{page.url}&baseline=rater")
+        gain = analyses.audit(store, model="other", train="gaps", baseline="rater", **options).gain.value
+        expect(page.locator(".answer")).to_contain_text(f"adds {gain:.3f} to their AUC on the rows that")
+        expect(page.locator(".verdict")).to_contain_text("no score for: 25.0% for rater")
+        expect(page.locator(".cascade strong")).to_have_text("A cascade does not help.")
 
 
 def test_a_recorded_audit_stands_only_for_its_own_query_and_data(page, tmp_path, monkeypatch):
