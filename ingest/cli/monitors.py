@@ -101,7 +101,7 @@ def score(
     print(visible(written) if out and not tokens else result.text(colour, tokens))
 
 
-def _show_live(response: ingest.Generation, json: bool, colour: bool, tokens: bool) -> None:
+def _show_live(response: "ingest.Generation", json: bool, colour: bool, tokens: bool) -> None:
     """The response and its score, as they are written."""
     from ingest.monitoring.results import passage_lines, token_table
 
