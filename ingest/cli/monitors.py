@@ -1,5 +1,7 @@
 """`ingest lens`, `ingest steer` and `featurestore score`."""
 
+from __future__ import annotations  # naming a class of `ingest` would import torch
+
 import dataclasses
 import os
 import sys
@@ -101,7 +103,7 @@ def score(
     print(visible(written) if out and not tokens else result.text(colour, tokens))
 
 
-def _show_live(response: "ingest.Generation", json: bool, colour: bool, tokens: bool) -> None:
+def _show_live(response: ingest.Generation, json: bool, colour: bool, tokens: bool) -> None:
     """The response and its score, as they are written."""
     from ingest.monitoring.results import passage_lines, token_table
 
