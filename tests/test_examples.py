@@ -182,7 +182,7 @@ def faults_of(examples, home):
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, marks=() if page in ("README.md", "docs/tutorial.md") else pytest.mark.slow)
+        pytest.param(page, marks=() if page == "docs/tutorial.md" else pytest.mark.slow)
         for page in manual.PAGES
         if manual.examples(page)
     ],

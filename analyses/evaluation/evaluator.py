@@ -165,7 +165,9 @@ class Evaluator:
         return replace(whole, refits=np.array(list(map(self.value, scores[1:])))) if self.refits else whole
 
     def estimate(self, scores: Sequence[Array]) -> Estimate:
-        return estimates({"": self.statistic(scores)}, self.resamples)[""]
+        """The same whether or not the query has made more splits for a difference."""
+        statistic = self.statistic(scores[: 1 + 2 * refit.n_splits(self.pair)])
+        return estimates({"": statistic}, self.resamples)[""]
 
     def difference(self, first: Sequence[Array], second: Sequence[Array]) -> Estimate:
         """Of two detectors' metrics."""

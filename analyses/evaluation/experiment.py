@@ -30,13 +30,19 @@ class Experiment:
     """
 
     def __init__(
-        self, snapshot: Snapshot, query: Any, execution: Execution, more: Sequence[SliceKey] = ()
+        self,
+        snapshot: Snapshot,
+        query: Any,
+        execution: Execution,
+        more: Sequence[SliceKey] = (),
+        for_differences: bool = False,
     ) -> None:
         keys = [((train, query.train_where), (test, query.test_where)) for train, test in query.slice_pairs()]
         wanted = [key for two in keys for key in two]
         self.examples = Examples.of(snapshot, query, [*wanted, *more], query.model, execution)
         self.query, self.execution = query.settled(self.examples.target.kind), execution
         self.splitter = HalvingSplitter(self.examples, query)
+        self.splitter.for_differences = for_differences
         self.engine = Engine(self.splitter, execution)
         evaluators = [
             Evaluator(

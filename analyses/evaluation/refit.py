@@ -4,6 +4,9 @@ The training groups are split into two halves, ten times over. Each half is fitt
 of the test rows. That gives the variance at half the size, and it is not scaled down: in a transfer it hardly falls
 with more rows. A bootstrap of the training rows would not do, since it puts copies of a row on both sides of an
 inner fold.
+
+A metric that is cross-fitted on one slice takes only the first five splits. Training is a smaller part of its
+variance than of a transfer's or a difference's, whose intervals five would make too wide in simulation.
 """
 
 from functools import cached_property
@@ -16,6 +19,7 @@ from analyses.utils.arrays import Array
 from featurestore.errors import InputError
 
 SPLITS = 10
+_CROSS_FIT_SPLITS = 5
 LEAST_GROUPS = 6  # that hold each class
 _ATTEMPTS = 5  # at each split, since one may leave a fit without a class
 
@@ -28,8 +32,15 @@ def _keys(hashes: Array, split: int) -> Array:
     return keys ^ (keys >> np.uint64(31))
 
 
+def n_splits(pair: Pair) -> int:
+    """For the interval of one of the pair's metrics."""
+    return min(SPLITS, _CROSS_FIT_SPLITS) if pair.test is pair.train else SPLITS
+
+
 class HalvingSplitter(Splitter):
     """Pairs with one train slice get the same halves, and so share their refits."""
+
+    for_differences = False  # whether every pair gets all of the splits
 
     @cached_property
     def _splits(self) -> dict[tuple[Slice, int], list[Subset]]:
@@ -74,9 +85,9 @@ class HalvingSplitter(Splitter):
             is_first = np.isin(examples.groups, np.concatenate(taken))
             return self._splits.setdefault((pair.train, number), [Subset(is_first), Subset(~is_first)])
 
-        subsets = []
-        for slot in range(SPLITS):
+        subsets, count = [], SPLITS if self.for_differences else n_splits(pair)
+        for slot in range(count):
             tried = map(split, range(slot, SPLITS * _ATTEMPTS, SPLITS))
             usable = (two for two in tried if all(self.can_fit(pair, half) for half in two))
             subsets += next(usable, [])
-        return subsets if len(subsets) == 2 * SPLITS else []
+        return subsets if len(subsets) == 2 * count else []

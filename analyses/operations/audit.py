@@ -93,7 +93,7 @@ def _not_run(experiment: Experiment, detectors: Detectors) -> dict[str, Any]:
 def audit(snapshot: Snapshot, query: AuditQuery, execution: Execution) -> AuditResult | TransferResult:
     if query.is_transfer:
         return transfers(snapshot, query, execution)
-    experiment = Experiment(snapshot, query.cross_fit(), execution)
+    experiment = Experiment(snapshot, query.cross_fit(), execution, for_differences=True)
     examples, evaluator, pair = experiment.examples, experiment.evaluator, experiment.pair
     kinds, shares = Kinds(experiment, query.by) if query.by else None, _shares(experiment)
     try:

@@ -84,7 +84,7 @@ def _paired_difference(sides: Sequence[Evaluation], query: CompareQuery) -> tupl
 
 
 def compare(snapshot: Snapshot, query: CompareQuery, execution: Execution) -> CompareResult:
-    sides = [evaluation(snapshot, side, execution) for side in query.sides()]
+    sides = [evaluation(snapshot, side, execution, for_differences=True) for side in query.sides()]
     first, second = (side.result for side in sides)
     if first.query == second.query:
         raise InputError(f"{SAME_SIDES}.")

@@ -31,7 +31,7 @@ def _random_directions(experiment: Experiment, features: Features) -> list[float
 
 
 def controls(snapshot: Snapshot, query: ControlsQuery, execution: Execution) -> ControlsResult:
-    experiment = Experiment(snapshot, query, execution)
+    experiment = Experiment(snapshot, query, execution, for_differences=True)
     engine, evaluator, pairs = experiment.engine, experiment.evaluator, experiment.pairs
     fits, (targets, cautions) = experiment.pair.fits.values(), shuffles(experiment, query.shuffles)
     execution.expect(len(fits) * (len(targets) + len(pairs)))

@@ -75,9 +75,11 @@ def _spread(snapshot: Snapshot, query: AucQuery, execution: Execution, first: fl
     return Spread(aucs=values, mean=float(np.mean(values)), sd=float(np.std(values, ddof=1)))
 
 
-def evaluation(snapshot: Snapshot, query: AucQuery, execution: Execution) -> Evaluation:
+def evaluation(
+    snapshot: Snapshot, query: AucQuery, execution: Execution, for_differences: bool = False
+) -> Evaluation:
     control_keys = [(query.control, query.control_where)] if query.control else []
-    experiment = Experiment(snapshot, query, execution, control_keys)
+    experiment = Experiment(snapshot, query, execution, control_keys, for_differences)
     examples, splitter, engine = experiment.examples, experiment.splitter, experiment.engine
     pair, evaluator, kind = experiment.pair, experiment.evaluator, examples.target.kind
     control, pairs, cautions = None, evaluator.pairs, []

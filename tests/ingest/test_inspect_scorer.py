@@ -45,6 +45,7 @@ def _own_folders(tmp_path, monkeypatch):
         monkeypatch.setenv(name, str(tmp_path / name))
 
 
+@pytest.mark.slow
 def test_a_probe_of_an_evaluation_scores_its_log_and_a_new_evaluation(tmp_path, one_thread):
     from inspect_ai import Task, eval
     from inspect_ai.dataset import Sample

@@ -26,6 +26,8 @@ def part_of(examples: Examples, whole: Slice, name: str, is_kept: Array) -> Slic
 class TransferSplitter(HalvingSplitter):
     """For transfers from `train`. `values` has, by name, which examples have each value of `column`."""
 
+    for_differences = True
+
     def __init__(self, examples: Examples, options: Evaluating, train: Slice, column: str | None) -> None:
         super().__init__(examples, options)
         self.train, self.values = train, dict[str, Array]()

@@ -72,6 +72,7 @@ def client(store):
         yield client
 
 
+@pytest.mark.slow
 def test_from_the_datasets_to_the_worst_examples(page, client, store):
     page.goto(f"{client.url}/#datasets")
     expect(card(page, "chains").get_by_role("row", name="intermediate")).to_contain_text("180")
