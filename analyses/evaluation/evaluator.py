@@ -165,9 +165,7 @@ class Evaluator:
         return replace(whole, refits=np.array(list(map(self.value, scores[1:])))) if self.refits else whole
 
     def estimate(self, scores: Sequence[Array]) -> Estimate:
-        """The same whether or not the query has made more splits for a difference."""
-        statistic = self.statistic(scores[: 1 + 2 * refit.n_splits(self.pair)])
-        return estimates({"": statistic}, self.resamples)[""]
+        return estimates({"": self.statistic(scores)}, self.resamples)[""]
 
     def difference(self, first: Sequence[Array], second: Sequence[Array]) -> Estimate:
         """Of two detectors' metrics."""
@@ -214,7 +212,8 @@ class Evaluator:
             return None
 
     def cell(self, scores: Sequence[Array], layer: int | None, test_layer: int | None = None) -> Cell:
-        estimate, pooled = self.estimate(scores), self.pooled(scores[0])
+        """It is the same whether or not the query has made more splits for a difference."""
+        estimate, pooled = self.estimate(scores[: 1 + 2 * refit.n_splits(self.pair)]), self.pooled(scores[0])
         last, is_binary = self.examples.last_layer, self.target.kind == "binary"
         within = self.metric.of(pooled, self.labels, self.folds) if is_binary else np.nan
         return Cell(

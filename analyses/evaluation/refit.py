@@ -5,8 +5,8 @@ of the test rows. That gives the variance at half the size, and it is not scaled
 with more rows. A bootstrap of the training rows would not do, since it puts copies of a row on both sides of an
 inner fold.
 
-A metric that is cross-fitted on one slice takes only the first five splits. Training is a smaller part of its
-variance than of a transfer's or a difference's, whose intervals five would make too wide in simulation.
+A probe that is cross-fitted on one slice takes only the first five splits. Transfers and the audit's gain were too
+wide with five in simulation, so they keep ten, as do other differences and the rest of the audit.
 """
 
 from functools import cached_property
