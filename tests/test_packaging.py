@@ -9,8 +9,15 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+import featurestore
+
 ROOT = Path(__file__).parents[1]
 PACKAGES = ("featurestore", "ingest", "analyses", "server")
+
+
+def test_the_version_is_the_changelogs_newest():
+    """An ingest's shortcut and the server's cache trust whatever was made under the same version."""
+    assert featurestore.__version__ == re.search(r"^## (.+)", (ROOT / "CHANGELOG.md").read_text(), re.M)[1]
 
 
 def test_every_file_that_is_not_a_module_is_package_data():

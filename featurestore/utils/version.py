@@ -1,6 +1,6 @@
 """This release's version, and those of its libraries."""
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 
 def versions(*packages: str) -> dict[str, str]:

@@ -17,7 +17,7 @@ class Problem(BaseModel):
 
 class Health(BaseModel):
     status: Literal["ok"] = "ok"
-    version: str = Field(examples=["0.2.0"])
+    version: str = Field(examples=["0.3.0"])
     with_model: bool = Field(description="Whether /score and /v1 are served.")
     limits: dict[str, int | float]
 
