@@ -9,7 +9,6 @@ import shlex
 import shutil
 from pathlib import Path
 
-import huggingface_hub as hub
 import numpy as np
 import pytest
 from answer_tools import rows_of
@@ -28,8 +27,8 @@ def store(tmp_path, monkeypatch):
     shutil.copytree("model", repository / "snapshots" / COMMIT)
     (repository / "refs").mkdir()
     (repository / "refs/main").write_text(COMMIT)
-    monkeypatch.setattr(hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-    monkeypatch.setattr(hub.constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setenv("FEATURESTORE_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr("ingest.models.loading.load_model", lambda *_: pytest.fail("weights were loaded"))
     return featurestore.open("store")

@@ -33,8 +33,8 @@ def _in_own_folder(tmp_path, monkeypatch):
 def push(tmp_path, monkeypatch):
     """`push(commit, seed)` puts a model at the head of org/tiny, and downloads it."""
     repository = tmp_path / "hub" / "models--org--tiny"
-    monkeypatch.setattr(hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-    monkeypatch.setattr(hub.constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
 
     def listing(_, name, revision):
         files = {path.name: path.read_bytes() for path in (repository / "snapshots" / revision).iterdir()}
