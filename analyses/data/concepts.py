@@ -33,7 +33,7 @@ class Concept:
 
     def __init__(self, examples: Examples, name: str, source: Slice, with_unlabelled: bool) -> None:
         self._examples, self._name, self._source = examples, name, source
-        rows = np.union1d(source.rows, source.unlabelled) if with_unlabelled else source.rows
+        rows = source.all_rows if with_unlabelled else source.rows
         self._parts: list[Target] = []
         self.cautions: list[Caution] = []
         for expression in examples.expressions(name):

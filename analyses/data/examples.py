@@ -37,6 +37,11 @@ class Slice:
     rows: Array  # the labelled ones, rising
     unlabelled: Array
 
+    @property
+    def all_rows(self) -> Array:
+        """With the unlabelled ones, rising."""
+        return np.union1d(self.rows, self.unlabelled)
+
 
 def _require_one_dataset(datasets: Sequence[Dataset], names: Sequence[str]) -> None:
     """Positions and steps that name no dataset must be of the same one as the others."""
@@ -165,9 +170,7 @@ class Examples(columns.Columns):
         Every whole chain is an example too, so that the folds are the same as for rows, whatever the slices.
         """
         whole = self._sequences_of(np.arange(len(self)))
-        of_slice = {
-            key: self._sequences_of(np.union1d(s.rows, s.unlabelled)) for key, s in self.slices.items()
-        }
+        of_slice = {key: self._sequences_of(s.all_rows) for key, s in self.slices.items()}
         members = whole | {key: rows for chosen in of_slice.values() for key, rows in chosen.items()}
         numbers = {key: number for number, key in enumerate(sorted(members))}
         sequences, pooled = Sequences([members[key] for key in numbers]), copy.copy(self)

@@ -11,6 +11,7 @@ import numpy as np
 
 from analyses.data.concepts import Concept
 from analyses.data.examples import Examples, Slice
+from analyses.data.targets import Target
 from analyses.utils.arrays import Array
 from featurestore.errors import InputError
 from featurestore.query import Evaluating
@@ -277,6 +278,12 @@ class Splitter:
         chains = self.examples.chains[fit.rows]
         weights = 1 / np.bincount(chains)[chains]
         return weights / weights.mean()
+
+    def costs(self, fit: Fit, target: Target, balanced: bool) -> Array:
+        """What each of the fit's rows weighs in its loss. `target` is of all examples."""
+        weights = self.weights(fit)
+        weights = np.ones(len(fit.rows)) if weights is None else weights
+        return target.take(fit.rows).balanced(weights) if balanced else weights
 
     def stopping_rows(self, rows: Array, labels: Array) -> Array:
         """Which of a fit's rows are held out to stop its training. None, where that would not give both classes."""

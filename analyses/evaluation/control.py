@@ -1,6 +1,7 @@
 """The rows that set a probe's thresholds: a control slice, or held-out groups of the training slice."""
 
 import math
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -58,7 +59,7 @@ def control_examples(
             "Ingest it with the same settings."
         )
     control = control.by_chain() if query.scores_chains else control
-    rows = np.union1d(control.slices[key].rows, control.slices[key].unlabelled)
+    rows = control.slices[key].all_rows
     read = read_places(trained, trained.slices[query.train, query.train_where], token_where).get("positions")
     positions = control.meta["position"].take(rows).unique().to_pylist()
     if read and control.datasets[0].states.prompt.get("kind") == "responses" and set(positions) - set(read):
@@ -71,6 +72,27 @@ def control_examples(
         rows = rows[np.unique(control.chains[rows], return_index=True)[1]]
     _require_enough(query, np.zeros(len(rows)), control.groups[rows], "")  # before any probe is fitted
     return control
+
+
+def threshold_rows(trained: Examples, control: Examples | None, query: FitQuery) -> tuple[Examples, Array]:
+    """The examples and rows that `thresholds_on` takes: the control's, or else the training slice's."""
+    if control:
+        (part,) = control.slices.values()
+        return control, part.all_rows
+    source = trained if query.aggregate == "none" else trained.by_chain()
+    return source, source.slices[query.train, query.train_where].all_rows
+
+
+def seen_outside(examples: Examples, rows: Array, held_groups: Array) -> Array:
+    """Whether each of a training slice's rows lies outside the held-out groups, or repeats a row that does."""
+    is_seen = ~np.isin(examples.groups[rows], held_groups)
+    return is_seen | examples.repeats(rows, rows[is_seen])
+
+
+def as_saved(scorer: Scorer, query: FitQuery) -> Scorer:
+    """A fitted probe's scorer as it reads new text, with the query's pooling."""
+    aggregate = scorer.aggregate if query.aggregate == "none" else query.aggregate
+    return replace(scorer, pool=query.pool, aggregate=aggregate)
 
 
 def _require_not_negated(control: Examples, rows: Array, probe_means: str) -> None:

@@ -170,9 +170,7 @@ class Engine:
         return TrainingSet(features, rows, self.options, self.execution, rotate=rotate).reduced(settled)
 
     def _training_rows(self, fit: Fit, target: Target) -> descent.TrainingRows:
-        labels, weights = target.take(fit.rows), self.splitter.weights(fit)
-        weights = np.ones(len(fit.rows)) if weights is None else weights
-        weights = labels.balanced(weights) if self.options.balanced else weights
+        labels, weights = target.take(fit.rows), self.splitter.costs(fit, target, self.options.balanced)
         stopping = self.splitter.stopping_rows(fit.rows, labels.values)
         return descent.TrainingRows(fit.rows, labels.values, weights, stopping)
 

@@ -117,6 +117,11 @@ class Evaluator:
         self._compared = self.folds if options.auc_method == "within_folds" else None
         self.refits = options.interval == "refit" and options.bootstrap > 0
 
+    @cached_property
+    def has_auc(self) -> bool:
+        """Whether any rows that are compared have both labels."""
+        return not np.isnan(self.value(np.zeros(len(self.pair.rows))))
+
     def require_variation(self) -> None:
         name = self.pair.test.name
         if self.options.aggregate != "none":
@@ -124,7 +129,7 @@ class Evaluator:
                 "A chain is positive if any of its rows is. Leave aggregate out, or test on other chains."
             )
             self.target.require_variation(f"Pooled by chain, {name!r}", remedy)
-        if self.target.kind == "binary" and np.isnan(self.value(np.zeros(len(self.pair.rows)))):
+        if self.target.kind == "binary" and not self.has_auc:
             raise InputError(
                 f"No fold of {name!r} has both labels, so no probe scores both a positive and a negative. "
                 "Lower folds, or choose finer groups."

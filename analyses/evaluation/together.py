@@ -63,9 +63,7 @@ class Together:
     def _problems(self, jobs: Sequence[Job], Cs: Jobs, rows: Array) -> list[Problem]:
         problems, places = [], {fit: np.searchsorted(rows, fit.rows) for fit, _ in jobs}
         for fit, target in jobs:
-            labels, weights = target.take(fit.rows), self._splitter.weights(fit)
-            weights = np.ones(len(fit.rows)) if weights is None else weights
-            weights = labels.balanced(weights) if self._options.balanced else weights
+            labels, weights = target.take(fit.rows), self._splitter.costs(fit, target, self._options.balanced)
             problems += [Problem(labels.values, C * weights, places[fit]) for C in Cs[fit, target]]
         return problems
 

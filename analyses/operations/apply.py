@@ -42,7 +42,7 @@ def apply(snapshot: Snapshot, saved: SavedProbe, query: ApplyQuery, execution: E
     (part,) = examples.slices.values()
     for dataset in examples.datasets:
         check_space(saved, dataset.model, dataset.space)
-    rows = np.union1d(part.rows, part.unlabelled)
+    rows = part.all_rows
     scored = Scored.of(examples, rows, saved.scorer, saved.layer, execution)
     is_seen = examples.seen_by(saved, rows)
     cautions = list(_cautions(saved, examples, rows, scored, is_seen))

@@ -12,7 +12,14 @@ from analyses.data.splits import HELD_OUT, Fit, Splitter, Subset
 from analyses.data.token_filter import read_places, token_filter
 from analyses.evaluation import shift
 from analyses.evaluation.audit.nested import KINDS, NestedProbes, candidates
-from analyses.evaluation.control import Thresholds, control_examples, thresholds_on
+from analyses.evaluation.control import (
+    Thresholds,
+    as_saved,
+    control_examples,
+    seen_outside,
+    threshold_rows,
+    thresholds_on,
+)
 from analyses.evaluation.evaluator import Evaluator
 from analyses.evaluation.experiment import Experiment
 from analyses.evaluation.metrics import AUC, all_metrics
@@ -53,9 +60,7 @@ class _Probes(NamedTuple):
     def scorer(self, fit: Fit) -> tuple[Scorer, int]:
         """As it reads new text, and its layer."""
         layer, probe = self.of_fits[fit]
-        scorer = cast(Scorer, probe.scorer)
-        aggregate = scorer.aggregate if self.query.aggregate == "none" else self.query.aggregate
-        return replace(scorer, pool=self.query.pool, aggregate=aggregate), layer
+        return as_saved(cast(Scorer, probe.scorer), self.query), layer
 
 
 def fit(snapshot: Snapshot, query: FitQuery, execution: Execution, name: str = "") -> Fitted:
@@ -94,14 +99,11 @@ def fit(snapshot: Snapshot, query: FitQuery, execution: Execution, name: str = "
         **_read_from(experiment, token_where),
     }
     if is_binary:
-        source = control or (examples if query.aggregate == "none" else examples.by_chain())
-        (part,) = control.slices.values() if control else [source.slices[query.train, query.train_where]]
-        rows = np.union1d(part.rows, part.unlabelled)
+        source, rows = threshold_rows(examples, control, query)
         if control:
             is_seen = control.is_among(seen, rows, layer)
         else:
-            is_seen = ~np.isin(source.groups[rows], examples.groups[is_held])
-            is_seen |= source.repeats(rows, rows[is_seen])
+            is_seen = seen_outside(source, rows, examples.groups[is_held])
         thresholds = thresholds_on(source, rows, is_seen, query, scorer, layer, execution, is_live)
         scored = _out_of_fold(experiment, probes, control, thresholds) if control else thresholds.scored
         flagging = _flagging(query, thresholds, scored, execution)
@@ -240,11 +242,9 @@ def _out_of_fold(
     spreads on the control, which neither has seen.
     """
     query, execution, parts = probes.query, experiment.execution, []
-    examples = experiment.examples if query.aggregate == "none" else experiment.examples.by_chain()
-    part = examples.slices[query.train, query.train_where]
+    examples, rows = threshold_rows(experiment.examples, None, query)
     folds = np.full(examples.groups.max() + 1, HELD_OUT)
     folds[experiment.examples.groups] = experiment.splitter.folds(experiment.pair.train)
-    rows = np.union1d(part.rows, part.unlabelled)
     rows = rows[np.isin(examples.chains[rows], experiment.examples.chains[experiment.pair.rows])]
     shared = thresholds.scored.only(slice(None, None, -(-len(thresholds.scored.rows) // _SCALE_ROWS)))
     for fold, fit in experiment.pair.fits.items():

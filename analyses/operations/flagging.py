@@ -1,14 +1,18 @@
 """The thresholds of an audit's probes, set just as `probe fit` sets one."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from analyses.data.cautions import control_cautions
 from analyses.data.examples import Examples
 from analyses.data.token_filter import token_filter
 from analyses.evaluation.audit.nested import Chosen
-from analyses.evaluation.control import control_examples, thresholds_on
+from analyses.evaluation.control import (
+    as_saved,
+    control_examples,
+    seen_outside,
+    threshold_rows,
+    thresholds_on,
+)
 from analyses.evaluation.experiment import Experiment
 from analyses.operations.fitting import held_out
 from analyses.utils.arrays import Array
@@ -28,18 +32,15 @@ class Flagging:
         experiment = Experiment(snapshot, query.cross_fit(), execution)
         self._query, self._execution, self._examples = query, execution, experiment.examples
         self._train, self.cautions = experiment.pair.train, list[Caution]()
-        self.held = np.zeros(len(self._train.rows), dtype=bool)
+        self.held, control = np.zeros(len(self._train.rows), dtype=bool), None
         if query.control:
             token_where = token_filter(self._examples, self._train, query)[0]
-            self._source = control_examples(self._examples, query, token_where, execution)
-            (part,) = self._source.slices.values()
-            self.cautions += control_cautions(self._examples, self._source)
+            control = control_examples(self._examples, query, token_where, execution)
+            self.cautions += control_cautions(self._examples, control)
         else:
             self.held = held_out(experiment.splitter, experiment.evaluator, query.fpr)[self._train.rows]
-            self._source = self._examples if query.aggregate == "none" else self._examples.by_chain()
-            part = self._source.slices[query.train, query.train_where]
-        self._rows, self._is_tied = np.union1d(part.rows, part.unlabelled), dict[int, Array]()
-        self._control_hashes = dict[int, Array]()
+        self._source, self._rows = threshold_rows(self._examples, control, query)
+        self._is_tied, self._control_hashes = dict[int, Array](), dict[int, Array]()
 
     @property
     def control(self) -> list[dict[str, object]]:
@@ -72,16 +73,14 @@ class Flagging:
             else np.isin(source.chains[self._rows], examples.chains[unknown])
         )
         rows = self._rows[~is_unknown]
-        is_seen = ~np.isin(source.groups[rows], examples.groups[self._train.rows[self.held]])
-        return rows, is_seen | source.repeats(rows, rows[is_seen])
+        return rows, seen_outside(source, rows, examples.groups[self._train.rows[self.held]])
 
     def threshold(self, chosen: Chosen, is_known: Array) -> float | None:
         """For a probe that may know only these training rows. None if they are too few, or it is no probe of ours."""
         query, scorer = self._query, chosen.fitted.scorer
         if scorer is None:
             return None
-        aggregate = scorer.aggregate if query.aggregate == "none" else query.aggregate
-        scorer = replace(scorer, pool=query.pool, aggregate=aggregate)
+        scorer = as_saved(scorer, query)
         rows, is_seen = self._of_control(chosen.layer) if query.control else self._of_training(is_known)
         try:
             thresholds = thresholds_on(

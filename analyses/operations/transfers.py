@@ -41,10 +41,6 @@ class _Test:
     cautions: list[Caution]
 
 
-def _has_auc(evaluator: Evaluator) -> bool:
-    return not np.isnan(evaluator.value(np.zeros(len(evaluator.pair.rows))))
-
-
 def _test(splitter: TransferSplitter, part: Slice, is_known: Array, is_fitted: Array) -> _Test:
     ceiling, cautions = None, []
     if not len(part.rows):
@@ -64,7 +60,7 @@ def _test(splitter: TransferSplitter, part: Slice, is_known: Array, is_fitted: A
             "with the training rows."
         )
         cautions.append(Caution(WarningCode.TRAINED_ROWS_LEFT_OUT, message))
-    if not _has_auc(transfer):
+    if not transfer.has_auc:
         cause = "no fold has both labels" if np.ptp(transfer.labels) else "it has only one label"
         message = f"{part.name} has no AUC, because {cause}."
         return _Test(is_known, transfer, None, [*cautions, Caution(WarningCode.METRIC_LEFT_OUT, message)])
@@ -109,7 +105,7 @@ def _baselines(
     experiment: Experiment, columns: Sequence[str], test: _Test
 ) -> tuple[dict[str, float], list[Caution]]:
     """The AUC of each that the test has, fitted on the probe's training rows."""
-    if not _has_auc(evaluator := test.transfer):
+    if not (evaluator := test.transfer).has_auc:
         return {}, []
     available, cautions = baselines.available(experiment.narrowed(evaluator), columns)
     aucs = {name: evaluator.value(evaluator.pair.gathered(one.scores)) for name, one in available.items()}
@@ -121,7 +117,7 @@ def _baselines(
 def _aucs(test: _Test, scores: Scores) -> Row:
     """The AUC, the ceiling, their gap, and the status that follows."""
     transfer, ceiling, gap = test.transfer, None, None
-    auc = transfer.estimate(scores[transfer]) if _has_auc(transfer) else None
+    auc = transfer.estimate(scores[transfer]) if transfer.has_auc else None
     if test.ceiling:
         sides, options = (test.ceiling, transfer), transfer.options
         resamples = Resamples([side.units for side in sides], options.bootstrap, options.seed)

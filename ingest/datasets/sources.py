@@ -6,6 +6,7 @@ from dataclasses import fields
 from typing import Any
 
 from featurestore.errors import InputError, NotFoundError, listing, suggestion
+from featurestore.options import flag
 from ingest.datasets.builtin import GENERATED, GENERATORS, HEADER, NAMES
 from ingest.layouts import registry
 from ingest.layouts.chains import Source
@@ -29,7 +30,7 @@ def load_source(data: Any, options: RunOptions) -> Source:
 
 def _builtin(name: str, options: RunOptions) -> Source:
     for_files = [key for key in ReadOptions.model_fields if key not in ("template", "skip_bad")]
-    if given := [f"--{key.replace('_', '-')}" for key in for_files if options.has(key)]:
+    if given := [flag(key) for key in for_files if options.has(key)]:
         raise InputError(
             f"{name} is built in, with its own text, labels and groups. Leave out {listing(given)}."
         )

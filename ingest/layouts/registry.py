@@ -10,6 +10,7 @@ from itertools import chain
 from typing import Any
 
 from featurestore.errors import InputError
+from featurestore.options import flag
 from featurestore.utils.column_names import MESSAGES, TEXT, normal, several
 from ingest.layouts import spans, steps, texts, unread
 from ingest.layouts.assembly import assemble
@@ -78,7 +79,7 @@ def _first_fitting(table: Table, options: ReadOptions) -> Layout:
     """No option is ever ignored: a layout is only asked if it understands all that are given."""
     given = set(filter(options.has, chain(*LAYOUTS.values())))
     fitting = [find for find, understood in LAYOUTS.items() if given <= set(understood)]
-    flags = " and ".join(f"--{name.replace('_', '-')}" for name in sorted(given))
+    flags = " and ".join(map(flag, sorted(given)))
     if not fitting:
         raise InputError(f"{flags} describe different layouts of a file. Keep those of one.")
     layout = next(filter(None, (find(table, options) for find in fitting)), None)

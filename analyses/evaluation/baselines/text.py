@@ -220,9 +220,8 @@ class Text(Baseline):
         target, costs = self._engine.examples.target, np.zeros((len(self._rows), len(fits)))
         scaled = np.empty((len(fits), *self._numbers.shape))
         for column, fit in enumerate(fits):
-            train, weights = self._places[fit.rows], self._engine.splitter.weights(fit)
-            weights = np.ones(len(train)) if weights is None else weights
-            costs[train, column] = target.take(fit.rows).balanced(weights)
+            train = self._places[fit.rows]
+            costs[train, column] = self._engine.splitter.costs(fit, target, balanced=True)
             mean, spread = self._numbers[train].mean(axis=0), self._numbers[train].std(axis=0)
             scaled[column] = (self._numbers - mean) / np.where(spread > 0, spread, 1)
         parts = [_TfIdf(ngrams, costs > 0) for ngrams in self._ngrams]

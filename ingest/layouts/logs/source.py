@@ -8,6 +8,7 @@ from string import ascii_uppercase
 from typing import Any
 
 from featurestore.errors import InputError
+from featurestore.options import flag
 from featurestore.utils.column_names import with_fields
 from ingest.layouts.assembly import assemble, bad_rows
 from ingest.layouts.chains import Chain, Logged, Response, Source
@@ -43,7 +44,7 @@ def read_log(data: Any, options: GenerateOptions, needs_verdicts: bool) -> Log |
         raise InputError("--scorer goes with a log of Inspect or lm-eval, and this is none. Leave it out.")
     defaults = GenerateOptions()
     if log and (given := [name for name in _SETTLED if getattr(options, name) != getattr(defaults, name)]):
-        flags = " and ".join(f"--{name.replace('_', '-')}" for name in given)
+        flags = " and ".join(map(flag, given))
         raise InputError(f"A log's prompts and responses are read as they were. Leave out {flags}.")
     return log
 
