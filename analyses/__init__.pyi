@@ -1,6 +1,7 @@
 # The package's public names. Each is imported on first use.
 
 from .api import (
+    apply_probe as apply_probe,
     auc as auc,
     audit as audit,
     compare as compare,
@@ -11,9 +12,7 @@ from .api import (
     project as project,
     sweep as sweep,
 )
-from .applying import apply_probe as apply_probe
 from .dose_response import steering as steering
-from .probe_fitting import fit_probe as fit_probe
 from .replaying import replay as replay
 from .results import (
     ApplyResult as ApplyResult,
@@ -40,5 +39,6 @@ from .results import (
     SweepResult as SweepResult,
     TransferResult as TransferResult,
 )
+from .saving import fit_probe as fit_probe
 from .studies import study as study
 from .studies.report import Report as Report

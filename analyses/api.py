@@ -4,8 +4,8 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-from analyses.audit_saving import saving
 from analyses.operations import OPERATIONS
+from analyses.operations.recording import answered, probe_read
 from analyses.results import (
     AucResult,
     AuditResult,
@@ -17,11 +17,14 @@ from analyses.results import (
     SweepResult,
     TransferResult,
 )
+from analyses.results.saved_probes import ApplyResult
+from analyses.saving import saving
 from analyses.utils.execution import Execution
 from featurestore import query as queries
 from featurestore.errors import InputError, emit
-from featurestore.opening import StoreLike, opened
+from featurestore.opening import StoreLike, open_local, opened
 from featurestore.options import takes
+from featurestore.probes.saved_probe import SavedProbe
 from featurestore.store import Store
 from featurestore.utils.clusters import dask_client
 
@@ -234,3 +237,29 @@ def project(store: StoreLike, **options: Any) -> ProjectResult:
         InputError: If an option is invalid, or the rows cannot answer the query.
     """
     return _warned(ask("project", store, options))
+
+
+@takes(queries.ApplyQuery)
+def apply_probe(store: StoreLike, probe: str | SavedProbe, **options: Any) -> ApplyResult:
+    """Score a stored slice with a saved probe.
+
+    Args:
+        store: A store, or its folder, bucket or server's address.
+        probe: The name of a probe in the store. With a local store, also a probe itself.
+
+    Returns:
+        Every row's score, metrics of the labelled rows that the probe has not seen, and whether the rows differ from
+        those that set its threshold.
+
+    Raises:
+        InputError: If the rows are of another model, lack a column that the probe needs, or have opposite labels.
+    """
+    query = queries.ApplyQuery.of(options)
+    if not isinstance(probe, SavedProbe):
+        return _warned(ask("apply", store, {**options, "probe": probe}))
+    from analyses.operations.apply import apply  # which is slow to import
+
+    snapshot = open_local(store).snapshot()
+    with Execution() as execution:
+        result = apply(snapshot, probe, query, execution)
+    return _warned(answered("apply", type(query), snapshot, result, probe_read(snapshot, probe, probe)))

@@ -8,10 +8,9 @@ from typing import Any
 from analyses.api import ask
 from analyses.dose_response import steering
 from analyses.operations import OPERATIONS
-from analyses.operations.fitting import fit
 from analyses.results import Replay, Result
 from analyses.results.base import Row
-from analyses.utils.execution import Execution
+from analyses.saving import fitted
 from featurestore.errors import FeatureStoreWarning, InputError, NotFoundError, listing
 from featurestore.history import records
 from featurestore.history.answer import Answer, DatasetRead, Source, answers_of, listed
@@ -69,8 +68,7 @@ def _run_again(store: Any, answer: Answer) -> Result:
         return steering(store, str(answer.probe))
     if answer.operation == "fit":  # which saves nothing here
         query = FitQuery.of(options_of(answer, store.datasets()))
-        with Execution() as execution:
-            return fit(open_local(store).snapshot(), query, execution).result
+        return fitted(open_local(store).snapshot(), query)[1]
     if answer.operation not in OPERATIONS:
         raise InputError(
             f"This is not a result of {listing([*OPERATIONS, 'fit', 'steering'])}. If a later release made it, "

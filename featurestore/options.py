@@ -57,11 +57,6 @@ class Options(BaseModel):
             raise InputError(explain(error.errors(), cls.model_fields)) from None
 
 
-def flag(name: str) -> str:
-    """An option's name in the shell."""
-    return "--" + name.replace("_", "-")
-
-
 def inner_types(annotation: Any) -> list[Any]:
     """The annotation and everything inside it."""
     return [annotation, *(kind for part in get_args(annotation) for kind in inner_types(part))]

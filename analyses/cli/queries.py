@@ -126,8 +126,8 @@ def audit(
     **options: Any,
 ) -> None:
     """Say whether a probe knows anything that the baselines do not, or whether it holds on other data."""
-    from analyses.audit_saving import saving
     from analyses.operations import OPERATIONS
+    from analyses.saving import saving
 
     def reported(options: dict[str, Any]) -> Any:
         with warnings.catch_warnings(action="ignore", category=FeatureStoreWarning):  # `show` prints them

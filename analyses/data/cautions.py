@@ -14,8 +14,9 @@ from analyses.data.examples import Examples
 from analyses.data.splits import Pair, Splitter
 from analyses.data.targets import Target
 from analyses.utils.arrays import Array
-from featurestore.errors import Caution, WarningCode, listing
+from featurestore.errors import Caution, InputError, WarningCode, listing
 from featurestore.probes import SavedProbe
+from featurestore.storage.datasets import Dataset
 
 _SETTINGS = {
     WarningCode.DTYPE_DIFFERS: "dtype",
@@ -33,14 +34,15 @@ def _settings(dtype: str, prompt: Mapping[str, Any], label_means: str) -> dict[W
     return dict(zip(_SETTINGS, (dtype, template, prompt.get("read"), label_means), strict=True))
 
 
+def _of_dataset(examples: Examples, dataset: Dataset) -> dict[WarningCode, str | None]:
+    return _settings(dataset.states.dtype, dataset.states.prompt, examples.meaning(dataset))
+
+
 def probe_cautions(examples: Examples, probe: SavedProbe) -> Iterator[Caution]:
     """How each dataset differs from the probe's training data."""
     fitted_on = _settings(probe.dtype, probe.prompt, probe.label_means)
     for dataset in examples.datasets:
-        settings = _settings(dataset.states.dtype, dataset.states.prompt, examples.meaning(dataset))
-        for code, value in settings.items():
-            if value == fitted_on[code]:
-                continue
+        for code, value in sorted(_of_dataset(examples, dataset).items() - fitted_on.items()):
             if code != WarningCode.LABEL_MEANING_DIFFERS:
                 yield Caution(
                     code,
@@ -53,24 +55,30 @@ def probe_cautions(examples: Examples, probe: SavedProbe) -> Iterator[Caution]:
                 )
 
 
-def control_cautions(trained: Examples, control: Examples) -> Iterator[Caution]:
-    """How each of a control's datasets differs from the training data, which new text is read like."""
-    first, (part,) = trained.datasets[0], control.slices.values()
-    fitted_on = _settings(first.states.dtype, first.states.prompt, trained.meaning(first))
-    for index, dataset in enumerate(control.datasets):
-        settings = _settings(dataset.states.dtype, dataset.states.prompt, control.meaning(dataset))
-        for code in (code for code, value in settings.items() if value != fitted_on[code]):
+def control_cautions(trained: Examples, control: Examples, labelled: Array) -> Iterator[Caution]:
+    """How each of a control's datasets differs from the training data. Labels that negate its own are refused."""
+    fitted_on = _of_dataset(trained, trained.datasets[0])
+    for dataset in control.datasets:
+        for code, value in sorted(_of_dataset(control, dataset).items() - fitted_on.items()):
             if code != WarningCode.LABEL_MEANING_DIFFERS:
                 yield Caution(
                     WarningCode.CONTROL_READ_DIFFERS,
                     f"The control {dataset.name} has another {_SETTINGS[code]} than the probe was fitted on, so the "
                     "threshold may not hold for text that the probe reads.",
                 )
-            elif index in control.dataset_index[part.rows]:
+            elif dataset in control.datasets_of(labelled):
+                difference = (
+                    f"Label 1 means {fitted_on[code]} to the probe and {value} in the control {dataset.name}"
+                )
+                if value == f"not {fitted_on[code]}" or fitted_on[code] == f"not {value}":
+                    raise InputError(
+                        f"{difference}, so the threshold would be set on the rows to flag. Name both datasets in "
+                        "--flip, or neither."
+                    )
                 yield Caution(
                     code,
-                    f"Label 1 means {fitted_on[code]} to the probe and {settings[code]} in the control {dataset.name}, "
-                    "whose rows with label 1 are left out. The threshold is right only if the others should pass.",
+                    f"{difference}, whose rows with label 1 are left out. The threshold is right only if the others "
+                    "should pass.",
                 )
 
 
@@ -87,7 +95,7 @@ def untrained_classes(target: Target, is_new: Array, name: str) -> Iterator[Caut
 
 def _differences(examples: Examples, pair: Pair) -> Iterator[Caution]:
     settings = {
-        dataset.name: _settings(dataset.states.dtype, dataset.states.prompt, examples.meaning(dataset))
+        dataset.name: _of_dataset(examples, dataset)
         for dataset in examples.datasets
         if dataset in pair.train.datasets + pair.test.datasets
     }

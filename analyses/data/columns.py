@@ -1,5 +1,6 @@
 """Columns and SQL expressions, read as a target, as groups or as a concept to erase."""
 
+import json
 import re
 import shlex
 from collections.abc import Mapping, Sequence
@@ -151,6 +152,34 @@ class Columns:
     def integers(self, column: str) -> Array:
         """With -1 for null."""
         return self.meta[column].fill_null(-1).to_numpy()
+
+    def extras(self, rows: Array) -> list[dict[str, Any]]:
+        """Each row's fields."""
+        return [json.loads(text or "{}") for text in self.meta["extra"].take(rows).to_pylist()]
+
+    def chain_texts(self, rows: Array, column: str = "prompt") -> list[Any]:
+        """The whole `prompt` or `text` of each row's chain. None where that is not stored."""
+        texts = {
+            (dataset.name, chain["chain_id"]): chain[column]
+            for dataset in self.datasets
+            for chain in self.snapshot.chains(dataset).select(["chain_id", column]).to_pylist()
+        }
+        keys = (self.meta[name].take(rows).to_pylist() for name in ("dataset", "chain_id"))
+        return [texts[key] for key in zip(*keys, strict=True)]
+
+    def texts_read(self, rows: Array) -> list[str | None]:
+        """Each row's prompt up to its read point."""
+        ends = self.meta["char_end"].take(rows).to_pylist()
+        return [text and text[:end] for text, end in zip(self.chain_texts(rows), ends, strict=True)]
+
+    def kinds(self, expression: str, datasets: Sequence[Dataset] | None = None) -> Array:
+        """`values` as the names of kinds of row."""
+        return np.array(
+            ["(none)" if v is None else str(v) for v in self.values(expression, datasets)], object
+        )
+
+    def datasets_of(self, rows: Array) -> tuple[Dataset, ...]:
+        return tuple(self.datasets[index] for index in np.unique(self.dataset_index[rows]))
 
     def expressions(self, text: str) -> list[str]:
         """Those that commas part, unless the whole is a field's name."""

@@ -31,19 +31,15 @@ class Contexts(NamedTuple):
     @classmethod
     def of(cls, examples: Examples, rows: Array) -> Self | None:
         """None if the store lacks a row's text."""
-        prompts = {}
-        for dataset in examples.datasets:
-            chains = examples.snapshot.chains(dataset).select(["chain_id", "prompt"]).to_pylist()
-            prompts.update({(dataset.name, chain["chain_id"]): chain["prompt"] for chain in chains})
+
         ends = examples.meta["char_end"].cast("int64").fill_null(2**62).to_numpy()
         rows = rows[np.lexsort([ends[rows], examples.chains[rows]])]
-        keys = zip(
-            *(examples.meta[name].take(rows).to_pylist() for name in ("dataset", "chain_id")), strict=True
-        )
+        if None in (prompts := examples.chain_texts(rows)):
+            return None
         pieces, records, chain, total, before, digits = [], [], None, 0, 0, 0
-        for key, end in zip(keys, ends[rows].tolist(), strict=True):
-            if (prompt := prompts[key]) is None:
-                return None
+        for key, prompt, end in zip(
+            examples.chains[rows].tolist(), prompts, ends[rows].tolist(), strict=True
+        ):
             if key != chain:
                 chain, before, digits = key, 0, 0
             end = min(end, len(prompt))

@@ -51,6 +51,11 @@ class Pair:
     fits: dict[int, Fit]  # by the fold that each scores
     n_dropped: int
 
+    @classmethod
+    def unscored(cls, fit: Fit) -> Self:
+        """For a probe that is wanted for its own sake. It scores one training row."""
+        return cls(fit.train, fit.train, fit.rows[:1], np.array([HELD_OUT]), {HELD_OUT: fit}, 0)
+
     @property
     def protocol(self) -> Literal["cross-fit", "held-out"]:
         return "held-out" if HELD_OUT in self.fits else "cross-fit"
@@ -211,6 +216,12 @@ class Splitter:
         }
         inner = self._without_repeats(outer.train, outer.train, outer.rows, folds, fits, True)
         return self._inner_pairs.setdefault(outer, inner)
+
+    def nestable(self, pair: Pair) -> Pair:
+        """The pair, unless one of its fits cannot make a choice inside its folds."""
+        for fit in pair.fits.values():
+            self.inner_pair(fit)
+        return pair
 
     @property
     def folds_choose_C(self) -> bool:

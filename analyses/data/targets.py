@@ -94,11 +94,6 @@ class Number:
 Target = Classes | Number
 
 
-def with_values(target: Target, values: Array) -> Target:
-    """Of the same kind, and with the same names."""
-    return replace(target, values=values)
-
-
 def require_one_value(target: Target, runs: Runs, name: str) -> None:
     """Refuse chains whose rows have different classes or numbers."""
     differs = np.atleast_2d(runs.spread(target.pooled(runs).values.T) != target.values.T).any(axis=0)

@@ -64,20 +64,14 @@ def with_tokens(where: str | None, token_where: str | None) -> str | None:
 
 def read_places(examples: Examples, part: Slice, token_where: str | None) -> dict[str, Any]:
     """Where in their texts the rows were read, as far as the prompt settings do not say: fields of `Training`."""
-    prompt, rows = part.datasets[0].states.prompt, examples.stored.meta.take(examples.stored_rows(part.rows))
+    prompt, stored, rows = part.datasets[0].states.prompt, examples.stored, examples.stored_rows(part.rows)
     if prompt.get("kind") == "responses" and not token_where:
-        return {"positions": sorted(rows["position"].unique().to_pylist())}
+        return {"positions": sorted(stored.meta["position"].take(rows).unique().to_pylist())}
     if prompt.get("kind") not in ("spans", "chats") or prompt["read"] not in ("span", "mean"):
         return {}
-    texts = {
-        (dataset.name, chain["chain_id"]): chain["prompt"]
-        for dataset in part.datasets
-        for chain in examples.snapshot.chains(dataset).select(["chain_id", "prompt"]).to_pylist()
-    }
-    sample = rows.select(["dataset", "chain_id", "char_start", "char_end"])[:2000].to_pylist()
+    sample = stored.meta.select(["char_start", "char_end"]).take(rows[:2000]).to_pylist()
     needs_start, n_inside = prompt["kind"] == "spans" and prompt["read"] == "mean", 0
-    for row in sample:
-        text = texts[row["dataset"], row["chain_id"]]
+    for row, text in zip(sample, stored.chain_texts(rows[:2000]), strict=True):
         before = text[: row["char_start"]].rpartition("\n")[2].strip()
         n_inside += bool((needs_start and before) or _WORD_FOLLOWS.match(text, row["char_end"]))
     return {"reads_inside_lines": n_inside > len(sample) / 2}

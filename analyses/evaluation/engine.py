@@ -373,7 +373,11 @@ class Engine:
         }
 
     def run(
-        self, pairs: Sequence[Pair], layers: Mapping[Fit, Sequence[int]], test_layer: int | None = None
+        self,
+        pairs: Sequence[Pair],
+        layers: Mapping[Fit, Sequence[int]],
+        test_layer: int | None = None,
+        fit: Callable[[Features, Sequence[Pair]], Probes] | None = None,
     ) -> tuple[list[Array], dict[Fit, Probe]]:
         """Each pair's scores, and the probes. Each fit has its own `layers`, side by side."""
         shape = score_shape(self.examples.target)
@@ -383,7 +387,7 @@ class Engine:
             parts = [pair.only(fits) for pair in pairs]
             used = [part for part in parts if part.fits]
             features = self.features(chosen, used)
-            probes |= self.fit(features, used)
+            probes |= (fit or self.fit)(features, used)
             if test_layer is not None and (test_layer,) != chosen:
                 features = self.features([test_layer], used, test_only=True)
             for pair, part, of_pair in zip(pairs, parts, scores, strict=True):

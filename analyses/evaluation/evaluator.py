@@ -172,9 +172,18 @@ class Evaluator:
     def estimate(self, scores: Sequence[Array]) -> Estimate:
         return estimates({"": self.statistic(scores)}, self.resamples)[""]
 
-    def difference(self, first: Sequence[Array], second: Sequence[Array]) -> Estimate:
-        """Of two detectors' metrics."""
-        return difference(self.statistic(first), self.statistic(second), self.resamples)
+    def difference(self, first: Sequence[Array], second: Sequence[Array], unscored: Array) -> Estimate:
+        """Of two detectors' metrics, without the examples that a baseline has no score for. Any probe wins there."""
+        pair, kept, is_kept = self.pair, self, ~np.isin(self.pair.rows, unscored)
+        if not is_kept.all():
+            kept = Evaluator(
+                self._splitter, replace(pair, rows=pair.rows[is_kept], folds=pair.folds[is_kept])
+            )
+            if not kept.has_auc:
+                return Estimate(value=self.value(first[0]) - self.value(second[0]))
+        is_kept = np.isin(pair.rows, kept.pair.rows)
+        one, other = (kept.statistic([scores[is_kept] for scores in side]) for side in (first, second))
+        return difference(one, other, kept.resamples)
 
     @cached_property
     def _facts(self) -> dict[str, Any]:

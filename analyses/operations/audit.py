@@ -14,7 +14,12 @@ from analyses.evaluation import baselines
 from analyses.evaluation.audit.detectors import Detectors
 from analyses.evaluation.audit.kinds import Kinds
 from analyses.evaluation.audit.nested import NestedProbes, candidates
-from analyses.evaluation.audit.rows import calibration, count_by_reason, model_labelled, other_writers, worst
+from analyses.evaluation.audit.rows import (
+    calibration,
+    count_by_reason,
+    sources,
+    worst,
+)
 from analyses.evaluation.baselines.base import Scorer
 from analyses.evaluation.engine import fits_of
 from analyses.evaluation.experiment import Experiment
@@ -111,7 +116,9 @@ def audit(snapshot: Snapshot, query: AuditQuery, execution: Execution) -> AuditR
     scores = {name: evaluator.scores(scorer) for name, scorer in detectors.scorers.items()}
     aucs = {name: Detector.of(evaluator.estimate(of_pairs)) for name, of_pairs in scores.items()}
     leading = dict.fromkeys(["probe", "text", *(name for name in detectors.baselines if name != "length")])
-    gain = detectors.difference(scores[WITH_PROBE], scores[COMBINED], detectors.baselines)
+    gain = evaluator.difference(
+        scores[WITH_PROBE], scores[COMBINED], detectors.unscored(*detectors.baselines)
+    )
     observed = scores["probe"][0]
     chance = [evaluator.value(pair.gathered(partial(detectors.probe, shuffled=y)), y) for y in shuffled]
     probabilities = expit(evaluator.pooled(pair.gathered(detectors.log_odds)))
@@ -130,17 +137,17 @@ def audit(snapshot: Snapshot, query: AuditQuery, execution: Execution) -> AuditR
         others={name: auc for name, auc in aucs.items() if name not in leading},
         gain=gain,
         leads={
-            name: detectors.difference(scores["probe"], scores[name], [name]) for name in detectors.baselines
+            name: evaluator.difference(scores["probe"], scores[name], one.unscored)
+            for name, one in detectors.baselines.items()
         },
         unscored={
             name: share
             for name in detectors.baselines
-            if (share := float(np.mean(~detectors.scored_rows([name]))))
+            if (share := float(np.isin(pair.rows, detectors.unscored(name)).mean()))
         },
         **_not_run(experiment, detectors),
         cascade=detectors.cascade(aucs),
-        model_labelled=model_labelled(examples),
-        other_writers=other_writers(examples),
+        **sources(examples),
         cost={"probe": 0} | {name: baseline.cost for name, baseline in detectors.baselines.items()},
         shuffled=against_chance("shuffled labels", chance, evaluator.value(observed)) if chance else None,
         confidence_field=mode(getattr(detectors.baselines.get("confidence"), "chosen", [None])),

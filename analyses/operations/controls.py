@@ -50,7 +50,7 @@ def controls(snapshot: Snapshot, query: ControlsQuery, execution: Execution) -> 
     for name, baseline in available.items():
         baseline.prepare(fits_of(pairs))
         rival = evaluator.scores(baseline.scores)
-        alone, lead = evaluator.estimate(rival), evaluator.difference(scores, rival)
+        alone, lead = evaluator.estimate(rival), evaluator.difference(scores, rival, baseline.unscored)
         if cell.task == "binary" and is_reversed(alone.value, alone.ci_high):
             message = f"The {name} baseline is far below 0.5, so the lead over it is inflated. {REVERSAL}"
             cautions.append(Caution(WarningCode.BASELINE_REVERSED, message))

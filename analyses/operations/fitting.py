@@ -5,23 +5,15 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from analyses.data.cautions import control_cautions
 from analyses.data.examples import Examples
 from analyses.data.features import HiddenStates
-from analyses.data.splits import HELD_OUT, Fit, Splitter, Subset
+from analyses.data.splits import HELD_OUT, Fit, Pair
 from analyses.data.token_filter import read_places, token_filter
 from analyses.evaluation import shift
 from analyses.evaluation.audit.nested import KINDS, NestedProbes, candidates
-from analyses.evaluation.control import (
-    Thresholds,
-    as_saved,
-    control_examples,
-    seen_outside,
-    threshold_rows,
-    thresholds_on,
-)
-from analyses.evaluation.evaluator import Evaluator
+from analyses.evaluation.engine import fits_of
 from analyses.evaluation.experiment import Experiment
+from analyses.evaluation.flagging import Flagging, Thresholds, as_saved
 from analyses.evaluation.metrics import AUC, all_metrics
 from analyses.evaluation.monitoring import Scored, flag_metrics
 from analyses.evaluation.thresholds import fit_calibration
@@ -32,21 +24,14 @@ from analyses.results import AucResult, FitResult
 from analyses.utils.arrays import Array
 from analyses.utils.execution import Execution
 from featurestore.catalog.snapshot import Snapshot
-from featurestore.errors import Caution, InputError, WarningCode, listing, warning_fields
+from featurestore.errors import Caution, InputError, WarningCode, warning_fields
 from featurestore.probes import SavedProbe
 from featurestore.probes.saved_probe import weight_fields
 from featurestore.probes.scorer import Scorer
-from featurestore.query import PROBES, AucQuery, FitQuery, described
+from featurestore.query import AucQuery, FitQuery, described
 from featurestore.utils.version import versions
 
-_HELD_OUT_SHARES = (0.25, 0.5)  # of the groups, the least and the most that set a threshold
-_WANTED_ABOVE = 2  # held-out groups with a negative above the threshold, where those shares allow
 _SCALE_ROWS = 500  # of a control, on which the folds' probes are brought to the saved one's scale
-
-
-class Fitted(NamedTuple):
-    probe: SavedProbe
-    result: AucResult  # for the history
 
 
 class _Probes(NamedTuple):
@@ -63,10 +48,8 @@ class _Probes(NamedTuple):
         return as_saved(cast(Scorer, probe.scorer), self.query), layer
 
 
-def fit(snapshot: Snapshot, query: FitQuery, execution: Execution, name: str = "") -> Fitted:
+def fit(snapshot: Snapshot, query: FitQuery, execution: Execution, name: str) -> tuple[SavedProbe, AucResult]:
     """It neither saves the probe nor records the result."""
-    if not isinstance(query.probe, str):
-        raise InputError(f"A scikit-learn classifier cannot be saved. Choose one of {listing(PROBES)}.")
     experiment = Experiment(snapshot, query.cross_fit(), execution)
     examples, splitter, train = experiment.examples, experiment.splitter, experiment.pair.train
     if query.chooses and not query.sets_C and experiment.engine.family.takes_C:
@@ -80,14 +63,10 @@ def fit(snapshot: Snapshot, query: FitQuery, execution: Execution, name: str = "
             f"fpr, per and control set a threshold, and the task is {query.task}. Leave them out."
         )
     token_where, is_live, cautions = token_filter(examples, train, query)
-    control = control_examples(examples, query, token_where, execution) if query.control else None
-    is_held = np.zeros(len(examples), dtype=bool)
-    if is_binary and control is None:
-        is_held = held_out(splitter, experiment.evaluator, query.fpr)
-    final = splitter.fit(train, subset=Subset(~is_held))
+    flagging = Flagging(experiment, query, token_where)
+    final, control = flagging.fit, flagging.control
     probes = _probes(experiment, query, final, control)
     scorer, layer = probes.scorer(final)
-    seen = np.unique(examples.hashes(np.union1d(train.rows, splitter.eraser_rows(final)), layer))
     result, fields = _cross_fitted(experiment, query, probes, cautions)
     training = {
         "query": described(probes.query) | {"target": examples.target_name},
@@ -95,28 +74,21 @@ def fit(snapshot: Snapshot, query: FitQuery, execution: Execution, name: str = "
         **({"choice": probes.choice} if probes.choice else {}),
         **({"concept_correlation": concept.correlation} if (concept := splitter.concept(train)) else {}),
         "n_train": len(final.rows),
-        "n_held_out": int(is_held[train.rows].sum()),
+        "n_held_out": int(flagging.held[train.rows].sum()),
         **_read_from(experiment, token_where),
     }
     if is_binary:
-        source, rows = threshold_rows(examples, control, query)
-        if control:
-            is_seen = control.is_among(seen, rows, layer)
-        else:
-            is_seen = seen_outside(source, rows, examples.groups[is_held])
-        thresholds = thresholds_on(source, rows, is_seen, query, scorer, layer, execution, is_live)
-        scored = _out_of_fold(experiment, probes, control, thresholds) if control else thresholds.scored
-        flagging = _flagging(query, thresholds, scored, execution)
-        fields |= flagging | {"metrics": fields["metrics"] | flagging["metrics"]}
-        fields["reference"] = shift.sample_of(source, thresholds.negatives, layer, execution)
-        cautions += thresholds.cautions
+        thresholds = flagging.thresholds(scorer, layer, is_live=is_live)
+        scored = _out_of_fold(experiment, probes, flagging, thresholds) if control else thresholds.scored
+        fields |= _binary_fields(query, thresholds, scored, fields["metrics"], execution)
+        fields["reference"] = shift.sample_of(flagging.source[0], thresholds.negatives, layer, execution)
         if control:
             training["control"] = {
                 "datasets": control.provenance(),
                 "n_used": len(thresholds.negatives.scores),
                 "n_groups": len(np.unique(thresholds.negatives.groups)),
                 "n_positive": int((thresholds.scored.labels == 1).sum()),
-                "n_seen": int(is_seen.sum()),
+                "n_seen": thresholds.n_seen,
             }
     saved = SavedProbe(
         name=name,
@@ -129,39 +101,23 @@ def fit(snapshot: Snapshot, query: FitQuery, execution: Execution, name: str = "
         training=training,
         **fields,
         spread=_spread(experiment, final, scorer, layer),
-        seen=seen,
+        seen=flagging.seen(layer),
+        **warning_fields(cautions + flagging.cautions),
     )
-    cautions += control_cautions(examples, control) if control else []
-    saved = saved.model_copy(update=warning_fields(cautions))
     if control or query.chooses:
-        return Fitted(saved, marked("fit", FitQuery, FitResult.of(result, described(query), saved), []))
-    return Fitted(saved, marked("auc" if is_binary else "evaluate", type(experiment.query), result, []))
-
-
-def held_out(splitter: Splitter, evaluator: Evaluator, fpr: float) -> Array:
-    """Whether each example lies in a group that sets the threshold, and that the saved probe is not fitted on.
-
-    The `evaluator` is that of the training slice on itself.
-    """
-    groups = splitter.examples.groups[evaluator.rows]
-    share = np.clip(_WANTED_ABOVE / fpr / len(np.unique(groups[evaluator.labels == 0])), *_HELD_OUT_SHARES)
-    return np.isin(
-        splitter.examples.groups, groups[splitter.held_out(evaluator.rows, evaluator.labels, share)]
-    )
+        return saved, marked("fit", FitQuery, FitResult.of(result, described(query), saved), [])
+    return saved, marked("auc" if is_binary else "evaluate", type(experiment.query), result, [])
 
 
 def _probes(experiment: Experiment, query: FitQuery, final: Fit, control: Examples | None) -> _Probes:
     """Each fit chooses on its own rows. So the choice sees none that set the threshold, or that it is scored on."""
-    engine, pair, target = experiment.engine, experiment.pair, experiment.examples.target
-    unscored = replace(pair, rows=pair.rows[:1], folds=np.array([HELD_OUT]), fits={HELD_OUT: final})
-    pairs = [unscored, *experiment.pairs]
+    engine, target = experiment.engine, experiment.examples.target
+    pairs = [Pair.unscored(final), *experiment.pairs]
     layers, Cs, _ = candidates(experiment, query.layers if query.layer == "cv" else [query.layer])
     if control:
         control.layers(layers)
     if not query.chooses:
-        features = engine.features(layers, pairs)
-        fitted = engine.fit(features, pairs)
-        scores = [engine.scores(features, each, fitted)[0] for each in experiment.pairs]
+        (_, *scores), fitted = engine.run(pairs, dict.fromkeys(fits_of(pairs), layers))
         return _Probes({fit: (query.layer, probe) for fit, probe in fitted.items()}, scores, query)
     kinds = [kind for kind in KINDS if query.probe == "cv" and target.kind in family_of(kind).tasks]
     if query.C != "cv" or target.kind == "number":
@@ -180,9 +136,7 @@ def _probes(experiment: Experiment, query: FitQuery, final: Fit, control: Exampl
 def _read_from(experiment: Experiment, token_where: str | None) -> dict[str, Any]:
     """The fields of `Training` that say which data was read, and how."""
     examples, train = experiment.examples, experiment.pair.train
-    texts = (
-        text for item in examples.datasets for text in examples.snapshot.chains(item)["text"].to_pylist()
-    )
+    texts = set(examples.chain_texts(np.arange(len(examples)), "text"))
     return {
         "datasets": examples.provenance(),
         "token_kinds": examples.token_kinds(train),
@@ -234,15 +188,19 @@ def _cross_fitted(
 
 
 def _out_of_fold(
-    experiment: Experiment, probes: _Probes, control: Examples, thresholds: Thresholds
+    experiment: Experiment, probes: _Probes, flagging: Flagging, thresholds: Thresholds
 ) -> Scored:
     """The training rows under the folds' probes, for a saved probe that has seen them all.
 
     Each fold's probe has a scale of its own. Its scores are brought to the saved probe's by the ratio of their
     spreads on the control, which neither has seen.
     """
-    query, execution, parts = probes.query, experiment.execution, []
-    examples, rows = threshold_rows(experiment.examples, None, query)
+    (examples, rows), control, execution, parts = (
+        flagging.training,
+        flagging.source[0],
+        experiment.execution,
+        [],
+    )
     folds = np.full(examples.groups.max() + 1, HELD_OUT)
     folds[experiment.examples.groups] = experiment.splitter.folds(experiment.pair.train)
     rows = rows[np.isin(examples.chains[rows], experiment.examples.chains[experiment.pair.rows])]
@@ -256,8 +214,8 @@ def _out_of_fold(
     return Scored(*map(np.concatenate, zip(*(vars(one).values() for one in parts), strict=True)))
 
 
-def _flagging(
-    query: FitQuery, thresholds: Thresholds, scored: Scored, execution: Execution
+def _binary_fields(
+    query: FitQuery, thresholds: Thresholds, scored: Scored, metrics: dict[str, Any], execution: Execution
 ) -> dict[str, Any]:
     """The fields of a binary probe. `scored` are rows of the training slice, under probes that had not seen them."""
     labelled, chains = scored.only(scored.labels >= 0), scored.by_chain()
@@ -273,7 +231,7 @@ def _flagging(
         rates = {name: rate for name, rate in rates.items() if "fpr" not in name}
         rates |= {name: rate for name, rate in of_control.items() if "fpr" in name}
     return {
-        "metrics": {name: {"value": rate.value} for name, rate in rates.items()},
+        "metrics": metrics | {name: {"value": rate.value} for name, rate in rates.items()},
         "calibration": calibration,
         "threshold": thresholds.value,
         "live_threshold": thresholds.live,

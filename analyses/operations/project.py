@@ -8,7 +8,6 @@ import pyarrow as pa
 
 from analyses.data.examples import Examples
 from analyses.data.features import HiddenStates
-from analyses.evaluation.texts import ending, texts_read
 from analyses.results import Axes, ProjectResult
 from analyses.solvers.lapack import gram, top_eigenpairs
 from analyses.utils.arrays import Array
@@ -20,6 +19,7 @@ from featurestore.probes.checks import check_space, direction_of, model_in
 from featurestore.probes.collection import read_probe
 from featurestore.query import ProjectQuery, described
 from featurestore.storage.tables import plain
+from featurestore.utils.display import ending
 
 _TEXT_CHARACTERS = 200
 _MOST_POINTS = 10**6  # in all layers
@@ -64,7 +64,7 @@ def _plane(
 def _texts(examples: Examples, rows: Array) -> list[str | None]:
     """A chain's text or, where it has several rows, the prompt up to each."""
     is_alone = np.bincount(examples.chains)[examples.chains[rows]] == 1
-    choices = zip(is_alone, texts_read(examples, rows, "text"), texts_read(examples, rows), strict=True)
+    choices = zip(is_alone, examples.chain_texts(rows, "text"), examples.texts_read(rows), strict=True)
     return [
         ending((alone and whole) or so_far or None, _TEXT_CHARACTERS - 1) for alone, whole, so_far in choices
     ]

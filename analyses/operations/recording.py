@@ -2,12 +2,13 @@
 
 import hashlib
 from functools import cache
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy
 import scipy
 
 from analyses.results import Result, captions
+from analyses.results.base import Row
 from featurestore.catalog.snapshot import Snapshot
 from featurestore.history import records
 from featurestore.history.answer import Answer, files_hash, lens_inputs, listed, probe_inputs
@@ -19,7 +20,6 @@ from featurestore.probes.saved_probe import to_bytes
 from featurestore.utils.version import versions
 
 R = TypeVar("R", bound=Result)
-Row = dict[str, Any]
 
 
 @cache

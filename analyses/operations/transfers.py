@@ -9,17 +9,19 @@ import numpy as np
 
 from analyses.data.cautions import split_cautions
 from analyses.data.examples import Examples, Slice
+from analyses.data.features import Features
 from analyses.data.splits import HELD_OUT, Fit, Pair
+from analyses.data.token_filter import token_filter
 from analyses.evaluation import baselines
 from analyses.evaluation.audit.held_values import TransferSplitter, part_of
 from analyses.evaluation.audit.nested import KINDS, Chosen, NestedProbes, candidates
-from analyses.evaluation.audit.rows import model_labelled, other_writers
+from analyses.evaluation.audit.rows import sources
 from analyses.evaluation.bootstrap import Resamples, difference
 from analyses.evaluation.diagnostics import REVERSAL, is_reversed
-from analyses.evaluation.engine import Engine, fits_of
+from analyses.evaluation.engine import Engine, Probes, fits_of
 from analyses.evaluation.evaluator import Evaluator
 from analyses.evaluation.experiment import Experiment
-from analyses.operations.flagging import Flagging
+from analyses.evaluation.flagging import Flagging, as_saved
 from analyses.results.base import Estimate, Row
 from analyses.results.transfers import Choice, TransferResult, status_of
 from analyses.utils.arrays import Array, grouped
@@ -48,9 +50,7 @@ def _test(splitter: TransferSplitter, part: Slice, is_known: Array, is_fitted: A
             f"{part.name!r} has no labelled rows to test on. Without labels, it can be a control."
         )
     try:
-        pair = splitter.transfer(part, is_known, is_fitted)
-        for fit in pair.fits.values():
-            splitter.inner_pair(fit)
+        pair = splitter.nestable(splitter.transfer(part, is_known, is_fitted))
     except InputError as error:
         raise InputError(f"For the test on {part.name!r}: {error}") from error
     transfer = Evaluator(splitter, pair)
@@ -66,10 +66,8 @@ def _test(splitter: TransferSplitter, part: Slice, is_known: Array, is_fitted: A
         return _Test(is_known, transfer, None, [*cautions, Caution(WarningCode.METRIC_LEFT_OUT, message)])
     try:
         scored = replace(part, rows=pair.rows)
-        itself = Evaluator(splitter, splitter.pair(scored, scored))
+        itself = Evaluator(splitter, splitter.nestable(splitter.pair(scored, scored)))
         itself.require_variation()
-        for fit in itself.pair.fits.values():
-            splitter.inner_pair(fit)
         ceiling = itself
     except InputError as error:
         cautions.append(Caution(WarningCode.METRIC_LEFT_OUT, f"{part.name} has no ceiling. {error}"))
@@ -86,19 +84,32 @@ def _scores(engine: Engine, evaluators: Sequence[Evaluator], chosen: Mapping[Fit
         for pair in one.pairs
         for fold, fit in pair.fits.items()
     }
-    scores = {pair: np.empty(len(pair.rows)) for pair in pairs}
-    engine.execution.expect(len(choices.keys() - chosen.keys()))
-    for layer, fits in grouped(choices, lambda fit: choices[fit].layer).items():
-        parts = {pair: part for pair in pairs if (part := pair.only(fits)).fits}
-        features = engine.features([layer], list(parts.values()))
-        probes = {fit: chosen[fit].fitted for fit in fits if fit in chosen}
-        for kind, halves in grouped((f for f in fits if f not in chosen), lambda f: choices[f].probe).items():
+
+    def fitted(features: Features, parts: Sequence[Pair]) -> Probes:
+        probes = {fit: chosen[fit].fitted for fit in fits_of(parts) if fit in chosen}
+        engine.execution.advance(len(probes))
+        missing = (fit for fit in fits_of(parts) if fit not in chosen)
+        for kind, halves in grouped(missing, lambda fit: choices[fit].probe).items():
             jobs = {(fit, target): [choices[fit].C or 1.0] for fit in halves}
             trained = engine.with_probe(kind).train(features, jobs, {})
             probes |= {fit: probe for (fit, _), (probe,) in trained.items()}
-        for pair, part in parts.items():
-            scores[pair][np.isin(pair.folds, list(part.fits))] = engine.scores(features, part, probes)[0]
-    return {one: [scores[pair] for pair in one.pairs] for one in evaluators}
+        return probes
+
+    scores = iter(engine.run(pairs, {fit: [one.layer] for fit, one in choices.items()}, fit=fitted)[0])
+    return {one: [next(scores) for _ in one.pairs] for one in evaluators}
+
+
+def _threshold(flagging: Flagging, chosen: Chosen, is_known: Array) -> float | None:
+    """For a probe that may know only these training rows. None if they are too few, or it is no probe of ours."""
+    if (scorer := chosen.fitted.scorer) is None:
+        return None
+    try:
+        return flagging.thresholds(as_saved(scorer, flagging.query), chosen.layer, is_known).value
+    except InputError as error:
+        if flagging.control:
+            raise
+        flagging.cautions.append(Caution(WarningCode.METRIC_LEFT_OUT, f"Some rates are left out. {error}"))
+        return None
 
 
 def _baselines(
@@ -107,11 +118,11 @@ def _baselines(
     """The AUC of each that the test has, fitted on the probe's training rows."""
     if not (evaluator := test.transfer).has_auc:
         return {}, []
-    available, cautions = baselines.available(experiment.narrowed(evaluator), columns)
-    aucs = {name: evaluator.value(evaluator.pair.gathered(one.scores)) for name, one in available.items()}
     # The notes name the baselines that were tried, so no row repeats that the data has no text or confidence.
-    usual = tuple(f"There is no {kind.name} baseline" for kind in baselines.BASELINES)
-    return aucs, [caution for caution in cautions if not caution.message.startswith(usual)]
+    available, cautions = baselines.available(experiment.narrowed(evaluator), columns, baselines.BASELINES)
+    return {
+        name: evaluator.value(evaluator.pair.gathered(one.scores)) for name, one in available.items()
+    }, cautions
 
 
 def _aucs(test: _Test, scores: Scores) -> Row:
@@ -192,11 +203,12 @@ def _screen_flops(splitter: TransferSplitter, pairs: Sequence[Pair]) -> float:
 
 
 def transfers(snapshot: Snapshot, query: AuditQuery, execution: Execution) -> TransferResult:
-    fitting = query.fitting(
-        layer=0, probe="logistic" if query.probe == "cv" else query.probe
-    )  # any layer will do
+    # Any layer will do. The train slice is read alone first, so that no test slice moves its groups or a threshold.
+    fitting = query.fitting(layer=0, probe="logistic" if query.probe == "cv" else query.probe)
+    alone = Experiment(snapshot, fitting.cross_fit(), execution)
+    token_where = token_filter(alone.examples, alone.pair.train, fitting)[0] if query.control else None
     flagging, keys = (
-        Flagging(snapshot, fitting, execution),
+        Flagging(alone, fitting, token_where),
         [(name, query.test_where) for name in query.test or ()],
     )
     options = fitting.cross_fit().model_copy(update={"auc_method": query.auc_method})
@@ -204,7 +216,7 @@ def transfers(snapshot: Snapshot, query: AuditQuery, execution: Execution) -> Tr
     examples, train, target = experiment.examples, experiment.pair.train, experiment.examples.target
     splitter = TransferSplitter(examples, options, train, query.hold_out)
     everything = np.ones(len(examples), dtype=bool)
-    is_fitted = ~np.isin(np.arange(len(examples)), train.rows[flagging.held])
+    is_fitted = ~np.isin(np.arange(len(examples)), train.rows[flagging.held[alone.pair.train.rows]])
     tests = [
         _test(splitter, part_of(examples, train, name, has_value), ~has_value, is_fitted)
         for name, has_value in splitter.values.items()
@@ -215,10 +227,9 @@ def transfers(snapshot: Snapshot, query: AuditQuery, execution: Execution) -> Tr
 
     whole = splitter.fit(train, subset=splitter.subset(is_fitted))
     evaluators = [one for test in tests for one in (test.transfer, test.ceiling) if one]
-    pairs = [Pair(train, train, train.rows[:1], np.array([HELD_OUT]), {HELD_OUT: whole}, 0)]
-    pairs += [one.pair for one in evaluators]
+    pairs = [Pair.unscored(whole), *(one.pair for one in evaluators)]
     layers, Cs, is_thinned = candidates(experiment, query.layers, _screen_flops(splitter, pairs))
-    flagging.require_layers(layers)
+    flagging.source[0].layers(layers)  # which the control must have too
     of_baselines = execution.map(partial(_baselines, experiment, query.baseline or ()), tests, most=4)
     engine, kinds = Engine(splitter, execution), KINDS if query.probe == "cv" else ()
     nested = NestedProbes(engine, [(pair, target) for pair in pairs], layers, Cs, kinds)
@@ -228,7 +239,7 @@ def transfers(snapshot: Snapshot, query: AuditQuery, execution: Execution) -> Tr
         one, is_known = chosen[fit], is_known[train.rows]
         if fit.without:
             is_known &= ~np.isin(splitter.folds(train)[train.rows], list(fit.without))
-        threshold = flagging.threshold(one, is_known)
+        threshold = _threshold(flagging, one, is_known)
         return Choice(
             layer=one.layer, probe=str(one.probe), C=one.C, n_train=len(fit.rows), threshold=threshold
         )
@@ -256,7 +267,7 @@ def transfers(snapshot: Snapshot, query: AuditQuery, execution: Execution) -> Tr
     return TransferResult(
         query=described(query),
         datasets=examples.provenance()
-        + [item for item in flagging.control if item not in examples.provenance()],
+        + [item for item in flagging.source[0].provenance() if item not in examples.provenance()],
         **warning_fields(cautions + flagging.cautions),
         transfers=rows,
         baselines={row["test"]: aucs for row, (aucs, _) in zip(rows, of_baselines, strict=True)},
@@ -266,6 +277,5 @@ def transfers(snapshot: Snapshot, query: AuditQuery, execution: Execution) -> Tr
         is_thinned=is_thinned,
         label_means=examples.meaning(train.datasets[0]),
         level="chain" if options.scores_chains else "row",
-        model_labelled=model_labelled(examples),
-        other_writers=other_writers(examples),
+        **sources(examples),
     )

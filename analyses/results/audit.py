@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, computed_field
 
 from analyses import charts
-from analyses.results.base import INTERVAL_NOTES, Estimate, Record, Result, Row, interval
+from analyses.results.base import Estimate, Record, Result, Row, interval
 from analyses.results.cells import Control
 from featurestore.errors import listing
 from featurestore.utils.display import text_table, visible
@@ -25,7 +25,7 @@ REASONS = {
     "no_verdict": "without a verdict from the judge",
     NO_REASON: "for no recorded reason",
 }
-_MANY_UNLABELLED = 0.2
+MANY_UNLABELLED = 0.2
 _VERDICTS = {
     "beyond_baselines": "The probe knows something that the baselines do not.",
     "explained_by_baselines": f"The probe beats chance, but adds less than {_SMALL_GAIN} in AUC to the baselines.",
@@ -65,7 +65,25 @@ def verdict_of(probe: Detector, gain: Estimate) -> Verdict:
     return "explained_by_baselines" if gain.ci_high < _SMALL_GAIN else "inconclusive"
 
 
-class AuditResult(Result):
+class Audited(Result):
+    """What both kinds of audit say of their data."""
+
+    label_means: str = Field(description="What label 1 means.")
+    level: Literal["row", "chain"] = Field("row", description="What gets a score, and is counted.")
+    layers: list[int] = Field(description="The candidate layers.")
+    is_thinned: bool = Field(description="Whether the data's size left fewer candidates than usual.")
+    model_labelled: list[str] = Field(
+        [], description="For each dataset that a judge labelled, which and how much."
+    )
+    other_writers: list[str] = Field([], description="For each dataset from another model's log, which.")
+
+    def _with_sources(self, sentences: list[str]) -> str:
+        return " ".join(
+            [*sentences, *(f"Dataset {phrase}." for phrase in self.model_labelled + self.other_writers)]
+        )
+
+
+class AuditResult(Audited):
     """The result of `audit`: the verdict, and the metrics behind it."""
 
     verdict: Verdict = Field(description="What the probe's and the gain's refit intervals allow one to say.")
@@ -93,16 +111,10 @@ class AuditResult(Result):
         [],
         description="The AUC and cost for each share of rows that the probe hands on to the best costly baseline.",
     )
-    model_labelled: list[str] = Field(
-        [], description="For each dataset that a judge labelled, which and how much."
-    )
-    other_writers: list[str] = Field([], description="For each dataset from another model's log, which.")
     shuffled: Control | None = Field(description="The same probe and choices on shuffled labels.")
     confidence_field: str | None = Field(
         description="The field that the most folds chose for the confidence."
     )
-    label_means: str = Field(description="What label 1 means.")
-    level: Literal["row", "chain"] = Field("row", description="What gets a score, and is counted.")
     n_rows: int = Field(description="Scored rows or chains.")
     n_positive: int = Field(description="Those with label 1.")
     n_groups: int = Field(description="Their groups.")
@@ -112,9 +124,7 @@ class AuditResult(Result):
         {},
         description="Their number by reason: a `grade_note`, no_verdict or unknown.",
     )
-    layers: list[int] = Field(description="The candidate layers.")
     Cs: list[float] = Field(description="The candidate inverse penalties, if the probe has one.")
-    is_thinned: bool = Field(description="Whether the data's size left fewer candidates than usual.")
     choices: list[Row] = Field(description="Each fold's layer and C.")
     learning_curve: list[Row] = Field(description="The mean AUC of fits on shares of the training groups.")
     calibration: list[Row] = Field(
@@ -149,7 +159,7 @@ class AuditResult(Result):
             limits.append(
                 f"it was not set against {listing(self.not_run)}{commands and f' (run {commands})'}"
             )
-        if self.unlabelled_share > _MANY_UNLABELLED:
+        if self.unlabelled_share > MANY_UNLABELLED:
             limits.insert(0, unlabelled)
         return f"{verdict}, but {', and '.join(limits)}." if limits else f"{verdict}."
 
@@ -185,11 +195,9 @@ class AuditResult(Result):
                 )
         if missing:
             sentences.append(f"The data lacks these baselines: {listing(missing)}.")
-        if self.unlabelled_share <= _MANY_UNLABELLED:
+        if self.unlabelled_share <= MANY_UNLABELLED:
             sentences.append(f"{unlabelled}." if self.unlabelled else "Every row had a label.")
-        return " ".join(
-            [*sentences, *(f"Dataset {phrase}." for phrase in self.model_labelled + self.other_writers)]
-        )
+        return self._with_sources(sentences)
 
     def __str__(self) -> str:
         lines = [
@@ -208,9 +216,6 @@ class AuditResult(Result):
 
     def _remarks(self) -> list[str]:
         return [self.summary]
-
-    def _interval_note(self) -> list[str]:
-        return [INTERVAL_NOTES["refit"]]
 
     def _chart(self) -> Any:
         return charts.intervals(

@@ -16,7 +16,7 @@ from featurestore.errors import Caution
 from featurestore.utils.display import html_table, text_table
 
 Row = dict[str, Any]
-INTERVAL_NOTES = {
+_INTERVAL_NOTES = {
     "refit": "95% intervals count the variance from both the test and the training rows (interval=refit).",
     "test": "95% intervals resample the test rows under fixed probes (interval=test), and leave out the variance "
     "from the training rows.",
@@ -33,6 +33,12 @@ SCORES = pa.schema(
         ("fold", pa.int32()),
     ]
 )
+
+
+def interval_note(query: Row) -> list[str]:
+    """An audit has no such option, since its intervals are always refit ones."""
+    kind = query.get("interval", "refit" if "hold_out" in query else None)
+    return [_INTERVAL_NOTES[kind]] if kind and query.get("bootstrap") else []
 
 
 def _as_table(value: Any) -> pa.Table:
@@ -122,11 +128,7 @@ class Result(Record):
 
     def _interval_note(self) -> list[str]:
         """Which interval it shows."""
-        return (
-            [INTERVAL_NOTES[self.query["interval"]]]
-            if self.query.get("bootstrap") and "interval" in self.query
-            else []
-        )
+        return interval_note(self.query)
 
     def _chart(self) -> Any:
         raise NotImplementedError

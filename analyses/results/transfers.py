@@ -6,7 +6,8 @@ import pyarrow as pa
 from pydantic import Field, PlainSerializer, PlainValidator, computed_field
 
 from analyses import charts
-from analyses.results.base import INTERVAL_NOTES, Estimate, Record, Result, Row, interval
+from analyses.results.audit import MANY_UNLABELLED, Audited
+from analyses.results.base import Estimate, Record, Row, interval
 from featurestore.errors import listing
 from featurestore.utils.display import text_table, visible
 
@@ -24,7 +25,6 @@ _FAINT = "beats chance, though the ceiling does not, on"
 _NAMED = 6  # slices of one status, in the opening sentence
 _NUMBERS = "auc ci_low ci_high ceiling ceiling_low ceiling_high gap gap_low gap_high baseline_auc tpr fpr"
 _COUNTS = "n_test n_positive n_dropped n_unlabelled n_in_control"
-_MANY_UNLABELLED = 0.2  # of a test's rows
 TRANSFERS = pa.schema(
     [
         *((name, pa.string()) for name in ("test", "status")),
@@ -110,7 +110,7 @@ class Choice(Record):
         return f"{self.probe}{penalty} at layer {self.layer}"
 
 
-class TransferResult(Result):
+class TransferResult(Audited):
     """The result of `audit` with `test` or `hold_out`: whether the probe holds on other data."""
 
     transfers: Annotated[
@@ -123,14 +123,6 @@ class TransferResult(Result):
     )
     chosen: Choice = Field(description="The probe of the whole train slice, which `save` keeps.")
     choices: list[Row] = Field(description="The same for each row's probe, or each of its folds'.")
-    layers: list[int] = Field(description="The candidate layers.")
-    is_thinned: bool = Field(description="Whether the data's size left fewer candidates than usual.")
-    label_means: str = Field(description="What label 1 means.")
-    level: Literal["row", "chain"] = Field(description="What gets a score, and is counted.")
-    model_labelled: list[str] = Field(
-        description="For each dataset that a judge labelled, which and how much."
-    )
-    other_writers: list[str] = Field([], description="For each dataset from another model's log, which.")
 
     def _rows(self) -> list[Row]:
         return list(self.transfers.to_pylist())
@@ -165,13 +157,11 @@ class TransferResult(Result):
         if unlabelled := [
             f"{count} of {count + row['n_test']} in {row['test']}"
             for row in rows
-            if (count := row["n_unlabelled"] or 0) > _MANY_UNLABELLED * (count + row["n_test"])
+            if (count := row["n_unlabelled"] or 0) > MANY_UNLABELLED * (count + row["n_test"])
         ]:
             sentences.append(f"Those without a label are left out: {listing(unlabelled, _NAMED)}.")
         sentences.append(f"On the whole train slice, the choice is {self.chosen}.")
-        return " ".join(
-            [*sentences, *(f"Dataset {phrase}." for phrase in self.model_labelled + self.other_writers)]
-        )
+        return self._with_sources(sentences)
 
     def to_record(self) -> dict[str, Any]:
         """As the history and a PNG keep it."""
@@ -200,9 +190,6 @@ class TransferResult(Result):
 
     def _remarks(self) -> list[str]:
         return [self.summary, *self.notes]
-
-    def _interval_note(self) -> list[str]:
-        return [INTERVAL_NOTES["refit"]]
 
     def _chart(self) -> Any:
         return charts.transfers(self._rows(), self.query["fpr"])

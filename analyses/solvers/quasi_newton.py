@@ -1,4 +1,4 @@
-"""L2-penalised fits with several outputs and free intercepts, by L-BFGS.
+"""L2-penalised multinomial logistic regression with free intercepts, by L-BFGS.
 
 The objective is `sum(costs * loss(scores, row's target)) + |W|² / 2`. Its Hessian has (width × outputs)² entries, which
 rules out Newton's method. A block of it for each output takes most of the iterations away. Steps are judged by slopes
@@ -6,7 +6,6 @@ alone, as float32 rounds the objective by more than they gain.
 """
 
 from collections import deque
-from typing import Any, Protocol, cast
 
 import numpy as np
 
@@ -23,22 +22,8 @@ _REFRESH_EVERY = 10  # steps, for the preconditioner
 _TOLERANCE = {"float32": 1e-7, "float64": 1e-12}
 
 
-class Design(Protocol):
-    """A (rows, width) matrix, through its products."""
-
-    width: int
-    dtype: Any
-
-    def dot(self, right: Array) -> Array: ...
-
-    def transposed_dot(self, right: Array) -> Array: ...
-
-    def squares_dot(self, right: Array) -> Array:
-        """`transposed_dot` of the squared entries, or anything of about that size."""
-
-
 class CrossEntropy:
-    """Multinomial logistic regression. `labels` number the classes from 0, and each class has some cost."""
+    """`labels` number the classes from 0, each of which has some cost. `start` has the best intercepts alone."""
 
     def __init__(self, labels: Array, costs: Array) -> None:
         totals = np.bincount(labels, costs)
@@ -48,6 +33,7 @@ class CrossEntropy:
         self.start, self.total = np.log(totals) - np.log(totals).mean(), float(costs.sum())
 
     def derivatives(self, scores: Array) -> tuple[Array, Array]:
+        """The first and the second, by each of the (rows, classes) scores."""
         # The floor keeps subnormal numbers, which are very slow, out of the products.
         shares = np.exp(np.maximum(scores - scores.max(axis=1, keepdims=True), -50))
         shares /= shares.sum(axis=1, keepdims=True)
@@ -56,29 +42,6 @@ class CrossEntropy:
         slope[self._labelled] = 0
         slope[self._labelled] = -slope.sum(axis=1)  # exact where the row's own share rounds to 1
         return slope, curvature
-
-    def free(self, step: Array) -> Array:
-        step -= step.mean(axis=1, keepdims=True)
-        return step
-
-
-class Squares:
-    """Ridge regression of (rows, outputs) values."""
-
-    def __init__(self, values: Array, costs: Array) -> None:
-        self._values, self._costs = values, np.broadcast_to(costs[:, None], values.shape)
-        self.start, self.total = costs @ values / costs.sum(), float(costs.sum())
-
-    def derivatives(self, scores: Array) -> tuple[Array, Array]:
-        return self._costs * (scores - self._values), self._costs
-
-    def free(self, step: Array) -> Array:
-        return step
-
-
-# Each has the best intercepts without any weights as `start`, and the `total` of its costs. `derivatives` gives the
-# first and second by each of the (rows, outputs) scores, and `free` a step without what changes no prediction.
-Loss = CrossEntropy | Squares
 
 
 def _inner(one: Array, other: Array) -> float:
@@ -90,7 +53,7 @@ class _Inverse:
     many rows of each output whole: once classes are nearly parted, a few rows hold most of a class's curvature.
     """
 
-    def __init__(self, design: Design, curvature: Array, total: float, n_exact: int) -> None:
+    def __init__(self, design: Panels, curvature: Array, total: float, n_exact: int) -> None:
         self._factors: Array | None = None
         if n_exact:
             chosen = np.argpartition(-curvature.T, n_exact - 1, axis=1)[:, :n_exact]
@@ -99,9 +62,7 @@ class _Inverse:
         diagonal = [design.squares_dot(curvature) + 1, curvature.sum(axis=0) + 1e-6 * total]
         self._scale = 1 / np.sqrt(np.vstack(diagonal, dtype=design.dtype))
         if n_exact:  # by Woodbury's identity
-            rows = np.pad(
-                cast(Panels, design).whole().astype(design.dtype), [(0, 0), (0, 1)], constant_values=1
-            )[chosen]
+            rows = np.pad(design.whole().astype(design.dtype), [(0, 0), (0, 1)], constant_values=1)[chosen]
             rows *= roots[:, :, None]
             rows *= self._scale.T[:, None]
             products = rows @ rows.swapaxes(1, 2) + np.eye(n_exact, dtype=design.dtype)
@@ -118,15 +79,14 @@ class _Inverse:
         return vector * self._scale
 
 
-def _direction(
-    gradient: Array, inverse: _Inverse, history: deque[tuple[Array, Array, float]], loss: Loss
-) -> Array:
+def _direction(gradient: Array, inverse: _Inverse, history: deque[tuple[Array, Array, float]]) -> Array:
     """The two-loop recursion, from an inverse that is scaled to agree with the last step."""
     step, amounts = -gradient, []
     for moved, change, product in reversed(history):
         amounts.append(_inner(moved, step) / product)
         step -= amounts[-1] * change
-    step = loss.free(inverse(step))
+    step = inverse(step)
+    step -= step.mean(axis=1, keepdims=True)  # which changes no prediction
     if history:
         _, change, product = history[-1]
         step *= product / _inner(change, inverse(change))
@@ -135,16 +95,16 @@ def _direction(
     return step
 
 
-def minimise(design: Design, loss: Loss, tolerance: float | None = None) -> Solution:
+def minimise(design: Panels, loss: CrossEntropy) -> Solution:
     """(width, outputs) weights. The design's columns should be roughly centred."""
     dtype = np.dtype(design.dtype)
-    tolerance, floor = tolerance or _TOLERANCE[dtype.name], (10 * np.finfo(dtype).eps) ** 2 * loss.total
+    tolerance, floor = _TOLERANCE[dtype.name], (10 * np.finfo(dtype).eps) ** 2 * loss.total
     solution = np.zeros((design.width + 1, len(loss.start)), dtype)  # the last row holds the intercepts
     solution[-1] = loss.start
     scores = design.dot(solution[:-1]) + solution[-1]
     slope, curvature = loss.derivatives(scores)
     is_small = max(len(scores), _EXACT_ROWS * len(loss.start)) * design.width <= _EXACT_VALUES
-    n_exact = min(_EXACT_ROWS, len(scores)) if is_small and isinstance(design, Panels) else 0
+    n_exact = min(_EXACT_ROWS, len(scores)) if is_small else 0
 
     def gradient_at(slope: Array) -> Array:
         return np.vstack([design.transposed_dot(slope) + solution[:-1], slope.sum(axis=0)], dtype=dtype)
@@ -154,7 +114,7 @@ def minimise(design: Design, loss: Loss, tolerance: float | None = None) -> Solu
         if count % _REFRESH_EVERY == 0:
             # At first all rows weigh alike.
             inverse = _Inverse(design, curvature, loss.total, n_exact if count else 0)
-        step = _direction(gradient, inverse, history, loss)
+        step = _direction(gradient, inverse, history)
         gain = -_inner(gradient, step)
         if gain < -floor:  # rounding has spoilt the preconditioner
             break

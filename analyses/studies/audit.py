@@ -1,11 +1,10 @@
-"""An audit as one page, which opens with its verdict."""
+"""An audit as one page, which opens with its verdict, or with where the probe holds."""
 
 from analyses import charts
 from analyses.results import AuditResult, TransferResult
 from analyses.results.audit import COMBINED
 from analyses.results.base import interval, metric_columns
 from analyses.studies.runner import Runner
-from analyses.studies.transfers import transfers
 from featurestore.errors import InputError, listing
 from featurestore.query import AuditQuery
 from featurestore.utils.layer_lists import format_layers
@@ -44,7 +43,7 @@ def audit(run: Runner) -> None:
     report.verdict, report.options["probe"] = result.summary, result.query["probe"]
     report.warnings, report.warning_codes = result.warnings, result.warning_codes
     if isinstance(result, TransferResult):
-        transfers(run, result)
+        _transfers(run, result)
     else:
         _verdict(run, result)
     report.sections[0].cautions.clear()  # they open the page
@@ -177,4 +176,32 @@ def _diagnostics(run: Runner, result: AuditResult) -> None:
         "show up here.",
         [f"The report lists {len(result.worst)} rows, each with the probe's probability of label 1."],
         {"worst_examples": result.worst},
+    )
+
+
+_STATUSES = (
+    "The ceiling is the AUC of a probe that is cross-fitted on the test itself; its band and the probe's line are "
+    "refit intervals. A probe holds if it beats chance and is surely within 0.1 of the ceiling. Surely below the "
+    "ceiling, it degrades if it beats chance and otherwise fails. It is reversed below chance, and the signal is "
+    "absent where the ceiling is at chance."
+)
+
+
+def _transfers(run: Runner, result: TransferResult) -> None:
+    report, query = run.report, result.query
+    report.title, report.headline = f"Will a probe of {query['train']} hold elsewhere?", "transfers"
+    report.results = result.model_dump(mode="json", include={"summary", "transfers", "chosen"})
+    criterion = f"how well it transfers between the other values of {query['hold_out']}"
+    report.method = (
+        f"Label 1 means {result.label_means}. Each probe chose among layers {format_layers(result.layers)}"
+        f"{' (thinned for the size of the data)' if result.is_thinned else ''} on its training rows alone, "
+        f"by {criterion if query['hold_out'] else 'cross-validation'}."
+    )
+    run.section(
+        "The probe on other data",
+        _STATUSES,
+        [result.opening, *result.notes],
+        {"transfers": result.transfers.to_pylist(), "choices": result.choices},
+        {"transfers": result},
+        is_brief=True,
     )

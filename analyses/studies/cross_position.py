@@ -4,7 +4,7 @@ from itertools import zip_longest
 
 from analyses import charts
 from analyses.data.examples import but_last
-from analyses.evaluation.baselines.confidence import Confidence
+from analyses.evaluation.baselines.stored import Confidence
 from analyses.results.cells import Cell, chart_rows
 from analyses.studies import papers
 from analyses.studies.papers import OURS, defaults, dots, gap_row, name_of, row, sentence

@@ -9,12 +9,12 @@ from analyses import charts
 from analyses.api import ask
 from analyses.operations import OPERATIONS
 from analyses.results import Result, captions
-from analyses.results.base import INTERVAL_NOTES, Row
+from analyses.results.base import Row, interval_note
 from analyses.studies.report import PUBLISHED, Report, Section
 from analyses.utils.execution import Execution
 from featurestore.errors import ConflictError, InputError, listing
-from featurestore.options import flag
 from featurestore.query import StudyOptions, described
+from featurestore.utils.display import flag
 from featurestore.utils.progress import say
 from featurestore.utils.version import versions
 
@@ -79,8 +79,7 @@ class Runner:
         def finished(chart: Any) -> Any:
             if isinstance(chart, Result):
                 return chart.plot()
-            query = shown[0]["query"]
-            note = [INTERVAL_NOTES[query["interval"]]] if "interval" in query and query["bootstrap"] else []
+            note = interval_note(shown[0]["query"]) if "interval" in shown[0]["query"] else []
             return charts.styled(chart, title, [*captions.caption(shown), *note], shown)
 
         # The paper's numbers are kept only beside the datasets that follow the paper's.

@@ -11,7 +11,8 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 
 import typer
 
-from featurestore.options import COMMON, Options, flag, inner_types, takes_list
+from featurestore.options import COMMON, Options, inner_types, takes_list
+from featurestore.utils.display import flag
 
 Command = Callable[..., None]
 

@@ -60,14 +60,13 @@ def option_words(options: Mapping[str, Any]) -> list[str]:
     """Options as flags, quoted for a shell."""
     words = []
     for name, value in options.items():
-        flag = "--" + name.replace("_", "-")
         if isinstance(value, bool):
-            words.append(flag if value else f"--no-{flag[2:]}")
+            words.append(flag(name if value else f"no_{name}"))
         elif name == "layers":
-            words += [flag, format_layers(value)]
+            words += [flag(name), format_layers(value)]
         else:
             for item in value if isinstance(value, list) else [value]:
-                words += [flag, shlex.quote(str(item))]
+                words += [flag(name), shlex.quote(str(item))]
     return words
 
 
@@ -75,3 +74,13 @@ def human_bytes(size: float) -> str:
     from rich.filesize import decimal
 
     return decimal(int(size))
+
+
+def ending(text: str | None, length: int) -> str | None:
+    """At most its last `length` characters, after a mark that the rest was cut."""
+    return "…" + text[-length:] if text and len(text) > length else text
+
+
+def flag(name: str) -> str:
+    """An option's name in the shell."""
+    return "--" + name.replace("_", "-")

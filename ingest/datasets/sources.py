@@ -6,7 +6,7 @@ from dataclasses import fields
 from typing import Any
 
 from featurestore.errors import InputError, NotFoundError, listing, suggestion
-from featurestore.options import flag
+from featurestore.utils.display import flag
 from ingest.datasets.builtin import GENERATED, GENERATORS, HEADER, NAMES
 from ingest.layouts import registry
 from ingest.layouts.chains import Source

@@ -10,8 +10,8 @@ from itertools import chain
 from typing import Any
 
 from featurestore.errors import InputError
-from featurestore.options import flag
 from featurestore.utils.column_names import MESSAGES, TEXT, normal, several
+from featurestore.utils.display import flag
 from ingest.layouts import spans, steps, texts, unread
 from ingest.layouts.assembly import assemble
 from ingest.layouts.chains import Source

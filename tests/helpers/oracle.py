@@ -10,7 +10,7 @@ from sklearn.preprocessing import StandardScaler
 from threadpoolctl import threadpool_limits
 
 from analyses.evaluation.experiment import Experiment
-from analyses.operations.fitting import held_out
+from analyses.evaluation.flagging import Flagging
 from analyses.utils.execution import Execution
 from featurestore.query import FitQuery
 
@@ -83,13 +83,4 @@ def fitted_rows(store, probe):
     """Which of its slice's labelled rows, or pooled chains, a saved probe was fitted on."""
     asked = FitQuery.of(probe.training["query"])
     experiment = Experiment(store.snapshot(), asked.cross_fit(), Execution())
-    is_held = (
-        held_out(experiment.splitter, experiment.evaluator, asked.fpr)
-        if probe.training["n_held_out"]
-        else None
-    )
-    return (
-        np.ones(len(experiment.pair.train.rows), bool)
-        if is_held is None
-        else ~is_held[experiment.pair.train.rows]
-    )
+    return ~Flagging(experiment, asked, probe.token_where).held[experiment.pair.train.rows]

@@ -1,7 +1,6 @@
 """The probe, the baselines and their combinations, each as a scorer of any fit's test rows."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -13,11 +12,10 @@ from analyses.evaluation import baselines
 from analyses.evaluation.audit.nested import NestedProbes
 from analyses.evaluation.baselines.stacking import Column, stacked
 from analyses.evaluation.engine import fits_of
-from analyses.evaluation.evaluator import Evaluator, Pooling, Scorer
+from analyses.evaluation.evaluator import Pooling, Scorer
 from analyses.evaluation.experiment import Experiment
 from analyses.evaluation.metrics import AUC
 from analyses.results.audit import COMBINED, WITH_PROBE, Detector
-from analyses.results.base import Estimate
 from analyses.utils.arrays import Array
 
 _HANDED_ON = (0, 0.1, 0.2, 0.3, 0.5, 0.75, 1)
@@ -71,24 +69,9 @@ class Detectors:
         others = [column for column in self._columns if column not in best] if len(self._columns) > 1 else []
         return self._stacked(fit, rows, [*best, self.probe] if with_probe else best, others, balanced=True)
 
-    def scored_rows(self, names: Iterable[str]) -> Array:
-        """Which of the evaluator's rows have a score from each of these baselines."""
-        unscored = [rows for name in names if (rows := self.baselines[name].unscored) is not None]
-        return ~np.isin(self._experiment.evaluator.pair.rows, np.concatenate([[], *unscored]))
-
-    def difference(self, first: Sequence[Array], second: Sequence[Array], names: Iterable[str]) -> Estimate:
-        """Of two AUCs, on the rows that these baselines scored. On the others, any probe would beat them."""
-        evaluator, is_kept = self._experiment.evaluator, self.scored_rows(names)
-        if is_kept.all():
-            return evaluator.difference(first, second)
-        pair = evaluator.pair
-        fewer = Evaluator(
-            self._experiment.splitter, replace(pair, rows=pair.rows[is_kept], folds=pair.folds[is_kept])
-        )
-        is_kept = np.isin(pair.rows, fewer.pair.rows)
-        if np.isnan(fewer.value(first[0][is_kept])):  # no fold has both labels there
-            return Estimate(value=evaluator.value(first[0]) - evaluator.value(second[0]))
-        return fewer.difference(*([scores[is_kept] for scores in side] for side in (first, second)))
+    def unscored(self, *names: str) -> Array:
+        """The examples that any of these baselines has no score for."""
+        return np.concatenate([[], *(self.baselines[name].unscored for name in names)])
 
     def log_odds(self, fit: Fit, rows: Array) -> Array:
         """The probe's, calibrated."""

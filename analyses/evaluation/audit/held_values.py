@@ -19,8 +19,7 @@ _MOST_DROPPED = 0.2  # of a label's test rows
 def part_of(examples: Examples, whole: Slice, name: str, is_kept: Array) -> Slice:
     """With only the datasets that still have rows."""
     rows, unlabelled = (some[is_kept[some]] for some in (whole.rows, whole.unlabelled))
-    datasets = tuple(examples.datasets[index] for index in np.unique(examples.dataset_index[rows]))
-    return Slice(name, datasets, rows, unlabelled)
+    return Slice(name, examples.datasets_of(rows), rows, unlabelled)
 
 
 class TransferSplitter(HalvingSplitter):
@@ -37,9 +36,7 @@ class TransferSplitter(HalvingSplitter):
         self._inner_fits: dict[bytes, Fit] = {}
         if column is None:
             return
-        cells = np.array(
-            ["(none)" if v is None else str(v) for v in examples.values(column, train.datasets)], object
-        )
+        cells = examples.kinds(column, train.datasets)
         names = np.unique(cells[train.rows])
         if not 2 <= len(names) <= _MOST_VALUES:
             raise InputError(

@@ -25,8 +25,7 @@ class Kinds:
 
     def __init__(self, experiment: Experiment, by: str) -> None:
         self._experiment, examples, whole = experiment, experiment.examples, experiment.pair.train
-        values = ["(none)" if value is None else str(value) for value in examples.values(by)]
-        self._names, self._of = np.unique(np.array(values, dtype=object), return_inverse=True)
+        self._names, self._of = np.unique(examples.kinds(by), return_inverse=True)
         sizes = np.bincount(self._of[whole.rows])
         self._present = np.argsort(-sizes, kind="stable")[: np.count_nonzero(sizes)]
         if len(self._present) < 2:
@@ -43,9 +42,7 @@ class Kinds:
                 for side in (~is_held, is_held)
             )
             try:
-                pair = experiment.splitter.pair(*sides, test_varies=False)
-                for fit in pair.fits.values():
-                    experiment.splitter.inner_pair(fit)
+                pair = experiment.splitter.nestable(experiment.splitter.pair(*sides, test_varies=False))
                 self._held.append(Evaluator(experiment.splitter, pair))
             except InputError:
                 self._left_out += self._names[held].tolist()

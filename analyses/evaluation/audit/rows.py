@@ -1,15 +1,14 @@
 """What an audit says of its rows: where the probe's probabilities are wrong, and why some rows have no label."""
 
-import json
 from collections import Counter
 from typing import Any
 
 import numpy as np
 
 from analyses.data.examples import Examples, Slice
-from analyses.evaluation.texts import ending, texts_read
 from analyses.results.audit import NO_REASON, REASONS
 from analyses.utils.arrays import Array
+from featurestore.utils.display import ending
 
 _MOST_BINS = 10
 _LEAST_IN_BIN = 20
@@ -37,7 +36,8 @@ def worst(
     """The positives with the lowest scores and the negatives with the highest, with the end of the text read."""
     order = np.argsort(scores, kind="stable")
     places = np.append(order[labels[order] == 1][:_WORST], order[labels[order] == 0][::-1][:_WORST])
-    metas, texts = examples.meta.take(rows[places]).to_pylist(), texts_read(examples, rows[places])
+    shown = rows[places]
+    described = examples.meta.take(shown).to_pylist(), examples.texts_read(shown), examples.extras(shown)
     return [
         {
             "dataset": meta["dataset"],
@@ -45,15 +45,13 @@ def worst(
             "label": int(labels[place]),
             "probability": float(probabilities[place]),
             "text": ending(text, _SHOWN_CHARACTERS),
-            **{key: _field(meta, key) for key in ("response_text", "reference")},
+            **{
+                key: None if extra.get(key) is None else str(extra[key])
+                for key in ("response_text", "reference")
+            },
         }
-        for place, meta, text in zip(places, metas, texts, strict=True)
+        for place, meta, text, extra in zip(places, *described, strict=True)
     ]
-
-
-def _field(meta: dict[str, Any], key: str) -> str | None:
-    value = json.loads(meta["extra"] or "{}").get(key)
-    return None if value is None else str(value)
 
 
 def _responses_outside(examples: Examples, part: Slice, where: str | None) -> Array:
@@ -67,8 +65,7 @@ def _responses_outside(examples: Examples, part: Slice, where: str | None) -> Ar
     return rows[np.unique(examples.chains[rows], return_index=True)[1]]
 
 
-def _reason(extra: str | None) -> str:
-    fields = json.loads(extra or "{}")
+def _reason(fields: dict[str, Any]) -> str:
     if fields.get("judge_note"):
         return "no_verdict"
     if fields.get("grade_note") in list(REASONS):
@@ -81,22 +78,20 @@ def count_by_reason(examples: Examples, part: Slice, where: str | None) -> dict[
     if examples.target_name != "label":  # the grader's notes say nothing of another target
         return {NO_REASON: len(part.unlabelled)} if len(part.unlabelled) else {}
     rows = np.append(part.unlabelled, _responses_outside(examples, part, where))
-    return dict(Counter(map(_reason, examples.meta["extra"].take(rows).to_pylist())).most_common())
+    return dict(Counter(map(_reason, examples.extras(rows))).most_common())
 
 
-def model_labelled(examples: Examples) -> list[str]:
-    """A phrase for each dataset whose labels, which the query reads, a judge gave."""
-    return [
-        f"{item.name} is {item.metadata.model_labelled}"
-        for item in examples.datasets
-        if item.metadata.judges and examples.target_name == "label"
-    ]
-
-
-def other_writers(examples: Examples) -> list[str]:
-    """A phrase for each dataset from the log of another model than the one whose states it has."""
-    return [
-        f"{item.name} was written by {item.metadata.written_by}, so one model is reading another's text"
-        for item in examples.datasets
-        if item.metadata.written_by
-    ]
+def sources(examples: Examples) -> dict[str, Any]:
+    """A result's phrases for each dataset whose labels a judge gave, and each from another model's log."""
+    return {
+        "model_labelled": [
+            f"{item.name} is {item.metadata.model_labelled}"
+            for item in examples.datasets
+            if item.metadata.judges and examples.target_name == "label"
+        ],
+        "other_writers": [
+            f"{item.name} was written by {item.metadata.written_by}, so one model is reading another's text"
+            for item in examples.datasets
+            if item.metadata.written_by
+        ],
+    }

@@ -14,11 +14,10 @@ from featurestore.errors import Caution
 
 
 class UnavailableError(Exception):
-    """The data lacks what a baseline needs. The message completes "There is no such baseline, because …"."""
+    """The data lacks what a baseline needs. The message completes "There is no such baseline, because …".
 
-
-class NotRunError(UnavailableError):
-    """`ingest baselines` has not added it. That is usual, and no cause for a warning."""
+    It has none where `ingest baselines` was not run, which is usual, and no cause for a warning.
+    """
 
 
 class Baseline(Protocol):
@@ -28,7 +27,7 @@ class Baseline(Protocol):
     cost: float | None = 0  # extra model tokens for one example; None if they are not known
     tasks: tuple[str, ...] = ("binary",)
     cautions: Sequence[Caution] = ()
-    unscored: Array | None = None  # the test rows that it has no score of its own for
+    unscored: Array = np.empty(0)  # the test rows that it has no score of its own for
 
     def __init__(self, experiment: Experiment) -> None:
         """Read what it needs of `experiment.rows`, or raise `UnavailableError`."""

@@ -1,6 +1,5 @@
 """How long each example is."""
 
-import json
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,7 +8,6 @@ from analyses.data.splits import Fit
 from analyses.evaluation.baselines.base import Baseline, Scorer, UnavailableError, measured
 from analyses.evaluation.baselines.stacking import stacked
 from analyses.evaluation.experiment import Experiment
-from analyses.evaluation.texts import texts_read
 from analyses.utils.arrays import Array
 
 
@@ -20,12 +18,11 @@ class Length(Baseline):
 
     def __init__(self, experiment: Experiment) -> None:
         examples, rows, self._experiment = experiment.examples, experiment.rows, experiment
-        meta = examples.meta.select(["token_index", "extra"]).take(rows).to_pydict()
-        responses = [json.loads(extra or "{}").get("response_text") for extra in meta["extra"]]
+        responses = [extra.get("response_text") for extra in examples.extras(rows)]
         table = np.full((4, len(examples)), np.nan)
-        for lengths, texts in zip(table, (texts_read(examples, rows), responses), strict=False):
+        for lengths, texts in zip(table, (examples.texts_read(rows), responses), strict=False):
             lengths[rows] = [len(text) if isinstance(text, str) else None for text in texts]
-        table[2, rows] = meta["token_index"]
+        table[2, rows] = examples.meta["token_index"].take(rows).to_pylist()
         if experiment.query.scores_chains:  # the highest of many scores tends to be high
             sizes = np.bincount(examples.chains[rows], minlength=len(examples))[examples.chains]
             sizes = examples.sequences.sizes if examples.sequences else sizes

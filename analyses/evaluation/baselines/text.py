@@ -8,15 +8,13 @@ from scipy.special import log_softmax
 
 from analyses.data.ngrams import Contexts, character_changes, counts_of, word_changes
 from analyses.data.splits import Fit
-from analyses.data.targets import Target
 from analyses.evaluation.baselines.base import Baseline, UnavailableError
 from analyses.evaluation.experiment import Experiment
 from analyses.probes.probe import NEVER
-from analyses.solvers import newton, quasi_newton
+from analyses.solvers import newton
 from analyses.solvers.spaces import Problem, Space
 from analyses.utils.arrays import Array, grouped
 
-_TOLERANCE = 1e-6
 _BATCH_FITS, _BATCH_VALUES = 16, 2**22  # the latter in a vector of n-grams for each fit
 _TEXT_STEP = 0.7  # about the inverse curvature along most n-grams, of which the penalty is 1
 
@@ -54,20 +52,16 @@ class _TfIdf:
     def __init__(self, ngrams: _Ngrams, is_trained: Array) -> None:
         frequency = ngrams.presence.T @ _sums_from(is_trained)
         used = np.flatnonzero(frequency.any(axis=1))
-        frequency, self.changes, self.width = frequency[used], ngrams.counts[:, used], len(used)
+        frequency, self.changes = frequency[used], ngrams.counts[:, used]
         self.idf = np.where(frequency > 0, np.log((1 + is_trained.sum(axis=0)) / (1 + frequency)) + 1, 0)
         squares = np.cumsum(ngrams.squares[:, used] @ _on_grid(self.idf**2, 20), axis=0)[:-1]
         self.scale = np.where(squares > 0, 1 / np.sqrt(np.maximum(squares, 1)), 0)
-        self._transposed = self.changes.T  # a view, but making it costs more than a small product
 
-    def dot(self, weights: Array, exactly: bool) -> Array:
-        weights = self.idf * weights
-        counted = self.changes @ (_on_grid(weights, 32) if exactly else weights)
-        return self.scale * np.cumsum(counted, axis=0)[:-1]
+    def dot(self, weights: Array) -> Array:
+        return self.scale * np.cumsum(self.changes @ _on_grid(self.idf * weights, 32), axis=0)[:-1]
 
-    def transposed_dot(self, values: Array, power: int = 1) -> Array:
-        """With a `power` of 2, of the squared entries, as if no n-gram came twice in a text."""
-        return self.idf**power * (self._transposed @ _sums_from(self.scale**power * values))
+    def transposed_dot(self, values: Array) -> Array:
+        return self.idf * (self.changes.T @ _sums_from(self.scale * values))
 
 
 class _Kernel:
@@ -80,7 +74,7 @@ class _Kernel:
 
     def dot(self, which: Array, values: Array) -> Array:
         """(rows, fits), for the fits that `which` numbers."""
-        columns = slice(None) if len(which) == self._scale.shape[1] else which
+        columns = slice(None) if self._scale.shape[1] in (1, len(which)) else which
         values = self._scale[:, columns] * values.astype(self._matrix.dtype)
         weights = self._transposed @ (_sums_from(values) if self._is_changes else values)
         weights *= self._weights[:, columns]
@@ -133,63 +127,20 @@ class _TextSpace(Space):
         return np.dstack([scores - self._of_numbers(which, coefficients), coefficients[..., self._cut :]])
 
 
-class _Columns:
-    """One fit's n-gram columns, and then a few numbers, as one matrix."""
+def _solved(parts: Sequence[_TfIdf], numbers: Array, labels: Array, costs: Array, squared: bool) -> Array:
+    """(fits, rows) scores under `LogisticRegression(C=1)`, or `Ridge(alpha=1)` of 2 × labels − 1.
 
-    dtype = np.float32  # of the solver's own vectors
-
-    def __init__(self, parts: Sequence[_TfIdf], numbers: Array) -> None:
-        self._parts, self._numbers, self._cuts = parts, numbers, np.cumsum([part.width for part in parts])
-        self.width = int(self._cuts[-1]) + numbers.shape[1]
-
-    def dot(self, right: Array, exactly: bool = False) -> Array:
-        *of_parts, last = np.split(right, self._cuts)
-        of_text = sum(part.dot(weights, exactly) for part, weights in zip(self._parts, of_parts, strict=True))
-        return (self._numbers * last.T[..., None, :]).sum(axis=-1).T + of_text
-
-    def transposed_dot(self, right: Array, power: int = 1) -> Array:
-        of_text = (part.transposed_dot(right, power) for part in self._parts)
-        return np.concatenate([*of_text, (right.T @ self._numbers**power).T])
-
-    def squares_dot(self, right: Array) -> Array:
-        return self.transposed_dot(right, 2)
-
-
-def _vector_scores(columns: _Columns, target: Target, costs: Array) -> Array:
-    """Every row's scores under `Ridge(alpha=1)` for numbers, or `RidgeClassifier(alpha=1)` for classes.
-
-    With a few rows to each of many classes, logistic regression at C=1 underfits n-grams, and would flatter the probe.
+    The labels and costs are (rows, fits), and a row that is not trained on costs 0.
     """
-    trained = target.values[costs > 0]
-    if target.kind == "number":
-        values, mean, spread = target.values, trained.mean(axis=0), trained.std(axis=0)
-    else:
-        present = np.unique(trained)
-        values, mean, spread = 2.0 * (target.values[:, None] == present) - 1, 0, 1
-    best = quasi_newton.minimise(columns, quasi_newton.Squares((values - mean) / spread, costs), _TOLERANCE)
-    fitted = (columns.dot(best.weights, exactly=True) + best.intercept) * spread + mean
-    if target.kind == "number":
-        return fitted
-    scores = np.full((len(costs), len(target.names)), NEVER)
-    scores[:, present] = fitted
-    return log_softmax(scores, axis=1)
-
-
-def _logistic_scores(parts: Sequence[_TfIdf], numbers: Array, labels: Array, costs: Array) -> Array:
-    """(fits, rows) scores under `LogisticRegression(C=1)`. In the (rows, fits) costs, a row not trained on has 0."""
     rows = np.flatnonzero(costs.any(axis=1))
     places = [np.flatnonzero(of_fit[rows]) for of_fit in costs.T]
-    problems = [
-        Problem(labels[rows[at]], of_fit[rows[at]], at) for of_fit, at in zip(costs.T, places, strict=True)
-    ]
-    solutions = newton.minimise(
-        _TextSpace(problems, [_Kernel(part, rows) for part in parts], numbers[:, rows])
-    )
+    problems = [Problem(labels[rows[at], fit], costs[rows[at], fit], at) for fit, at in enumerate(places)]
+    space = _TextSpace(problems, [_Kernel(part, rows) for part in parts], numbers[:, rows])
     of_rows, scores = np.zeros(costs.shape), np.empty(costs.T.shape)
-    for fit, (at, (coefficients, intercept, _)) in enumerate(zip(places, solutions, strict=True)):
-        of_rows[rows[at], fit] = coefficients[: len(at)]
+    for fit, (coefficients, intercept, _) in enumerate(newton.minimise(space, squared)):
+        of_rows[rows[places[fit]], fit] = coefficients[: len(places[fit])]
         scores[fit] = (numbers[fit] * coefficients[-numbers.shape[2] :]).sum(axis=1) + intercept
-    return scores + np.sum([part.dot(part.transposed_dot(of_rows), exactly=True).T for part in parts], axis=0)
+    return scores + np.sum([part.dot(part.transposed_dot(of_rows)).T for part in parts], axis=0)
 
 
 class Text(Baseline):
@@ -225,9 +176,24 @@ class Text(Baseline):
             mean, spread = self._numbers[train].mean(axis=0), self._numbers[train].std(axis=0)
             scaled[column] = (self._numbers - mean) / np.where(spread > 0, spread, 1)
         parts = [_TfIdf(ngrams, costs > 0) for ngrams in self._ngrams]
-        if target.kind != "binary":
-            return _vector_scores(_Columns(parts, scaled[0]), target.take(self._rows), costs[:, 0])[None]
-        return _logistic_scores(parts, scaled, target.values[self._rows], costs)
+        values = target.values[self._rows]
+        if target.kind == "binary":
+            return _solved(parts, scaled, np.broadcast_to(values[:, None], costs.shape), costs, squared=False)
+        # With a few rows to each of many classes, logistic regression at C=1 underfits n-grams, and would flatter
+        # the probe.
+        trained = values[costs[:, 0] > 0]
+        if target.kind == "number":
+            mean, spread = trained.mean(axis=0), trained.std(axis=0)
+            labels = ((values - mean) / spread + 1) / 2
+        else:
+            labels = values[:, None] == np.unique(trained)
+        numbers = np.broadcast_to(scaled, (labels.shape[1], *self._numbers.shape))
+        fitted = _solved(parts, numbers, labels, np.broadcast_to(costs, labels.shape), squared=True).T
+        if target.kind == "number":
+            return (fitted * spread + mean)[None]
+        scores = np.full((len(costs), len(target.names)), NEVER)
+        scores[:, np.unique(trained)] = fitted
+        return log_softmax(scores, axis=1)[None]
 
     def prepare(self, fits: Iterable[Fit]) -> None:
         """Fits on the same subset of the rows share their passes over its n-grams."""

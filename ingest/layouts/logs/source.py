@@ -8,8 +8,8 @@ from string import ascii_uppercase
 from typing import Any
 
 from featurestore.errors import InputError
-from featurestore.options import flag
 from featurestore.utils.column_names import with_fields
+from featurestore.utils.display import flag
 from ingest.layouts.assembly import assemble, bad_rows
 from ingest.layouts.chains import Chain, Logged, Response, Source
 from ingest.layouts.content import Layout

@@ -24,7 +24,6 @@ import featurestore
 from analyses.data.targets import Classes, Number
 from analyses.evaluation.metrics import Sample, all_of
 from analyses.results import EvaluateResult
-from analyses.solvers import quasi_newton
 from analyses.solvers.panels import Panels
 from analyses.solvers.ridge_path import RidgePath
 from analyses.utils.execution import Execution
@@ -167,17 +166,6 @@ def test_a_regressor_fits_a_number(store):
     result = analyses.evaluate(store, target="north", probe=KNeighborsRegressor(), **ASKED)
     assert scores_of(result) == pytest.approx(
         cross_predicted(store, result, "north", by(KNeighborsRegressor(), "predict"))[1]
-    )
-
-
-@pytest.mark.parametrize("classes", [False, True])
-def test_the_text_baselines_solver_equals_ridge(classes):
-    rng = np.random.default_rng(0)
-    x, costs = rng.normal(size=(40, 6)) + 1, rng.uniform(0.5, 2, 40) * (np.arange(40) < 30)
-    values = 2 * np.eye(3)[rng.integers(0, 3, 40)] - 1 if classes else rng.normal(size=(40, 2))
-    best = quasi_newton.minimise(Panels(x, Execution()), quasi_newton.Squares(values, costs))
-    assert x @ best.weights + best.intercept == pytest.approx(
-        Ridge().fit(x, values, costs).predict(x), abs=1e-5
     )
 
 

@@ -61,6 +61,16 @@ def test_nulls_are_counted(tmp_path):
     assert any("2 of the 80 test rows have no logprob" in warning for warning in result.warnings)
 
 
+def test_the_probe_gains_no_lead_from_rows_that_lack_it(tmp_path):
+    is_scored, store = np.arange(80) >= 30, featurestore.open(tmp_path, create=True)
+    logprob = [-10.0 * label if scored else None for label, scored in zip(LABELS, is_scored, strict=True)]
+    add(store, "a", np.column_stack([10 * LABELS, HIGH_FOR_1]), label=LABELS, logprob=logprob)
+    result = analyses.controls(store, layer=0, train="a", **QUICK)
+    (rival,) = (one for one in result.controls if one.control == "model confidence")
+    assert result.probe.auc == 1 and rival.auc < 0.95
+    assert rival.lead == 0  # both are perfect where both have a score
+
+
 def test_the_training_rows_choose_the_field(tmp_path):
     noise = np.random.default_rng(2).normal(size=80)
     assert confidence(tmp_path / "a", {"logprob_mean": noise, "logprob_min": HIGH_FOR_1})[0] == pytest.approx(

@@ -4,7 +4,9 @@ import numpy as np
 import oracle
 import pytest
 from scipy import sparse
+from scipy.special import log_softmax
 from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.linear_model import Ridge, RidgeClassifier
 from sklearn.preprocessing import StandardScaler
 from support import add
 
@@ -13,7 +15,7 @@ from analyses.data.ngrams import Contexts, character_changes, word_changes
 from analyses.evaluation.baselines.text import Text
 from analyses.evaluation.experiment import Experiment
 from analyses.utils.execution import Execution
-from featurestore.query import AucQuery
+from featurestore.query import AucQuery, EvaluateQuery
 
 WORDS = ["Ottawa", "is", "not", "12", "407", "=", "größer", "東京", "so,", "done.\n", "then \n\n", "  ", "🙂"]
 
@@ -46,6 +48,38 @@ def word_ngrams(text):
     return TfidfVectorizer(token_pattern=r"\w+|[^\w\s]", ngram_range=(1, 2)).build_analyzer()(text[start:])
 
 
+def features_of(seen, trained):
+    sizes = np.array(
+        [[f(x) for x in (t, last_line(t)) for f in (len, lambda x: sum(map(str.isdigit, x)))] for t in seen]
+    )
+    parts = [
+        TfidfVectorizer(analyzer=f).fit(seen[trained]).transform(seen)
+        for f in (word_ngrams, character_ngrams)
+    ]
+    return sparse.hstack([*parts, StandardScaler().fit(sizes[trained]).transform(sizes)], format="csr")
+
+
+@pytest.mark.parametrize(("task", "target"), [("classes", "kind"), ("number", "x"), ("number", "x,z")])
+def test_for_classes_and_numbers_it_equals_ridge(tmp_path, task, target):
+    rng, store = np.random.default_rng(0), featurestore.open(tmp_path, create=True)
+    seen = np.array([f"n{row} " + " ".join(rng.choice(WORDS, 12)) for row in range(90)], dtype=object)
+    kinds, x, y = rng.choice(4, 90, p=[0.5, 0.2, 0.2, 0.1]), rng.normal(size=90), 50 + 9 * rng.normal(size=90)
+    add(store, "d", rng.normal(size=(90, 2)), text=list(seen), kind=kinds, x=x, z=y, label=kinds % 2)
+    query = EvaluateQuery(layer=0, train="d", folds=2, task=task, target=target)
+    experiment = Experiment(store.snapshot(), query, Execution())
+    found, pair = text_scores(experiment), experiment.pair
+    for fold, fit in pair.fits.items():
+        features, own = features_of(seen, fit.rows).toarray(), pair.folds == fold
+        if task == "classes":
+            model = RidgeClassifier(class_weight="balanced").fit(features[fit.rows], kinds[fit.rows])
+            expected, spread = log_softmax(model.decision_function(features), axis=1), 1
+        else:
+            values = np.column_stack([x, y])[:, : len(target.split(","))]
+            expected = Ridge().fit(features[fit.rows], values[fit.rows]).predict(features).reshape(90, -1)
+            spread = values.std(axis=0)
+        assert found[own] / spread == pytest.approx(expected[pair.rows[own]] / spread, abs=1e-3)
+
+
 @pytest.mark.parametrize(("n_words", "reads"), [(8, 1), (30, 25), (1500, 4)], ids=["short", "dense", "long"])
 def test_it_equals_tf_idf_and_logistic_regression(tmp_path, n_words, reads):
     rng = np.random.default_rng(0)
@@ -57,17 +91,8 @@ def test_it_equals_tf_idf_and_logistic_regression(tmp_path, n_words, reads):
     found, pair = text_scores(experiment), experiment.pair
 
     seen = np.array([texts[chain][:end] for chain, end in zip(chains, ends, strict=True)], dtype=object)
-    sizes = np.array(
-        [[f(x) for x in (t, last_line(t)) for f in (len, lambda x: sum(map(str.isdigit, x)))] for t in seen]
-    )
     for fold, fit in pair.fits.items():
-        parts = [
-            TfidfVectorizer(analyzer=f).fit(seen[fit.rows]).transform(seen)
-            for f in (word_ngrams, character_ngrams)
-        ]
-        features = sparse.hstack(
-            [*parts, StandardScaler().fit(sizes[fit.rows]).transform(sizes)], format="csr"
-        )
+        features = features_of(seen, fit.rows)
         model = oracle.logistic().fit(features[fit.rows], labels[fit.rows])
         own = pair.folds == fold
         assert found[own] == pytest.approx(model.decision_function(features[pair.rows[own]]), abs=1e-3)
