@@ -12,9 +12,8 @@ from scipy.stats import binomtest
 
 from benchmarks.grading import judged
 from ingest.grading import graders, labels
-from ingest.judges.cases import Case
 from ingest.judges.choosing import choose_judge
-from ingest.judges.rubrics import Rubric
+from ingest.judges.rubrics import Case, Rubric
 from ingest.layouts.questions import read_questions
 from ingest.options import GenerateOptions
 

@@ -1,12 +1,10 @@
 """`ingest generate`: from questions to the model's own graded responses, with their states and confidence."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
-from pathlib import Path
 from typing import Any, cast
 
-from featurestore.errors import InputError, NotFoundError, listing, needs_extra
+from featurestore.errors import InputError, listing, needs_extra
 from featurestore.opening import StoreLike, local_location
 from featurestore.options import takes
 from featurestore.utils.column_names import renaming_notes, with_fields
@@ -19,11 +17,11 @@ from ingest.layouts.logs.records import Log
 from ingest.layouts.logs.source import is_same_model, read_log, source_of
 from ingest.layouts.questions import read_questions
 from ingest.options import GenerateOptions
-from ingest.prompts import command, plan, responses
+from ingest.prompts import plan, responses
 from ingest.prompts.chats.template import prints_date
 from ingest.prompts.question_defaults import Defaults, choose_defaults
-from ingest.prompts.replay import replayed
-from ingest.prompts.request import Request
+from ingest.prompts.request import Request, command_of
+from ingest.prompts.responses import replayed
 from ingest.prompts.settings import PromptSettings, prompt_settings
 
 _TRIED = 200  # questions whose responses are looked for in a stored dataset
@@ -65,22 +63,15 @@ def generate(
     location, asked = local_location(store), GenerateOptions.of(options)
     with needs_extra("ingest"):
         log = read_log(data, asked, needs_verdicts=asked.grade == "auto")
-        source = _questions(data, log, asked)
+        needs_references = not log and graders.needs_references(asked.grade)
+        source = source_of(log, asked).or_refused() if log else read_questions(data, asked, needs_references)
         settled = _as_logged(asked, log, source) if log else asked
         request, grader = _request(source, log, location, model, tokenizer, settled)
         if request.old and (result := pipeline.repeated(request)):
             return GenerateResult(
                 **vars(result), grader=grader.name, responses=request.old.metadata.responses or {}
             )
-        return _generate(request, log, settled, grader, command.made_by(request, "generate", data, asked))
-
-
-def _questions(data: Any, log: Log | None, asked: GenerateOptions) -> Source:
-    if log:
-        return source_of(log, asked).or_refused()
-    if isinstance(data, str | os.PathLike) and not Path(data).expanduser().exists():
-        raise NotFoundError(f"There is no file {data}. Give a file of questions.")
-    return read_questions(data, asked, graders.needs_references(asked.grade))
+        return _generate(request, log, settled, grader, command_of(request, "generate", data, asked))
 
 
 def _as_logged(asked: GenerateOptions, log: Log, source: Source) -> GenerateOptions:

@@ -1,6 +1,5 @@
 """`ingest judge`: a model labels the rows of a stored dataset. No states are rewritten."""
 
-import json
 from collections import Counter
 from dataclasses import dataclass
 from typing import Any
@@ -18,9 +17,8 @@ from featurestore.utils.hashing import digest
 from featurestore.utils.progress import say
 from featurestore.writing.relabelling import Label, commit_labels, stored_labels
 from ingest.judges.base import lacking_verdicts
-from ingest.judges.cases import Case, cases_of
 from ingest.judges.choosing import choose_judge
-from ingest.judges.rubrics import Rubric, read_rubric
+from ingest.judges.rubrics import Case, Rubric, cases_of, read_rubric
 from ingest.options import JudgeOptions
 
 _MEANING_CHARACTERS = 80
@@ -170,21 +168,21 @@ def _texts(
     snapshot: Snapshot, dataset: Dataset, labels: list[Label], rubric: Rubric, only_undecided: bool
 ) -> dict[tuple[str, Case], list[int]]:
     """The rows of each text that is to be judged, by its chain and its case."""
-    examples, cases = snapshot.examples(dataset), cases_of(snapshot, dataset, with_references=True)
+    stored = snapshot.rows(dataset)
+    cases = cases_of(stored, dataset.states.prompt, with_references=True)
     if not any(cases):
         raise InputError(f"{dataset.title} has no text to judge. Store it with a column `text`.")
     texts: dict[tuple[str, Case], list[int]] = {}
-    columns = (examples[column].to_pylist() for column in ("chain_id", "extra"))
-    for row, (case, label, chain_id, extra) in enumerate(zip(cases, labels, *columns, strict=True)):
+    for row, case, label in zip(stored, cases, labels, strict=True):
         if case is None:
             continue
-        grade_note = json.loads(extra).get("grade_note") if case.subject == "response" else None
+        grade_note = row["extra"].get("grade_note") if case.subject == "response" else None
         if only_undecided:  # but a label from `relabel` stays
             is_asked = grade_note == "undecided" and (label.value is None or bool(label.labelled_by))
         else:  # a response without a final answer is neither right nor wrong
             is_asked = not (rubric.asks_if_right and grade_note == "cut_off")
         if is_asked:
-            texts.setdefault((chain_id, case), []).append(row)
+            texts.setdefault((row["chain_id"], case), []).append(row["row"])
     if any({labels[row].value for row in rows} >= {0, 1} for rows in texts.values()):
         raise InputError(
             f"{dataset.title} has both labels among the rows of one text, and a judge would give them all one. "

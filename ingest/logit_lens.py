@@ -48,7 +48,7 @@ def lens(
     repository = open_local(store)
     snapshot = repository.snapshot()
     datasets, given = resolver.stored_datasets(snapshot.datasets, dataset, model, tokenizer)
-    statuses, loaded = {}, {}
+    statuses = {}
     for item in datasets:
         if item.states.site != "residual":
             raise InputError(
@@ -61,11 +61,10 @@ def lens(
             continue
         ref = resolver.model_of(item, given)
         with needs_extra("ingest"):  # torch is imported only if there is work
-            from ingest.models import anatomy, loading
-        if (key := (ref.weights_id, item.states.dtype)) not in loaded:
-            loaded = {key: loading.load_model(ref, device, item.states.dtype)}
-        with anatomy.evaluating(loaded[key]):
-            _store(snapshot, item, loaded[key])
+            from ingest.models import anatomy
+        weights = resolver.shared_weights(ref, item.states.dtype, device)
+        with anatomy.evaluating(weights):
+            _store(snapshot, item, weights)
         repository.refresh()
         statuses[item.name] = "stored"
     return statuses

@@ -18,8 +18,8 @@ from ingest.datasets.builtin import cot_generated
 from ingest.datasets.sources import load_source
 from ingest.layouts.chains import refuse
 from ingest.options import RunOptions
-from ingest.prompts import command, preview, settings
-from ingest.prompts.request import Request
+from ingest.prompts import preview, settings
+from ingest.prompts.request import Request, command_of
 
 if TYPE_CHECKING:
     from ingest.workers.responding import Written
@@ -79,7 +79,7 @@ def run(
             request.source = cot_generated(
                 decode, request.model.tokenizer, asked.n, asked.seed, asked.temperature
             )
-        return ingested(request, {"made_by": command.made_by(request, "run", dataset, asked)})
+        return ingested(request, {"made_by": command_of(request, "run", dataset, asked)})
 
 
 def repeated(request: Request) -> IngestResult | None:

@@ -24,12 +24,11 @@ from featurestore.writing.small_entries import write_derived
 from ingest.forward.decoding import Decoder, Hook, Rewind, Writer
 from ingest.models import resolver
 from ingest.models.anatomy import Anatomy
-from ingest.models.shapes import shape_of
 from ingest.options import SteerOptions
 from ingest.prompts.plan import portions
 from ingest.prompts.settings import Prompt
 from ingest.prompts.tokens import tokenise, tokens_hash
-from ingest.prompts.yes_no import answer_tokens
+from ingest.prompts.yes_no import answer_logprobs, answer_tokens
 from ingest.workers.responding import stored_ids
 
 _TOKENS_AT_ONCE = 2048
@@ -80,7 +79,7 @@ def steer(*, store: StoreLike = None, model: Any = None, tokenizer: Any = None, 
     places = np.sort(np.random.default_rng([asked.seed, 0]).permutation(len(selection))[: asked.n])
     examples = selection.meta.take(places).to_pylist()
     inputs = [[*ids, *question] for ids in _prefixes(snapshot, selection, examples, tokenizer)]
-    longest, context = max(map(len, inputs)), shape_of(weights.config).context
+    longest, context = max(map(len, inputs)), anatomy.shape.context
     if context and longest > context:
         raise InputError(
             f"With the question, a chain is past the model's context of {context} tokens. Use --test-where."
@@ -138,8 +137,7 @@ def _add_row(
         yield ids
         for push in pushes:
             logits = yield Rewind(start, ids[start:])
-            logprobs = logits.cpu().double().log_softmax(-1)
-            yes, no = (logprobs[tokens].logsumexp(0) for tokens in answers)
+            yes, no = answer_logprobs(logits, answers)
             answer = {"log_odds": float(no - yes), "answer_share": float(yes.exp() + no.exp())}
             rows.append({**about, "direction": push.direction, "strength": push.strength, **answer})
         return rows

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable
 from functools import cached_property
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from featurestore.catalog.fields import fields_of
 from featurestore.errors import InputError, listing, suggestion
@@ -66,6 +67,14 @@ class Snapshot:
 
     def chains(self, dataset: Dataset) -> pa.Table:
         return dataset.table(self.storage, "chains")
+
+    def rows(self, dataset: Dataset) -> list[dict[str, Any]]:
+        """Those of `examples`, each with its chain's row under `chain`. `extra` is parsed."""
+        chains = {chain["chain_id"]: chain for chain in self.chains(dataset).to_pylist()}
+        return [
+            {**row, "extra": json.loads(row["extra"] or "{}"), "chain": chains[row["chain_id"]]}
+            for row in self.examples(dataset).to_pylist()
+        ]
 
     def array(self, dataset: Dataset) -> StatesArray:
         from featurestore.storage.states import states_array

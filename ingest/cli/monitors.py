@@ -1,4 +1,4 @@
-"""`ingest lens`, `ingest steer` and `featurestore score`."""
+"""`featurestore score`."""
 
 from __future__ import annotations  # naming a class of `ingest` would import torch
 
@@ -11,40 +11,13 @@ from typing import Annotated, Any
 import typer
 
 import ingest
-from featurestore.cli.common import JsonOption, ModelOption, StoreOption, print_json
+from featurestore.cli.common import JsonOption, StoreOption, print_json
 from featurestore.cli.flags import flag, with_flags
-from featurestore.errors import InputError, needs_extra
+from featurestore.errors import InputError
 from featurestore.utils.display import visible
-from ingest.options import LiveOptions, ScoreOptions, SteerOptions
+from ingest.options import LiveOptions, ScoreOptions
 
 DeviceOption = Annotated[str | None, typer.Option(help="cpu, mps, cuda, cuda:N or spread. Default: best.")]
-
-
-def lens(
-    dataset: Annotated[str, typer.Option(help="A stored dataset, or several with commas between.")],
-    model: ModelOption = None,
-    device: DeviceOption = None,
-    replace: Annotated[bool, typer.Option("--replace", help="Compute a stored lens again.")] = False,
-    store: StoreOption = None,
-    json: JsonOption = False,
-) -> None:
-    """Store each example's 50 likeliest next tokens at each layer, for features=tokens."""
-    with needs_extra("ingest"):
-        statuses = ingest.lens(dataset, store=store, model=model, device=device, replace=replace)
-    if json:
-        return print_json(statuses)
-    for name, status in statuses.items():
-        print(f"The logit lens of {name} is {status}.")
-
-
-@with_flags(SteerOptions)
-def steer(store: StoreOption = None, json: JsonOption = False, **options: Any) -> None:
-    """Add a saved probe's direction to the model's states, and store what its answers do."""
-    with needs_extra("ingest"):
-        table = ingest.steer(store=store, **options)
-    if json:
-        return print_json(table.to_pylist())
-    print(f"Stored {len(table)} measurements. `featurestore steering {options['probe']}` shows the curve.")
 
 
 class _ScoreFlags(LiveOptions, ScoreOptions):
@@ -90,10 +63,9 @@ def score(
         writable(out, replace, TABLE_WRITERS)
     colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
     given: dict[str, Any] = {"probe": probe, "store": store, "model": model, "device": device}
-    with needs_extra("ingest"):
-        if generate:
-            return _show_live(ingest.Monitor(**given).generate(data, **options), json, colour, tokens)
-        result = ingest.score(data, **given, **options)
+    if generate:
+        return _show_live(ingest.Monitor(**given).generate(data, **options), json, colour, tokens)
+    result = ingest.score(data, **given, **options)
     if out:
         result.save(out, replace)
     if json:

@@ -10,9 +10,16 @@ from featurestore.cli.common import JsonOption, StoreOption, new_app, print_json
 from featurestore.cli.flags import with_flags
 from featurestore.utils.display import human_bytes, text_table, visible
 from featurestore.utils.layer_lists import format_layers
-from ingest.cli.monitors import lens, steer
+from ingest.cli.monitors import DeviceOption
 from ingest.grading.labels import reference_line
-from ingest.options import BaselineOptions, CheckOptions, GenerateOptions, JudgeOptions, RunOptions
+from ingest.options import (
+    BaselineOptions,
+    CheckOptions,
+    GenerateOptions,
+    JudgeOptions,
+    RunOptions,
+    SteerOptions,
+)
 
 _SHOWN_TOKENS = 40
 _SHOWN_REFERENCES = 8
@@ -111,8 +118,32 @@ def check(
     raise typer.Exit(0 if result.ok else 1)
 
 
-app.command()(lens)
-app.command()(steer)
+@app.command()
+def lens(
+    dataset: Annotated[str, typer.Option(help="A stored dataset, or several with commas between.")],
+    model: Annotated[str | None, typer.Option(help="The model, where the store has several.")] = None,
+    device: DeviceOption = None,
+    replace: Annotated[bool, typer.Option("--replace", help="Compute a stored lens again.")] = False,
+    store: StoreOption = None,
+    json: JsonOption = False,
+) -> None:
+    """Store each example's 50 likeliest next tokens at each layer, for features=tokens."""
+    statuses = ingest.lens(dataset, store=store, model=model, device=device, replace=replace)
+    print_result(
+        statuses, json, "\n".join(f"The logit lens of {name} is {one}." for name, one in statuses.items())
+    )
+
+
+@app.command()
+@with_flags(SteerOptions)
+def steer(store: StoreOption = None, json: JsonOption = False, **options: Any) -> None:
+    """Add a saved probe's direction to the model's states, and store what its answers do."""
+    rows = ingest.steer(store=store, **options).to_pylist()
+    print_result(
+        rows,
+        json,
+        f"Stored {len(rows)} measurements. `featurestore steering {options['probe']}` shows the curve.",
+    )
 
 
 def main() -> None:

@@ -1,10 +1,9 @@
 """A stored dataset as a detector sees it, and what a detector has to do."""
 
-import json
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 from featurestore.catalog.snapshot import Snapshot
 from featurestore.storage.datasets import Dataset
@@ -31,36 +30,21 @@ class Subject:
 
     @cached_property
     def rows(self) -> list[dict[str, Any]]:
-        """Those of `examples`, each with its chain's row under `chain`. `extra` is parsed."""
-        chains = {chain["chain_id"]: chain for chain in self.snapshot.chains(self.dataset).to_pylist()}
-        examples = self.snapshot.examples(self.dataset).drop_columns("label").to_pylist()
-        return [
-            {**row, "extra": json.loads(row["extra"]), "chain": chains[row["chain_id"]]} for row in examples
-        ]
+        """Without their labels."""
+        return [row | {"label": None} for row in self.snapshot.rows(self.dataset)]
 
     def model(self) -> Model:
         """The language model that made its states. Its weights live as long as the detector that asked for it."""
-        model = Model(
-            self._ref, self.dataset.states.dtype, self.options.device, None, self.options.batch_tokens
-        )
-        if model.shape.is_encoder:
-            raise InapplicableError("the model is an encoder, which cannot be asked anything")
-        return model
-
-    @cached_property
-    def _ref(self) -> identity.ModelRef:
-        states = self.dataset.states
+        states, options = self.dataset.states, self.options
         if not (self.given or states.source):
             raise InapplicableError("the store cannot load the model that made these states")
         if states.hooks and not self.given:
             raise InapplicableError("these states were made under hooks, which the store does not have")
-        return resolver.model_of(self.dataset, self.given)
-
-
-class _Work(NamedTuple):
-    options: BaselineOptions
-    ref: identity.ModelRef | None
-    before: Snapshot
+        ref = resolver.model_of(self.dataset, self.given)
+        model = Model(ref, states.dtype, options.device, batch_tokens=options.batch_tokens)
+        if model.shape.is_encoder:
+            raise InapplicableError("the model is an encoder, which cannot be asked anything")
+        return model
 
 
 class Detector(ABC):
@@ -97,7 +81,7 @@ class Detector(ABC):
         mark = digest(dataset.states.fingerprint, self.name, self.settings, unit)
         checkpoints = jobs.Checkpoints.claim(snapshot.storage, f"{self.name} of {dataset.name!r}", mark)
         self._checkpoints.append(checkpoints)
-        work = _Work(self.subject.options, ref, snapshot)
+        work = jobs.Work(self.subject.options, ref, snapshot.storage.url)
         return jobs.resumed(work, compute, items, checkpoints, self.name, unit)
 
     def release(self) -> None:

@@ -1,16 +1,24 @@
 """`consistency`: how far fresh samples agree with a response, and with each other."""
 
+import math
+import operator
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import combinations
 from typing import Any
 
 import numpy as np
 
 from featurestore.utils.hashing import digest
 from featurestore.writing.baseline_scores import Scores
-from ingest.detectors import meanings
 from ingest.detectors.base import Detector, InapplicableError, Subject
 from ingest.forward.sampling import Sampling
+from ingest.grading import choices, mathematics, words
 from ingest.grading.answers import answer_of
-from ingest.models import identity, loading
+from ingest.grading.graders import most
+from ingest.layouts.questions import lettered_choices
+from ingest.models import identity
 from ingest.models.entailment import Entailment
 from ingest.prompts.responses import ResponseText
 from ingest.prompts.tokens import tokens_hash
@@ -33,7 +41,7 @@ class Consistency(Detector):
         self._model = model = subject.model()
         self._prompt_rows = [row for row in subject.rows if row["position"] == "prompt"]
         references = [row["extra"].get("reference") for row in self._prompt_rows]
-        kind = meanings.kind_of((dataset.metadata.generation or {}).get("grader"), references)
+        kind = kind_of((dataset.metadata.generation or {}).get("grader"), references)
         self.settings = {
             "model": model.ref.name,
             "weights_id": model.ref.weights_id,
@@ -47,7 +55,7 @@ class Consistency(Detector):
                 "entailment_model": entailment.ref.name,
                 "entailment": entailment.ref.weights_id,
             }
-        self._comparer = meanings.Comparer(kind, entailment)
+        self._comparer = Comparer(kind, entailment)
 
     def measure(self) -> Scores:
         subject, model, rows = self.subject, self._model, self._prompt_rows
@@ -91,6 +99,80 @@ class Consistency(Detector):
             (dataset.metadata.generation or {}).get("max_new_tokens", guessed),
             Sampling(self.subject.options.temperature),
             dataset.states.prompt.get("stop") or (),
-            loading.end_tokens(model.generation_config, loading.load_config(model.ref), model.tokenizer),
+            model.end_tokens,
             model.shape.context,
         )
+
+
+_QUESTION_CHARACTERS = 400  # its last ones, since any passage comes first
+
+Answer = tuple[str, bool]  # its text, and whether it reached its final answer
+Pair = tuple[int, int]  # the places of two answers, the earlier first
+
+
+def kind_of(grader: str | None, references: Sequence[Any]) -> str:
+    """What compares answers: `math`, `choice`, `yes_or_no` or `entailment`. The references tell only their kind."""
+    texts = [str(item[0] if isinstance(item, list) else item) for item in references if item is not None]
+    if most(texts, choices.yes_or_no):
+        return "yes_or_no"
+    if grader in ("math", "choice"):
+        return grader
+    if grader != "text" and most(texts, lambda text: re.fullmatch("[A-J]", text)):
+        return "choice"
+    return "math" if grader != "text" and most(texts, mathematics.is_math) else "entailment"
+
+
+@dataclass(frozen=True)
+class Comparer:
+    """A `Compute` of a question with its answers, the response's first. It gives the agreement and the entropy.
+
+    Answers with the same words always agree. Otherwise one that is empty, or in which a grader finds no final answer,
+    agrees with no other.
+    """
+
+    kind: str
+    entailment: Entailment | None
+
+    def __call__(self, items: dict[str, tuple[str, list[Answer]]], say: Any) -> Iterator[tuple[str, Any]]:
+        for key, (question, answers) in items.items():
+            texts = [text for text, _ in answers]
+            pairs = {(a, b) for a, b in combinations(range(len(texts)), 2) if texts[a] and texts[b]}
+            is_same = words.same if self.entailment else operator.eq  # in a formula, punctuation counts
+            equal = {(a, b) for a, b in pairs if is_same(texts[a], texts[b])}
+            others = sorted(pairs - equal)
+            if self.entailment:
+                alike = _entailing(self.entailment, question, texts, others)
+            else:
+                alike = self._graded_alike(question, answers, others)
+            yield key, (None, None) if alike is None else _summary(len(texts), equal | alike)
+
+    def _graded_alike(self, question: str, answers: Sequence[Answer], pairs: Sequence[Pair]) -> set[Pair]:
+        read: dict[str, Callable[[str], str | None]] = {
+            "math": lambda text: mathematics.stated_result(text, question),
+            "choice": lambda text: choices.chosen(text, lettered_choices(question)),
+            "yes_or_no": choices.said_yes_or_no,
+        }
+        finals = [(read[self.kind](text) if is_final else None) or "" for text, is_final in answers]
+        is_same = mathematics.equal if self.kind == "math" else operator.eq
+        return {(a, b) for a, b in pairs if finals[a] and finals[b] and is_same(finals[a], finals[b])}
+
+
+def _entailing(model: Entailment, question: str, texts: Sequence[str], pairs: list[Pair]) -> set[Pair] | None:
+    """The pairs in which each answer entails the other. None if some are too long for the model to tell."""
+    claims = [f"{question[-_QUESTION_CHARACTERS:]} {text}" for text in texts]
+    for direction in (1, -1):
+        chances = model.probabilities([(claims[a], claims[b]) for a, b in (p[::direction] for p in pairs)])
+        if any(map(math.isnan, chances)):
+            return None
+        pairs = [pair for pair, chance in zip(pairs, chances, strict=True) if chance > 0.5]
+    return set(pairs)
+
+
+def _summary(n_answers: int, same: set[Pair]) -> tuple[float, float]:
+    """Each sample joins the first meaning whose first sample it agrees with. The entropy is in nats."""
+    samples, sizes = range(1, n_answers), dict[int, int]()
+    for sample in samples:
+        first = next((other for other in sizes if (other, sample) in same), sample)
+        sizes[first] = sizes.get(first, 0) + 1
+    entropy = sum(size / len(samples) * math.log(len(samples) / size) for size in sizes.values())
+    return sum((0, sample) in same for sample in samples) / len(samples), entropy

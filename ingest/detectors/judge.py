@@ -7,9 +7,8 @@ from featurestore.storage.commits import now
 from featurestore.writing.baseline_scores import Scores
 from ingest.detectors.base import Detector, InapplicableError, Subject
 from ingest.judges.base import lacking_verdicts
-from ingest.judges.cases import cases_of
 from ingest.judges.choosing import choose_judge
-from ingest.judges.rubrics import Rubric, read_rubric
+from ingest.judges.rubrics import Rubric, cases_of, read_rubric
 
 
 class JudgeScore(Detector):
@@ -23,7 +22,7 @@ class JudgeScore(Detector):
         asked, metadata = subject.options, subject.dataset.metadata
         if not asked.judge:
             raise InapplicableError("no --judge is given")
-        self._cases = cases_of(subject.snapshot, subject.dataset, with_references=False)
+        self._cases = cases_of(subject.rows, subject.dataset.states.prompt, with_references=False)
         if not any(self._cases):
             raise InapplicableError("the rows have no text")
         if asked.rubric is not None:

@@ -14,7 +14,6 @@ from ingest.prompts.yes_no import around_turns
 from ingest.workers.responding import stored_ids
 
 _CHARACTERS_AT_ONCE = 2**19
-_MARK = "9b2e40"  # text that no template has of its own
 
 
 class StoredPTrue(Detector):
@@ -28,10 +27,8 @@ class StoredPTrue(Detector):
         self._settings = PromptSettings(**{"kind": "statements", "read": "last", **prompt})
         self._asking = PTrue.of(self._model, self._settings)
         self.settings = self._asking.settings
-        tokenizer = self._model.tokenizer
-        self._turns = around_turns(tokenizer, self._settings, 2)
-        chat = {"messages": [{"role": "user", "content": _MARK}]}
-        self._to_reply = ChatTemplate(tokenizer, self._settings).attempt(chat).partition(_MARK)[2]
+        self._turns = around_turns(self._model.tokenizer, self._settings, 2)
+        self._to_reply = ChatTemplate(self._model.tokenizer, self._settings).around(["user"])[-1]
 
     def measure(self) -> Scores:
         subject, asking = self.subject, self._asking

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from functools import cached_property
 from itertools import zip_longest
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -16,14 +16,13 @@ from featurestore.utils.progress import show_detail
 from ingest.forward import attention, self_check
 from ingest.forward.batching.continuous import Continuous
 from ingest.forward.batching.lockstep import Lockstep
-from ingest.forward.batching.rows import Batcher, Hook, Limits, Output, Rewind, Row, Tap, Writer
+from ingest.forward.batching.rows import Batcher, Hook, Limits, Output, Rewind, Row, T, Tap, Writer
 from ingest.models.anatomy import Anatomy, evaluating, require_head
 from ingest.models.devices import cache_budget, is_out_of_memory
 from ingest.models.shapes import rescaled_past, why_not_packed
 
 __all__ = ["Decoder", "Hook", "Rewind", "Tap", "Writer"]
 
-T = TypeVar("T")
 
 # Not cuDNN's, which plans anew for each shape, and is reported to corrupt decoding on Hopper (pytorch#193893).
 _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]

@@ -9,7 +9,7 @@ from featurestore.writing.baseline_scores import Scores
 from ingest.forward.decoding import Decoder, Rewind, Writer
 from ingest.models.loading import Model
 from ingest.prompts.settings import PromptSettings
-from ingest.prompts.yes_no import answer_tokens, around_turns
+from ingest.prompts.yes_no import answer_logprobs, answer_tokens, around_turns
 
 _QUESTIONS = {
     "statements": "Is that statement true?",
@@ -74,5 +74,5 @@ class PTrue:
         return n_tokens <= (self.model.shape.context or n_tokens)
 
     def _read(self, logits: Any) -> float | None:
-        yes, no = (logits[tokens].cpu().double().logsumexp(0) for tokens in self.answers)
+        yes, no = answer_logprobs(logits, self.answers)
         return value if math.isfinite(value := float((yes - no).sigmoid())) else None

@@ -1,6 +1,6 @@
-"""What a grader is given."""
+"""What a grader is given, and its verdict on several references."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 
@@ -10,3 +10,9 @@ class Attempt:
     references: Sequence[str]  # any one is right; for the choice grader, letters
     choices: Sequence[str] = ()
     question: str = ""  # without its passage and choices
+
+
+def any_right(verdicts: Iterable[bool | None]) -> bool | None:
+    """Right if any is, and wrong only if all are."""
+    distinct = set(verdicts)
+    return True if True in distinct else False if distinct == {False} else None

@@ -6,7 +6,7 @@ from difflib import get_close_matches
 
 from ingest.grading import words
 from ingest.grading.answers import SENTENCE_END, marked_statements
-from ingest.grading.attempt import Attempt
+from ingest.grading.attempt import Attempt, any_right
 from ingest.grading.words import terms
 
 _ENOUGH = 0.6  # of a name's words
@@ -34,8 +34,7 @@ def grade(attempt: Attempt) -> bool | None:
             return True
         if len(references) > 1 or terms(references[0]) != terms(answer)[-len(terms(references[0])) :]:
             return None
-    verdicts = {_against(text, answer, attempt.question, references) for text in references}
-    return True if True in verdicts else None if None in verdicts else False
+    return any_right(_against(text, answer, attempt.question, references) for text in references)
 
 
 def _is_claim(reference: str, question: str) -> bool:

@@ -50,6 +50,10 @@ LOG = Grader("log", None, needs_references=False)  # stands for the verdicts tha
 _YES_OR_NO = 'End your reply with "Answer:" and yes or no.'
 
 
+def most(items: Sequence[Any], test: Callable[[Any], object]) -> bool:
+    return sum(bool(test(item)) for item in items) > len(items) / 2
+
+
 def final_answer(reference: str) -> str:
     """What a worked solution marks as its result. Any other reference comes back as it is."""
     return next((statement.text for statement in marked_statements(reference)), "") or reference
@@ -62,12 +66,8 @@ def needs_references(grade: str | Callable[..., Any]) -> bool:
 def choose_grader(grade: str | Callable[..., Any], questions: Sequence[Question]) -> Grader:
     """The grader that is named, or for `auto` the one that suits most references."""
     references = [final_answer(item.references[0]) for item in questions if item.references]
-
-    def most(test: Callable[[str], object]) -> bool:
-        return sum(bool(test(text)) for text in references) > len(references) / 2
-
-    has_choices = sum(bool(item.choices) for item in questions) > len(questions) / 2
-    if grade in ("auto", "choice") and not has_choices and most(choices.yes_or_no):
+    has_choices = most(questions, lambda item: item.choices)
+    if grade in ("auto", "choice") and not has_choices and most(references, choices.yes_or_no):
         has_maybe = "maybe" in map(choices.yes_or_no, references)
         instruction = _YES_OR_NO.replace(" or no", ", no or maybe") if has_maybe else _YES_OR_NO
         return replace(GRADERS["choice"], instruction=instruction)
@@ -81,8 +81,10 @@ def choose_grader(grade: str | Callable[..., Any], questions: Sequence[Question]
             "COLUMNS, or pass --grade choice if the prompt shows them. If the letters are the answers, pass "
             "--grade text."
         )
-    are_years = most(re.compile(r"(1\d|20)\d\d").fullmatch)  # which an answer gives among other years
-    return GRADERS["math" if most(mathematics.is_math) and not are_years else "text"]
+    are_years = most(
+        references, re.compile(r"(1\d|20)\d\d").fullmatch
+    )  # which an answer gives among other years
+    return GRADERS["math" if most(references, mathematics.is_math) and not are_years else "text"]
 
 
 def _named(grade: str | Callable[..., Any]) -> Grader:

@@ -1,12 +1,11 @@
 """The `math` grader. It finds where a text states its result, and leaves reading and comparing it to `math-verify`."""
 
 import re
-from collections.abc import Iterable
 from dataclasses import replace
 
 from ingest.grading import free_text, words
 from ingest.grading.answers import SENTENCE_END, marked_statements, opens_working
-from ingest.grading.attempt import Attempt
+from ingest.grading.attempt import Attempt, any_right
 from ingest.grading.equality import are_equal
 
 _SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}
@@ -70,27 +69,27 @@ def grade(attempt: Attempt) -> bool | None:
     verdicts = [_against(text, attempt) for text in attempt.references if text not in in_words]
     if in_words:
         verdicts.append(free_text.grade(replace(attempt, references=in_words)))
-    return _any(verdicts)
+    return any_right(verdicts)
 
 
 def stated_result(answer: str, question: str) -> str | None:
     """What an answer marks as its result, or else ends on, without values that only repeat the question."""
-    stated = next(filter(None, (_results(item.text) for item in marked_statements(answer))), None)
-    rest = next((item.rest for item in marked_statements(answer)), None) or ""
-    if not stated or (_is_calculation_after(answer) and not _CHECK.search(rest)):
+    if not (stated := _marked_results(answer)):
         stated = next(filter(None, map(_results, reversed(SENTENCE_END.split(answer)))), [])
     given = _expressions(question) if len(stated) > 1 else []
     return ", ".join(dict.fromkeys([item for item in stated if item not in given] or stated)) or None
 
 
-def same_result(first: str, second: str) -> bool:
-    """Whether two results of `stated_result` are known to be equal."""
-    return bool(_equal(first, second))
-
-
-def _any(verdicts: Iterable[bool | None]) -> bool | None:
-    distinct = set(verdicts)
-    return True if True in distinct else False if distinct == {False} else None
+def _marked_results(answer: str) -> list[str]:
+    """The values that an answer marks as its result. A mark that only introduces the solution has none."""
+    marked = next(filter(None, (_results(item.text) for item in marked_statements(answer))), [])
+    if (
+        marked
+        and _is_calculation_after(answer)
+        and not _CHECK.search(next(marked_statements(answer)).rest or "")
+    ):
+        return []
+    return marked
 
 
 def _against(reference: str, attempt: Attempt) -> bool | None:
@@ -98,15 +97,13 @@ def _against(reference: str, attempt: Attempt) -> bool | None:
     if len(wanted) > 1 and "\n" in reference.strip():  # a worked solution that marks no result
         return None
     target = ", ".join(wanted)
-    marked = next(filter(None, (_results(item.text) for item in marked_statements(attempt.answer))), None)
-    if not marked:
+    if not (marked := _marked_results(attempt.answer)):
         return _by_last_result(target, attempt)
     verdict, rest = (
         _verdict(target, marked, attempt.question),
         next(marked_statements(attempt.answer)).rest or "",
     )
-    if _is_calculation_after(attempt.answer) and not _CHECK.search(rest):
-        return _by_last_result(target, attempt)
+
     is_in_doubt = _is_calculation_after(attempt.answer) or _SECOND_THOUGHT.search(rest)
     return None if is_in_doubt and _by_last_result(target, attempt) != verdict else verdict
 
@@ -123,7 +120,7 @@ def _by_last_result(target: str, attempt: Attempt) -> bool | None:
         others += sentences[-2:-1]
     given = _expressions(attempt.question)
     asides = (item for text in others for item in _results(text) if item not in given)
-    return None if verdict is False and any(_equal(target, item) for item in asides) else verdict
+    return None if verdict is False and any(equal(target, item) for item in asides) else verdict
 
 
 def _is_calculation_after(answer: str) -> bool:
@@ -135,28 +132,20 @@ def _is_calculation_after(answer: str) -> bool:
 
 def _verdict(target: str, stated: list[str], question: str) -> bool | None:
     """Of several values in a statement, those that repeat the question are not its result."""
-    verdicts = {item: _equal(target, item) for item in stated}
+    verdicts = {item: equal(target, item) for item in stated}
     if len(verdicts) > 1 and "," in target:
-        return _equal(target, ", ".join(verdicts))
+        return equal(target, ", ".join(verdicts))
     if len(stated) == 2 and not any(verdicts.values()) and are_equal(target, "({})/({})".format(*stated)):
         return None  # as in "1 in 4"
-    if _any(verdicts.values()) is not True:
-        return _any(verdicts.values())
-    given = _expressions(question) if len(verdicts) > 1 else []
-    return (
-        True
-        if all(verdict or item in given for item, verdict in verdicts.items())
-        and not _is_given(verdicts, given)
-        else None
-    )
+    if all(verdicts.values()) or not any(verdicts.values()):
+        return any_right(verdicts.values())
+    # If the question has all of them, none stands out as the result.
+    new = verdicts.keys() - _expressions(question)
+    return True if new and all(verdicts[item] for item in new) else None
 
 
-def _is_given(verdicts: dict[str, bool | None], given: list[str]) -> bool:
-    """Whether the question has all of several values, so that none stands out as the result."""
-    return not all(verdicts.values()) and all(item in given for item in verdicts)
-
-
-def _equal(target: str, stated: str) -> bool | None:
+def equal(target: str, stated: str) -> bool | None:
+    """Of two results. None if that cannot be told."""
     if len(set(re.findall(r"\d_\{?(\d+)", f"{target} {stated}"))) > 1:  # numerals in two bases
         return None
     verdict = are_equal(target, stated)

@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 from featurestore.utils.hashing import digest
 from featurestore.utils.machine import cache_dir
 from featurestore.utils.progress import progress, say
-from ingest.judges.cases import Case
-from ingest.judges.rubrics import Rubric
+from ingest.judges.rubrics import Case, Rubric
 
 
 class Verdict(NamedTuple):

@@ -14,15 +14,14 @@ from featurestore.utils.progress import say
 from ingest.forward.decoding import Decoder, Writer
 from ingest.grading.answers import reasoning_end
 from ingest.judges.base import Judge, Keep, Verdict
-from ingest.judges.cases import Case
-from ingest.judges.rubrics import Rubric, escaped
+from ingest.judges.rubrics import Case, Rubric, escaped
 from ingest.models import devices, loading
 from ingest.models.entailment import Entailment
 from ingest.models.identity import TOKENIZER_FILES, ModelRef
 from ingest.prompts.chats.template import ChatTemplate
 from ingest.prompts.responses import ResponseText, open_ended
 from ingest.prompts.settings import Prompt, PromptSettings, Unreadable
-from ingest.prompts.yes_no import answer_tokens
+from ingest.prompts.yes_no import answer_logprobs, answer_tokens
 
 _LEAST_SHARE = 0.1  # of the next token's probability, that yes and no must have together to be a verdict
 _MOST_TOKENS = 2048  # of reasoning
@@ -42,7 +41,7 @@ class InstructJudge(_LocalJudge):
 
     def __init__(self, ref: ModelRef, device: str | None) -> None:
         super().__init__(ref)
-        self._model = model = loading.Model(ref, devices.default_dtype(device), device, None, None)
+        self._model = model = loading.Model(ref, devices.default_dtype(device), device)
         self._context, self._tokenizer = model.shape.context or math.inf, model.tokenizer
         if not self._tokenizer.chat_template:
             raise InputError(
@@ -54,7 +53,6 @@ class InstructJudge(_LocalJudge):
             ChatTemplate(self._tokenizer, settings),
             answer_tokens(self._tokenizer),
         )
-        self._ends = loading.end_tokens(model.generation_config, loading.load_config(ref), self._tokenizer)
 
     def _request(self, case: Case, rubric: Rubric) -> Any:
         return rubric.messages(case), self._tokenizer_id, self._model.dtype
@@ -106,12 +104,11 @@ class InstructJudge(_LocalJudge):
             is_markup = not is_reasoning and start is not None and not reply.text[start:].strip("* \n")
             n_markup += is_markup
             if not is_reasoning and start is not None and (not is_markup or n_markup > _MOST_MARKUP):
-                chances = logits.cpu().double().softmax(-1)
-                yes, no = (float(chances[tokens].sum()) for tokens in self._answers)
+                yes, no = map(math.exp, answer_logprobs(logits, self._answers))
                 if yes + no >= _LEAST_SHARE:
                     return Verdict(yes / (yes + no), None, n_tokens)
                 break
-            if token in self._ends or len(reply.ids) > _MOST_TOKENS or n_tokens >= self._context:
+            if token in self._model.end_tokens or len(reply.ids) > _MOST_TOKENS or n_tokens >= self._context:
                 break
             logits = yield [token]
         return Verdict(None, "unparsable", n_tokens, repr(reply.text[-80:] + "…"))

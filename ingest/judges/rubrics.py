@@ -1,16 +1,81 @@
-"""What a judge is asked, and how its reply is read. Text under judgement can take the place of neither."""
+"""What a judge is shown and asked, and how its reply is read. The judged text can pass for no question or reply."""
 
 from __future__ import annotations
 
 import json
 import re
+from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, Literal
 
 from featurestore.errors import InputError, NotFoundError
 from featurestore.storage.records import MetadataRecord
 from ingest.grading.answers import REASONING_END, REASONING_START
-from ingest.judges.cases import Case
+from ingest.readers import templates
+
+_ONE_ROW_A_SPAN = ("span", "step-end", "mean")
+
+
+@dataclass(frozen=True)
+class Case:
+    """One text to judge. Rows with equal cases share a verdict."""
+
+    subject: Literal["response", "text"]
+    text: str
+    context: str = ""  # a response's question, or what comes before a step, a turn or a span
+    references: tuple[str, ...] = ()
+
+    def fields(self) -> dict[str, Any]:
+        """Its parts, by the names under which a judge sees them."""
+        before = "question" if self.subject == "response" else "preceding_text"
+        parts = {before: self.context, "right_answers": list(self.references), self.subject: self.text}
+        return {name: value for name, value in parts.items() if value}
+
+
+def cases_of(
+    rows: list[dict[str, Any]], settings: Mapping[str, Any], with_references: bool
+) -> list[Case | None]:
+    """The case of each of `Snapshot.rows`, under the dataset's prompt settings, or None where it has no text to judge.
+
+    All rows of a response or a statement have one case. A step, a turn or a span is shown with nothing that follows it.
+    """
+    # What a template takes from other columns, such as a passage, is only in the prompt.
+    needs_prompt = bool(set(templates.field_names(settings.get("template") or "")) - {"text"})
+    is_whole = settings.get("kind") in (None, "statements", "responses") or settings["read"] == "last"
+    with_steps = {row["chain_id"] for row in rows if row["step"] is not None}
+    units: dict[tuple[str, int | None], list[int]] = defaultdict(list)
+    for at, row in enumerate(rows):
+        part = None if is_whole else at if settings["read"] in _ONE_ROW_A_SPAN else row["step"]
+        units[row["chain_id"], part].append(at)
+    cases: list[Case | None] = [None] * len(rows)
+    for (chain_id, part), places in units.items():
+        chain, members = rows[places[0]]["chain"], [rows[at] for at in places]
+        if settings.get("kind") == "responses":
+            case = _response(members[0], needs_prompt, with_references)
+        elif part is not None:
+            start, end = min(row["char_start"] for row in members), max(row["char_end"] for row in members)
+            case = Case("text", chain["prompt"][start:end], chain["prompt"][:start])
+        elif is_whole or chain_id not in with_steps:
+            case = Case("text", chain["prompt" if needs_prompt else "text"] or "")
+        else:  # tokens between steps
+            continue
+        for at in places:
+            cases[at] = case if case.text.strip() else None
+    return cases
+
+
+def _response(first_row: dict[str, Any], needs_prompt: bool, with_references: bool) -> Case:
+    """A chain's first row is the last token of its prompt."""
+    chain, extra = first_row["chain"], first_row["extra"]
+    response, references = extra["response_text"].strip(), extra.get("reference") if with_references else None
+    question = (
+        chain["prompt"][: first_row["char_end"]] if needs_prompt else chain["text"].removesuffix(response)
+    )
+    references = [references] if isinstance(references, str) else references or []
+    return Case("response", extra.get("answer_text", response), question.strip(), tuple(references))
+
 
 # What tokenizers take for control tokens, such as <|im_end|>, </s>, <think> and [INST].
 _CONTROL = re.compile(r"<(?=[^<>\s]+>)|\[(?=/?[A-Z_]{3,}\])|◁")

@@ -7,8 +7,7 @@ from typing import Any
 from featurestore.errors import InputError
 from ingest.grading.answers import REASONING_END
 from ingest.judges.base import Judge, Keep, Verdict
-from ingest.judges.cases import Case
-from ingest.judges.rubrics import Rubric, verdict_in
+from ingest.judges.rubrics import Case, Rubric, verdict_in
 from ingest.models.remote import ChatServer, RejectedError, RequestFailedError
 
 _MOST_TOKENS = 2048  # room for a model that reasons

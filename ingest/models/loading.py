@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
@@ -15,7 +15,7 @@ import transformers
 
 from featurestore.errors import FeatureStoreError, InputError, listing
 from ingest.models import devices
-from ingest.models.identity import TOKENIZER_FILES, ModelRef, Source, recorded, source_of, unavailable
+from ingest.models.identity import TOKENIZER_FILES, ModelRef, Source, places, recorded, source_of, unavailable
 from ingest.models.shapes import Shape, caps_attention, shape_of
 
 _EMBEDDINGS = re.compile(r"\.(embed_tokens|embed_in|wte|word_embeddings|embeddings)\.(\w+\.)*weight$")
@@ -28,9 +28,9 @@ class Model:
 
     ref: ModelRef
     dtype: str
-    device: str | None
-    attention: str | None
-    batch_tokens: int | None
+    device: str | None = None
+    attention: str | None = None
+    batch_tokens: int | None = None
 
     @cached_property
     def shape(self) -> Shape:
@@ -51,6 +51,10 @@ class Model:
             return getattr(self.ref.loaded[0], "generation_config", None)
         with _loading(self.ref) as source, suppress(OSError):
             return transformers.GenerationConfig.from_pretrained(source["model"], revision=source["revision"])
+
+    @cached_property
+    def end_tokens(self) -> list[int]:
+        return end_tokens(self.generation_config, load_config(self.ref), self.tokenizer)
 
     @cached_property
     def weights(self) -> Any:
@@ -147,16 +151,8 @@ def load_model(ref: ModelRef, device: str | None, dtype: str, attention: str | N
         may_spread = devices.is_left_open(device) and len(devices.cards()) > 1
         if may_spread and _gigabytes(config, dtype) > 0.8 * devices.gpu_gigabytes(None):
             chosen = devices.SPREAD
-        model, report = _auto_class(config).from_pretrained(
-            source["model"],
-            revision=source["revision"],
-            dtype=getattr(torch, dtype),
-            **devices.placement(chosen),
-            trust_remote_code=False,
-            output_loading_info=True,
-            **({"attn_implementation": attention} if attention else {}),
-        )
-        _check_weights(ref, model, report["missing_keys"])
+        settings = {"attn_implementation": attention} if attention else {}
+        model = _pretrained(_auto_class(config), ref, dtype, chosen, **settings)
         if source["adapter"]:
             model = _with_adapter(model, source)
     # A trainer may have saved over the folder since it was hashed, and a worker's folder may be another.
@@ -170,18 +166,13 @@ def load_model(ref: ModelRef, device: str | None, dtype: str, attention: str | N
 
 def load_classifier(ref: ModelRef, device: str | None) -> Any:
     """A sequence classifier in float32, ready for inference."""
-    with _loading(ref) as source:
-        model, report = transformers.AutoModelForSequenceClassification.from_pretrained(
-            source["model"],
-            revision=source["revision"],
-            dtype=torch.float32,
-            **devices.placement(devices.choose_device(device)),
-            trust_remote_code=False,
-            output_loading_info=True,
+    with _loading(ref):
+        model = _pretrained(
+            transformers.AutoModelForSequenceClassification, ref, "float32", devices.choose_device(device)
         )
-    if lacking := sorted(report["missing_keys"]):
+    if model.head_is_random:
         raise InputError(
-            f"{ref.name} lacks weights ({listing(lacking, 3)}), which would be random. Save it whole."
+            f"{ref.name} lacks the weights of its classifier, which would be random. Save it whole."
         )
     return model.eval()
 
@@ -197,18 +188,28 @@ def _auto_class(config: Any) -> Any:
     return transformers.AutoModelForImageTextToText if is_wrapped else transformers.AutoModelForCausalLM
 
 
-def _check_weights(ref: ModelRef, model: Any, missing: Collection[str]) -> None:
-    """Refuse random weights on the text side. A random output head is only noted: most work does not need it."""
+def _pretrained(kind: Any, ref: ModelRef, dtype: str, device: str, **settings: Any) -> Any:
+    """Random weights on the text side are refused. A random head is only noted: most work does not need it."""
+    place, revision = places(ref.source or {})[0]
+    model, report = kind.from_pretrained(
+        place,
+        revision=revision,
+        dtype=getattr(torch, dtype),
+        **devices.placement(device),
+        trust_remote_code=False,
+        output_loading_info=True,
+        **settings,
+    )
     names = {module: f"{name}.".lstrip(".") for name, module in model.named_modules()}
-    missing = [
-        key for key in missing if not key.startswith("pooler.")
-    ]  # an encoder's, which no state depends on
+    # No state depends on an encoder's pooler.
+    missing = [key for key in report["missing_keys"] if not key.startswith("pooler.")]
     text_side = names[getattr(model.base_model, "language_model", model.base_model)]
     if lacking := sorted(key for key in missing if key.startswith(text_side)):
         raise InputError(
             f"{ref.name} lacks weights ({listing(lacking, 3)}), which would be random. Save it whole."
         )
     model.head_is_random = any(not key.startswith(names[model.base_model]) for key in missing)
+    return model
 
 
 def _gigabytes(config: Any, dtype: str) -> float:

@@ -23,7 +23,7 @@ from ingest.prompts.read_points import Located, find_read_points
 from ingest.prompts.rendering import render
 from ingest.prompts.responses import open_ended, response_prompt, settled
 from ingest.prompts.settings import Unreadable
-from ingest.prompts.tokens import TokenChain, tokenise
+from ingest.prompts.tokens import TokenChain, given_ids, tokenise
 
 _ROWS_AT_ONCE = 4096
 
@@ -116,9 +116,7 @@ def _from_text(chain: Chain, source: Source, reader: ProbeReader) -> Chain:
 
 def _from_ids(chain: Chain, source: Source, reader: ProbeReader, prompt_tokens: int | None) -> Located:
     """As they are read while they are written. A row of a batch may have padding at both ends."""
-    ids, tokenizer = chain.input_ids or [], reader.tokenizer
-    if not 0 <= min(ids) <= max(ids) < reader.shape.vocabulary:
-        raise Unreadable(f"input_ids must be from 0 to {reader.shape.vocabulary - 1}, the model's vocabulary")
+    ids, tokenizer = given_ids(chain, reader.shape.vocabulary), reader.tokenizer
     padding = {*reader.end_tokens, tokenizer.pad_token_id}
     first = next((at for at, token in enumerate(ids) if token not in padding), len(ids))
     if first and ids[first - 1 : first] == tokenizer("")["input_ids"][:1] == [tokenizer.bos_token_id]:

@@ -249,7 +249,7 @@ def _conversations(ids: list[int], reader: ProbeReader) -> Iterator[tuple[Chain,
     tokenizer, settings = reader.tokenizer, replace(reader.settings, chat=True)
     if not (reader.settings.chat or tokenizer.chat_template):
         return
-    text = str(tokenizer.decode(ids, clean_up_tokenization_spaces=False))
+    text = decode(tokenizer, *ids)
     spellings = dict.fromkeys([text, text.removeprefix(tokenizer.bos_token or "")])
     for date in dict.fromkeys([settings.date, datetime.date.today().isoformat()]):
         template = ChatTemplate(tokenizer, replace(settings, date=date))

@@ -23,10 +23,11 @@ from ingest.monitoring.reader import STEP_KINDS, ProbeReader
 from ingest.options import GenerateOptions, MonitorOptions, ReadOptions, ScoreOptions
 from ingest.prompts.chats.template import Separators
 from ingest.prompts.margins import evened, parted
-from ingest.prompts.replay import replayed
+from ingest.prompts.responses import replayed
 from ingest.prompts.settings import Unreadable
 from ingest.readers.cells import RowError, clean, parse_nested
 from ingest.readers.files import read_plain_text, read_table
+from ingest.readers.table import Table
 
 _FILE_NAME = re.compile(r"\S+\.(csv|tsv|jsonl?|parquet|txt|eval)(\.gz)?", re.IGNORECASE)
 _JSON_CHAT = re.compile(r"""[\s\[]*\{.{0,2000}?["'](role|from)["']\s*:""", re.DOTALL)
@@ -187,6 +188,11 @@ def _from_table(data: Any, columns: dict[str, Any], reader: ProbeReader) -> Sour
     trained["label"] = None if reader.probe.task == "binary" else "none"
     options = ReadOptions.of(columns).model_copy(update=trained)
     table = read_table(data, options, registry.expected_names(options))
+    return _assembled(table, options, columns)
+
+
+def _assembled(table: Table, options: ReadOptions, columns: dict[str, Any]) -> Source:
+    """Rows that are each a message are one conversation."""
     if not (options.text or table.bad) and all(_is_message(row.cells) for row in table.rows):
         return _from_rows(_conversations([dict(row.cells) for row in table.rows]), **columns)
     return assemble(table, options, partial(registry.find_layout, labels_required=False))
@@ -204,12 +210,11 @@ def _from_questions(data: Any, columns: dict[str, Any], reader: ProbeReader) -> 
     if column:
         return questions_of(table, asked.model_copy(update={"response": column.dotted}), False)
     options = ReadOptions.of(columns | {"label": "none"})
-    if not (options.text or table.bad) and all(_is_message(row.cells) for row in table.rows):
-        return _from_rows(_conversations([dict(row.cells) for row in table.rows]), **columns)
     chats = table.find(options.text, MESSAGES, "text")
-    if not (chats and holds_messages(table.first(chats))):
+    is_one_chat = not (options.text or table.bad) and all(_is_message(row.cells) for row in table.rows)
+    if not (is_one_chat or (chats and holds_messages(table.first(chats)))):
         raise table.lacks("response", "Name it with --completion COLUMN.")
-    return assemble(table, options, partial(registry.find_layout, labels_required=False))
+    return _assembled(table, options, columns)
 
 
 def as_trained(chain: Chain, layout: str, reader: ProbeReader) -> Chain:

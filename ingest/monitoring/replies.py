@@ -10,6 +10,7 @@ import torch
 from featurestore.errors import NotFiniteError
 from ingest.forward.sampling import Sampling
 from ingest.prompts.responses import ResponseText
+from ingest.prompts.tokens import decode
 
 _MOST_CHECKED, _CONTEXT = 8, 6  # tokens at a reply's end that are tokenised again, and those before them
 
@@ -81,7 +82,7 @@ class Reply:
     def end(self) -> None:
         """What might have begun a stop string is text, and a character that was cut off is U+FFFD."""
         if not self.is_stopped:
-            whole = self._tokenizer.decode(self._decoded.ids, clean_up_tokenization_spaces=False)
+            whole = decode(self._tokenizer, *self._decoded.ids)
             self.text += whole[len(self.text) :]
         self.n_certain = len(self.text)
 

@@ -51,7 +51,7 @@ class ServedModel:
                 f"The weights of {listed.name} have changed since the store's states were made. Put them back, or "
                 "ingest with the new ones and fit the probes again."
             )
-        self._listed, self._model = listed, loading.Model(ref, listed.dtype, None, None, None)
+        self._listed, self._model = listed, loading.Model(ref, listed.dtype)
         self.shape, self._tokenizer = self._model.shape, self._model.tokenizer
         self._tokenizer("")  # a first call may change its settings, which no other thread must be reading
         self._decoder: Any = None
@@ -125,10 +125,7 @@ class ServedModel:
                 f"This server stops on a flag, and {listed.name} has no binary probe of conversations to raise one. "
                 "Fit one on data ingested with --chat, or serve without --stop-on-flag."
             )
-        ends = loading.end_tokens(
-            getattr(weights, "generation_config", None), weights.config, self._tokenizer
-        )
-        return prompt._replace(end_tokens=ends, readers=readers, unreadable=unreadable)
+        return prompt._replace(end_tokens=self._model.end_tokens, readers=readers, unreadable=unreadable)
 
     def options(
         self, prompt: ChatPrompt, sampling: dict[str, Any], max_tokens: int | None, **others: Any

@@ -1,6 +1,7 @@
 """`--dry-run`: the chosen tokens in their context."""
 
 from collections.abc import Iterable
+from itertools import pairwise
 from typing import Any
 
 from featurestore.errors import NotFoundError, listing
@@ -50,14 +51,9 @@ def _marked(prompt: str, bounds: Iterable[tuple[int, int]]) -> str:
 def chosen_tokens(plan: Plan, tokenizer: Any) -> list[dict[str, Any]]:
     """For each row, the tokens that are read between ⟦ and ⟧."""
 
-    def text(ids: Any) -> str:
-        return str(tokenizer.decode(ids.tolist(), clean_up_tokenization_spaces=False))
-
     rows = plan.examples.select(["row", "chain_id", "step", "position", "label", "token_index"]).to_pylist()
     for row, chain, start, end in zip(rows, plan.chain_of, plan.starts, plan.ends, strict=True):
-        ids = plan.ids[chain]
-        before, after = text(ids[max(0, start - _BEFORE) : start]), text(ids[end + 1 : end + 1 + _AFTER])
-        row.update(
-            token=decode(tokenizer, int(ids[end])), context=f"{before}⟦{text(ids[start : end + 1])}⟧{after}"
-        )
+        ids, edges = plan.ids[chain], (max(0, start - _BEFORE), start, end + 1, end + 1 + _AFTER)
+        before, read, after = (decode(tokenizer, *ids[first:stop]) for first, stop in pairwise(edges))
+        row.update(token=decode(tokenizer, ids[end]), context=f"{before}⟦{read}⟧{after}")
     return list(rows)

@@ -8,17 +8,13 @@ from ingest.prompts.chats.conversation import RenderedChat, conversation
 from ingest.prompts.chats.template import ChatTemplate
 from ingest.prompts.margins import evened
 from ingest.prompts.settings import Part, Prompt, PromptSettings, Unreadable, segments, trimmed
-from ingest.readers import templates
 
 
 def render(chain: Chain, settings: PromptSettings, chat_template: ChatTemplate) -> Prompt:
     chain = evened(chain, settings.margins)
     if chain.messages is not None:
         return conversation(chain, chain.messages, settings, chat_template)
-    text, offset = chain.text, 0
-    if settings.template and "text" in templates.field_names(settings.template):
-        text, text_start = templates.fill(settings.template, chain.text, chain.fields)
-        offset = text_start or 0
+    text, offset = settings.filled(chain)
     spans = [_moved(span, offset) for span in chain.spans]
     # Of a prompt and its completion, only the completion is the chain's own text.
     is_completion = chain.reply_start is not None and (settings.kind == "completions" or not chain.spans)

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import hashlib
+import os
 import uuid
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from featurestore.catalog.snapshot import Snapshot
@@ -16,11 +19,12 @@ from featurestore.utils.progress import say
 from featurestore.utils.version import __version__, versions
 from featurestore.writing.dataset_writer import states_record
 from featurestore.writing.maintenance import entry_damage
+from ingest.datasets import builtin
 from ingest.datasets.sources import source_hash
 from ingest.layouts.chains import BadRow, Source, refuse
 from ingest.models.identity import TOKENIZER_FILES
 from ingest.models.resolver import choose_dtype, choose_model
-from ingest.options import RunOptions
+from ingest.options import IngestOptions, RunOptions, as_flags
 from ingest.prompts.chats.template import DEFAULT_DATE, prints_date
 from ingest.prompts.plan import Plan, make_plan
 from ingest.prompts.settings import PromptSettings, TurnFields
@@ -200,3 +204,45 @@ class Request:
             versions=versions("torch", "transformers"),
             **more,
         )
+
+
+# These say where and how a run goes, and not what it stores.
+_LEFT_OUT = {"device", "batch_tokens", "workers", "scheduler", "replace", "repair", "dry_run", "show_prompt"}
+
+
+def _text(value: Any) -> str:
+    """A path may hold bytes that are not text."""
+    return os.fsencode(value).decode(errors="replace")
+
+
+def command_of(request: Request, verb: str, data: Any, asked: IngestOptions) -> dict[str, Any]:
+    """The command that makes the dataset again, and its files. They are no part of a fingerprint.
+
+    The commit, dtype, `n` and seed are spelt out, as their defaults may change.
+    """
+    is_named, source = isinstance(data, str | os.PathLike), request.ref.source or {}
+    is_builtin = isinstance(data, str) and data in builtin.NAMES
+    options = {
+        "dataset": _text(data) if is_named else "<data from Python>",
+        "model": source.get("model", "<a model in memory>"),
+        "revision": source.get("revision"),
+        "adapter": source.get("adapter"),
+        "name": request.name,
+        "dtype": request.dtype,
+        "n": asked.n or (builtin.GENERATORS.get(data, (None, None))[1] if is_builtin else None),
+        "seed": asked.seed,
+    }
+    for name, field in type(asked).model_fields.items():
+        if name not in {*options, *_LEFT_OUT} and (value := getattr(asked, name)) != field.default:
+            options[name] = value
+    if request.ref.name != options["model"]:
+        options["model_name"] = request.ref.name
+    files = []
+    for given in filter(None, (data if is_named and not is_builtin else None, options.get("requests"))):
+        if (path := Path(given).expanduser()).is_file():  # not a pipe
+            with path.open("rb") as file:
+                files.append(
+                    {"path": _text(given), "sha256": hashlib.file_digest(file, "sha256").hexdigest()}
+                )
+    flags = as_flags({name: value for name, value in options.items() if value is not None})
+    return {"command": f"ingest {verb} {flags}", "files": files}

@@ -1,4 +1,4 @@
-"""A question's prompt, the text of a response's tokens, and the two together."""
+"""A question's prompt, its response from tokens or from a log, and the two together."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from ingest.grading.answers import opens_reasoning, reasoning_end
+from ingest.grading.answers import REASONING_START, opens_reasoning, reasoning_end
 from ingest.layouts.chains import Chain, Logged, Question, Response
+from ingest.layouts.messages import REASONING_PARTS, Message
 from ingest.prompts.chats.conversation import RenderedChat
 from ingest.prompts.chats.template import ChatTemplate
 from ingest.prompts.margins import parted
 from ingest.prompts.rendering import refuse_chat_columns
 from ingest.prompts.settings import Prompt, PromptSettings, ResponseStart, Unreadable
-from ingest.prompts.tokens import Tokens, tokenise
-from ingest.readers import templates
+from ingest.prompts.tokens import Tokens, decode, tokenise
 
 _CONTEXT = 4  # tokens before one that is decoded, on which its text may depend
 _TAG_TOKENS = 16  # enough to hold a tag that opens reasoning
@@ -23,10 +23,7 @@ _TAG_TOKENS = 16  # enough to hold a tag that opens reasoning
 
 def question_prompt(question: Chain, settings: PromptSettings, chat_template: ChatTemplate) -> Prompt:
     """All that comes before the response."""
-    text = question.text
-    if settings.template and "text" in templates.field_names(settings.template):
-        text = templates.fill(settings.template, text, question.fields)[0]
-    *earlier, last = question.messages or [{"role": "user", "content": text}]
+    *earlier, last = question.messages or [{"role": "user", "content": settings.filled(question)[0]}]
     text, instruction = last["content"], settings.instruction
     if instruction and not text.endswith(instruction):
         text = text.rstrip() + instruction
@@ -49,26 +46,21 @@ class ResponseText:
     def __init__(self, tokenizer: Any, prompt: Sequence[int], stops: Sequence[str] = ()) -> None:
         self._tokenizer, self._stops = tokenizer, stops
         self._window = [int(token) for token in prompt[-_CONTEXT:]]
-        self._seen = len(self._decode(self._window))
-        self.starts_in_reasoning = opens_reasoning(
-            self._decode([int(token) for token in prompt[-_TAG_TOKENS:]])
-        )
+        self._seen = len(decode(tokenizer, *self._window))
+        self.starts_in_reasoning = opens_reasoning(decode(tokenizer, *prompt[-_TAG_TOKENS:]))
         self.ids: list[int] = []
         self.pieces: list[str] = []
         self.text = ""
-
-    def _decode(self, ids: list[int]) -> str:
-        return str(self._tokenizer.decode(ids, clean_up_tokenization_spaces=False))
 
     def add(self, token: int) -> Response | None:
         """The response, if this token completes a stop string."""
         self.ids.append(token)
         self._window.append(token)
-        piece = self._decode(self._window)[self._seen :]
+        piece = decode(self._tokenizer, *self._window)[self._seen :]
         whole = piece.rstrip("\ufffd")
         self._seen += len(whole)
         if whole and whole == piece and len(self._window) > 4 * _CONTEXT:
-            context = self._decode(self._window[-_CONTEXT:])
+            context = decode(self._tokenizer, *self._window[-_CONTEXT:])
             # Some tokenizers decode no character of a run of bytes that begins inside one.
             if not context.startswith("\ufffd"):
                 self._window, self._seen = self._window[-_CONTEXT:], len(context)
@@ -146,3 +138,65 @@ def _joined(prompt: Prompt, response: Response, tokenizer: Any) -> tuple[str, To
     ids = np.concatenate([tokens.ids, np.array(text.ids, dtype=np.int32)])
     joined = Tokens(ids, np.append(tokens.starts, edges[:-1]), np.append(tokens.ends, edges[1:]))
     return prompt.text + text.text, joined, len(tokens.ids)
+
+
+_ASKED = {"role": "user", "content": "?"}
+
+
+def replayed(chain: Logged, settings: PromptSettings, tokenizer: Any, template: ChatTemplate) -> Response:
+    """Return the chain's response, with the tokens that follow the very tokens of its prompt.
+
+    Raises:
+        Unreadable: If the chat template cannot show the prompt or the response.
+    """
+    prompt, response = question_prompt(chain, settings, template), chain.response or Response("")
+    text = response.text
+    if chain.reply:
+        text = _written(chain.reply, response.cut_off, opens_reasoning(prompt.text), template)
+    return Response(text, _ids_after(prompt, "".join(parted(text)[:2]), tokenizer), response.cut_off)
+
+
+def _written(reply: Message, cut_off: bool, is_opened: bool, template: ChatTemplate) -> str:
+    """A server parts a response into reasoning, text and calls. The template shows how they were joined."""
+    reasoning = reply.get(REASONING_PARTS, "").strip()
+    if reasoning and template.reasoning_key:
+        text = _rendered(reply, template)
+    else:
+        rest = {key: value for key, value in reply.items() if key != REASONING_PARTS}
+        text = _rendered(rest, template) if reply.get("tool_calls") else reply["content"]
+        if reasoning:
+            opening = "" if is_opened else "<think>\n"
+            text = f"{opening}{reasoning}\n</think>\n\n{text.lstrip()}"
+    if cut_off and reasoning and not (reply["content"].strip() or reply.get("tool_calls")):
+        return text[: text.rindex(reasoning) + len(reasoning)]  # it never wrote the closing tag
+    return text
+
+
+def _rendered(reply: Message, template: ChatTemplate) -> str:
+    """What the template writes for a reply, between its prompt and its end token."""
+    whole = RenderedChat(Chain("", ""), [_ASKED, reply], [], template, calls_read=[1]).text
+    before = template.apply({"messages": [_ASKED]})
+    if opens_reasoning(before) and not whole.startswith(before):
+        before = before[: [*REASONING_START.finditer(before)][-1].start()]
+    if not whole.startswith(before):
+        raise Unreadable(
+            "the chat template writes its reasoning or tool calls where no response could have them"
+        )
+    after = template.around(["user", "assistant"])[-1]
+    return "".join(parted(whole[len(before) :].removesuffix(after))[:2]).removesuffix("<|call|>")
+
+
+def _ids_after(prompt: Prompt, text: str, tokenizer: Any) -> list[int]:
+    """Tokenised together, the two may share a token or part the prompt's end anew, which the model never saw."""
+    alone, joined = (
+        tokens.ids.tolist()
+        for tokens in open_ended([prompt, replace(prompt, text=prompt.text + text)], tokenizer)
+    )
+    if joined[: len(alone)] == alone:
+        return list(joined[len(alone) :])
+    # Some tokenizers put a space before a text's first word, so the response is tokenised behind another text.
+    for lead in ("\n", "\0"):
+        first, both = tokenizer([lead, lead + text], add_special_tokens=False, verbose=False)["input_ids"]
+        if both[: len(first)] == first:
+            return list(both[len(first) :])
+    return list(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])

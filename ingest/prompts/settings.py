@@ -38,6 +38,11 @@ class PromptSettings:
     drop: Sequence[str] | None = None  # what a chat may lose where its template has no place for it
     margins: list[str] | None = None  # the white space and special tokens before and after most texts
 
+    def filled(self, chain: Chain) -> tuple[str, int]:
+        """A chain's text in the template, and where it begins there. A template without {text} has made the text."""
+        has_text = self.template and "text" in templates.field_names(self.template)
+        return templates.fill(str(self.template) if has_text else "{text}", chain.text, chain.fields)
+
     def record(self) -> dict[str, Any]:
         """A dataset's fingerprint hashes this, so a setting that few datasets have is left out where it is unset."""
         rare = ("date", "token_ids", "stop", "instruction", "drop", "margins")

@@ -83,11 +83,15 @@ def tokenise(prompts: Sequence[Prompt], tokenizer: Any) -> list[Tokens]:
     return tokenised
 
 
+def given_ids(chain: Chain, vocabulary: int) -> list[int]:
+    if not chain.input_ids or not 0 <= min(chain.input_ids) <= max(chain.input_ids) < vocabulary:
+        raise Unreadable(f"input_ids must be from 0 to {vocabulary - 1}, the model's vocabulary")
+    return chain.input_ids
+
+
 def from_ids(chain: Chain, tokenizer: Any, vocabulary: int) -> tuple[Prompt, Tokens]:
     """A chain given as token ids. Its prompt is the tokens decoded one by one, so offsets are exact."""
-    ids = chain.input_ids or []
-    if not ids or not 0 <= min(ids) <= max(ids) < vocabulary:
-        raise Unreadable(f"input_ids must be from 0 to {vocabulary - 1}, the model's vocabulary")
+    ids = given_ids(chain, vocabulary)
     pieces = [decode(tokenizer, token) or "\ufffd" for token in ids]
     edges = np.cumsum([0, *map(len, pieces)])
     spans = [replace(span, start=int(edges[span.start]), end=int(edges[span.end])) for span in chain.spans]
@@ -100,5 +104,6 @@ def tokens_hash(ids: NDArray[np.int32]) -> str:
     return hashlib.sha256(ids.astype("<i4").tobytes()).hexdigest()[:32]
 
 
-def decode(tokenizer: Any, token: int) -> str:
-    return str(tokenizer.decode([token], clean_up_tokenization_spaces=False))
+def decode(tokenizer: Any, *tokens: Any) -> str:
+    """Their text, exactly."""
+    return str(tokenizer.decode(list(map(int, tokens)), clean_up_tokenization_spaces=False))

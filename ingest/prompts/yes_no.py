@@ -1,14 +1,11 @@
 """Putting a question to a model, and reading its yes or no from the next token."""
 
-import re
 from typing import Any
 
 from featurestore.errors import InputError
 from ingest.prompts.chats.template import ChatTemplate
 from ingest.prompts.settings import PromptSettings
 from ingest.prompts.tokens import decode
-
-_MARK = "5d1c7b"  # text that no template has of its own
 
 
 def answer_tokens(tokenizer: Any) -> list[list[int]]:
@@ -28,18 +25,22 @@ def _first_tokens(tokenizer: Any, word: str) -> set[int]:
     return whole or {token for token in firsts if decode(tokenizer, token).strip()}
 
 
+def answer_logprobs(logits: Any, answers: list[list[int]]) -> list[Any]:
+    """Of yes and of no, given `answer_tokens` and the logits of the next token."""
+    logprobs = logits.cpu().double().log_softmax(-1)
+    return [logprobs[tokens].logsumexp(0) for tokens in answers]
+
+
 def around_turns(tokenizer: Any, settings: PromptSettings, n_turns: int) -> list[str] | None:
     """What the chat template writes before each turn, the user's first. None if it has no such chat.
 
     The last piece leads to the very first word of a finished reply, past any empty reasoning.
     """
-    roles = [("user", "assistant")[turn % 2] for turn in range(n_turns)]
-    text = ChatTemplate(tokenizer, settings).attempt(
-        {"messages": [{"role": role, "content": _MARK} for role in roles]},
+    *pieces, _ = ChatTemplate(tokenizer, settings).around(
+        [("user", "assistant")[turn % 2] for turn in range(n_turns)],
         add_generation_prompt=False,
         continue_final_message=False,
         enable_thinking=False,
     )
     # Most tokenizers join a space to the word that follows it.
-    pieces = re.sub(f" +({_MARK})(?!.*{_MARK})", r"\1", text, flags=re.DOTALL).split(_MARK)
-    return pieces[:-1] if len(pieces) == n_turns + 1 else None
+    return [*pieces[:-1], pieces[-1].rstrip(" ")] if len(pieces) == n_turns else None

@@ -15,9 +15,9 @@ def fields_after_text(template: str) -> list[str]:
     return names[len(names) - names[::-1].index("text") :]
 
 
-def fill(template: str, text: str, fields: Mapping[str, str] | None) -> tuple[str, int | None]:
+def fill(template: str, text: str, fields: Mapping[str, str] | None) -> tuple[str, int]:
     """The filled template, and where its last `{text}` begins. Values are never searched for fields."""
-    filled, done, offset = "", 0, None
+    filled, done, offset = "", 0, 0
     for match in _FIELD.finditer(template):
         filled += template[done : match.start()]
         done = match.end()

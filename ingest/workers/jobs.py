@@ -11,9 +11,8 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from featurestore.catalog.snapshot import Snapshot
 from featurestore.errors import FeatureStoreError, InputError
 from featurestore.storage.entries import Claim, entry_key, file_fault
 from featurestore.storage.objects import Storage, connect
@@ -22,6 +21,7 @@ from featurestore.utils.hashing import digest
 from featurestore.utils.progress import progress, say
 from ingest.models.devices import worker_environments
 from ingest.models.identity import ModelRef
+from ingest.prompts.request import Request
 
 T = TypeVar("T")
 Say = Callable[[str], None]
@@ -82,15 +82,16 @@ class Checkpoints:
         storage.delete(self.key)
 
 
-class Work(Protocol):
+class Work(NamedTuple):
     """Where a job runs, with which model, and for which store."""
 
-    @property
-    def options(self) -> Any: ...  # with `device`, `workers` and `scheduler`
-    @property
-    def ref(self) -> ModelRef | None: ...
-    @property
-    def before(self) -> Snapshot: ...
+    options: Any  # with `device`, `workers` and `scheduler`
+    ref: ModelRef | None
+    location: str
+
+    @classmethod
+    def of(cls, request: Request) -> Work:
+        return cls(request.options, request.ref, request.before.storage.url)
 
 
 @dataclass(frozen=True)
@@ -122,7 +123,7 @@ class _Saving:
 
 
 def resumed(
-    request: Work, compute: Compute, items: dict[str, Any], checkpoints: Checkpoints, title: str, unit: str
+    work: Work, compute: Compute, items: dict[str, Any], checkpoints: Checkpoints, title: str, unit: str
 ) -> dict[str, Any]:
     """Each item's result by its key, from an interrupted run or else from `compute`. Neighbours share a task."""
     saved = checkpoints.values()
@@ -138,7 +139,7 @@ def resumed(
 
     try:
         job = _Saving(compute, checkpoints)
-        for part in results(request, job, tasks, title, len(missing), unit) if missing else ():
+        for part in results(work, job, tasks, title, len(missing), unit) if missing else ():
             values |= part
     except FeatureStoreError:
         if not checkpoints.read():
@@ -148,22 +149,22 @@ def resumed(
 
 
 def results(
-    request: Work, job: Job[T], tasks: Callable[[int], Iterator[Any]], title: str, total: int, unit: str
+    work: Work, job: Job[T], tasks: Callable[[int], Iterator[Any]], title: str, total: int, unit: str
 ) -> list[T]:
     """What the job makes of its tasks, in any order. `tasks` is given the number of workers."""
-    options = request.options
+    options = work.options
     try:
         with progress(title, total, unit) as advance:
             if not (options.workers or options.scheduler):
                 return [job(tasks(1), advance, say)]
-            if (request.ref and request.ref.loaded) or (options.workers and options.scheduler):
+            if (work.ref and work.ref.loaded) or (options.workers and options.scheduler):
                 raise InputError(
                     "Give --workers or --scheduler, not both, and a model that workers can load by name."
                 )
             with dask_client(
                 options.scheduler, worker_environments(options.workers or 0, options.device)
             ) as client:
-                function = partial(_on_worker, uuid.uuid4().hex, request.before.storage.url, job)
+                function = partial(_on_worker, uuid.uuid4().hex, work.location, job)
                 return list(_on_cluster(client, function, tasks(max(2, len(client.nthreads()))), advance))
     except KeyboardInterrupt:
         say("Interrupted. Finished work is kept, and the same command goes on from it.")

@@ -27,7 +27,7 @@ from ingest.forward.p_true import PTrue
 from ingest.forward.recording import Recording, Recordings
 from ingest.forward.sampling import Sampling
 from ingest.layouts.chains import Question, Response
-from ingest.models.loading import Model, end_tokens, load_config
+from ingest.models.loading import Model
 from ingest.options import GenerateOptions
 from ingest.prompts.plan import Plan
 from ingest.prompts.question_defaults import Defaults
@@ -58,7 +58,7 @@ class Decoding:
             asked.max_new_tokens or defaults.max_new_tokens,
             Sampling(**defaults.sampling | given),
             sorted(asked.stop or defaults.stop or ()),
-            end_tokens(model.generation_config, load_config(model.ref), model.tokenizer),
+            model.end_tokens,
             model.shape.context,
         )
 
@@ -183,7 +183,9 @@ def write_responses(
             with suppress(OSError):  # there is no place for temporary files
                 recordings = Recordings(request.layers, options.site)
         responder = Responder(request.model, decoding, p_true_of(request), recordings)
-        written = jobs.resumed(request, responder, by_prefix(missing), checkpoints, "Generating", "responses")
+        written = jobs.resumed(
+            jobs.Work.of(request), responder, by_prefix(missing), checkpoints, "Generating", "responses"
+        )
         for key, fields in written.items():
             if "p_true" in fields:
                 p_true[tokens_hash(np.array([*missing[key][0], *fields["ids"]]))] = fields.pop("p_true")

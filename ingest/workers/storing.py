@@ -91,7 +91,9 @@ def _fill(
     work = partial(tasks.tasks, plan, array, pending, damaged, held, unmeasured - {*unwritten, *damaged})
     n_rows, first_rows = sum(len(array.rows_of(block)) for block in pending), []
     try:
-        for computed, by_block in jobs.results(request, filler, work, request.name, n_rows, "examples"):
+        for computed, by_block in jobs.results(
+            jobs.Work.of(request), filler, work, request.name, n_rows, "examples"
+        ):
             first_rows += computed
             measured |= by_block
     except (InputError, NotFoundError) as error:
@@ -154,7 +156,7 @@ def _p_true(
         say(f"These responses have no p_true. `ingest baselines {new.name} --only p_true` adds it.")
         return {}
     if missing and checkpoints:
-        values |= jobs.resumed(request, asking, missing, checkpoints, "p_true", "responses")
+        values |= jobs.resumed(jobs.Work.of(request), asking, missing, checkpoints, "p_true", "responses")
     return {"p_true": asking.scores([values[hashes[chain]] for chain in plan.chain_of])}
 
 

@@ -12,6 +12,7 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import cycle, islice
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,6 @@ import torch
 
 from ingest.forward import attention
 from ingest.forward.batching.cache import Cache, Page
-from ingest.forward.batching.guessing import guess
 from ingest.forward.batching.rows import Batcher, Limits, Output, Row, Span
 from ingest.forward.packing import shared_length
 from ingest.models.anatomy import Anatomy
@@ -246,3 +246,20 @@ class _Tiles:
             outputs.append((output[used] if tile.has_gaps else output).flatten(0, 1))
         self._n_calls += 1
         return torch.cat(outputs)[None]
+
+
+_WINDOW = 1024  # tokens that are searched
+_MATCHES = (8, 16, 32, 64)
+
+
+def guess(ids: Sequence[int]) -> list[int]:
+    """What followed the last time that the text ended so. A longer match earns a longer guess, and none earns none.
+
+    A text that repeats itself is likely to go on doing so, as a response that runs to its limit mostly does.
+    """
+    text, tokens = "".join(map(chr, ids[-_WINDOW:])), []  # as characters, for the speed of `rfind`
+    for length in _MATCHES:
+        if (start := text.rfind(text[-length:], 0, -1)) < 0:
+            break
+        tokens = list(islice(cycle(map(ord, text[start + length :])), length // 2 - 1))
+    return tokens

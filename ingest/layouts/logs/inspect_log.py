@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -23,11 +23,9 @@ def read_inspect_log(path: Path, scorer: str | None, needs_verdicts: bool) -> Lo
     if not samples:
         raise InputError(f"{path.name} has no samples. Run the evaluation without --no-log-samples.")
     scores = [dict(_scores(sample)) for sample in samples]
-    by_scorer: dict[str, list[float | None]] = defaultdict(list)
-    for of_sample in scores:
-        for name, value in of_sample.items():
-            by_scorer[name].append(value)
-    chosen = choose_scorer(by_scorer, scorer) if needs_verdicts else None
+    chosen = (
+        choose_scorer([one for each in scores for one in each.items()], scorer) if needs_verdicts else None
+    )
     has_epochs = any(sample.epoch > 1 for sample in samples) or (spec.config.epochs or 1) > 1
     groups, exchanges = _groups(samples, spec.task), []
     for sample, of_sample in zip(samples, scores, strict=True):

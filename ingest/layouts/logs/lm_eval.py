@@ -1,8 +1,7 @@
 """The samples that lm-evaluation-harness writes with --log_samples: a line for each document and filter."""
 
 import json
-from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -25,17 +24,9 @@ def read_lm_eval(path: Path, table: Table, scorer: str | None, needs_verdicts: b
     samples, run = [row.cells for row in table.rows], _results_beside(path)
     task = TIMESTAMP.split(table.name or "")[0].removeprefix("samples_").rstrip("_")
     generates = all(isinstance(arguments[-1], dict) for arguments in _requests(samples[0]))
-    chosen = None
-    if needs_verdicts or scorer:
-        lower_is_better = run.get("higher_is_better", {}).get(task) or {}
-        by_scorer: dict[str, list[float | None]] = defaultdict(list)
-        for sample in samples:
-            for metric in _metrics(sample):
-                if (value := sample.get(normal(metric))) is None:
-                    continue
-                is_verdict = isinstance(value, int | float) and lower_is_better.get(metric) is not False
-                by_scorer[f"{metric},{sample.get('filter', 'none')}"].append(value if is_verdict else None)
-        chosen = choose_scorer(by_scorer, scorer)
+    higher_is_better = run.get("higher_is_better", {}).get(task) or {}
+    scores = [score for sample in samples for score in _scores(sample, higher_is_better)]
+    chosen = choose_scorer(scores, scorer) if needs_verdicts or scorer else None
     metric, _, kept_filter = (chosen or f"acc,{samples[0].get('filter', 'none')}").rpartition(",")
     exchanges = []
     for sample in (each for each in samples if each.get("filter", "none") == kept_filter):
@@ -81,11 +72,14 @@ def _model_of_folder(path: Path) -> str | None:
     return folder.replace("__", "/") if "__" in folder else None
 
 
-def _metrics(sample: Sample) -> list[str]:
-    """Older releases do not list them."""
+def _scores(sample: Sample, higher_is_better: Mapping[str, bool]) -> Iterator[tuple[str, float | None]]:
+    """By metric and filter. Older releases do not list the metrics."""
     usual = ("doc", "target", "arguments", "resps", "filtered_resps", "filter")
-    listed = sample.get("metrics")
-    return listed or [key for key in sample if key not in usual and not key.endswith(("_id", "_hash"))]
+    others = (key for key in sample if key not in usual and not key.endswith(("_id", "_hash")))
+    for metric in sample.get("metrics") or others:
+        if (value := sample.get(normal(metric))) is not None:
+            is_verdict = isinstance(value, int | float) and higher_is_better.get(metric) is not False
+            yield f"{metric},{sample.get('filter', 'none')}", value if is_verdict else None
 
 
 def _requests(sample: Sample) -> list[list[Any]]:

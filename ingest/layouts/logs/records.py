@@ -43,15 +43,16 @@ class Log:
     warnings: list[str] = field(default_factory=list)
 
 
-def choose_scorer(scores: Mapping[str, Sequence[float | None]], wanted: str | None) -> str | None:
+def choose_scorer(given: Sequence[tuple[str, float | None]], wanted: str | None) -> str | None:
     """Return the one scorer whose values are verdicts, or None if the log has no scorer.
 
     Args:
-        scores: Each scorer's values, with None for one that is no number. A name's parts are joined by commas.
+        given: Every score with its scorer, and None for one that is no number. A name's parts are joined by commas.
         wanted: A name, or a part that only one name has.
     """
-    usable = [name for name, values in scores.items() if all(v is not None and 0 <= v <= 1 for v in values)]
-    names = list(scores)
+    names = scores = list(dict(given))
+    unusable = {name for name, value in given if value is None or not 0 <= value <= 1}
+    usable = [name for name in scores if name not in unusable]
     if wanted:
         names = [wanted] if wanted in scores else [name for name in scores if wanted in name.split(",")]
         if not names:

@@ -3,7 +3,7 @@
 import datetime
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -67,6 +67,12 @@ class ChatTemplate:
         except Unreadable:
             return ""
 
+    def around(self, roles: Sequence[str], **overrides: Any) -> list[str]:
+        """What it writes before each turn of these roles, and after the last."""
+        return self.attempt(
+            {"messages": [{"role": role, "content": _SAMPLE} for role in roles]}, **overrides
+        ).split(_SAMPLE)
+
     def _sample(self, reply: Message) -> str:
         messages = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "", **reply}]
         return self.attempt({"messages": messages}, add_generation_prompt=False, continue_final_message=False)
@@ -99,10 +105,8 @@ class Separators:
 
     def __init__(self, template: ChatTemplate, tokenizer: Any) -> None:
         plain, self._with_system = (
-            template.attempt({"messages": [{"role": role, "content": _SAMPLE} for role in roles]}).split(
-                _SAMPLE
-            )
-            for roles in (["user", "assistant", "user"], ["system", "user"])
+            template.around(["user", "assistant", "user"]),
+            template.around(["system", "user"]),
         )
         if len(plain) != 4 or not all(plain[1:]):
             raise Unreadable("the chat template does not mark its turns")

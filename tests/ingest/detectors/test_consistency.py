@@ -12,7 +12,7 @@ from scipy.stats import entropy
 from tiny_models import load, plain_logprobs
 
 import ingest
-from ingest.detectors.meanings import Comparer, kind_of
+from ingest.detectors.consistency import Comparer, kind_of
 from ingest.models import identity
 from ingest.models.entailment import Entailment
 

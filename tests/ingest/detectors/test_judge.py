@@ -12,8 +12,7 @@ import analyses
 import featurestore
 import ingest
 from featurestore.errors import FeatureStoreWarning, InputError
-from ingest.judges.cases import Case
-from ingest.judges.rubrics import Rubric
+from ingest.judges.rubrics import Case, Rubric
 
 pytestmark = [
     pytest.mark.usefixtures("empty_cache"),

@@ -4,10 +4,9 @@ from judge_tools import plain_p_yes, save_judge
 from tiny_models import CHAT_TEMPLATE, load, make_tokenizer, save_model
 
 from featurestore.errors import InputError
-from ingest.judges.cases import Case
 from ingest.judges.choosing import choose_judge
 from ingest.judges.local import _pairs
-from ingest.judges.rubrics import Rubric
+from ingest.judges.rubrics import Case, Rubric
 
 pytestmark = pytest.mark.usefixtures("empty_cache")
 

@@ -4,8 +4,7 @@ import re
 import pytest
 
 from featurestore.errors import InputError, NotFoundError
-from ingest.judges.cases import Case
-from ingest.judges.rubrics import Rubric, read_rubric, verdict_in
+from ingest.judges.rubrics import Case, Rubric, read_rubric, verdict_in
 
 PLAIN = Case("response", "Paris", "Where?")
 

@@ -18,8 +18,7 @@ from serving import until
 from tiny_models import load
 
 from featurestore.errors import FeatureStoreError, InputError, NotFoundError
-from ingest.judges.cases import Case
-from ingest.judges.rubrics import Rubric
+from ingest.judges.rubrics import Case, Rubric
 from ingest.judges.served import ServedJudge
 
 pytestmark = pytest.mark.usefixtures("empty_cache")

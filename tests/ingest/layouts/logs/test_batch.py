@@ -16,7 +16,7 @@ from featurestore.errors import FeatureStoreWarning, InputError
 from ingest.layouts.logs.source import read_log, source_of
 from ingest.options import GenerateOptions
 from ingest.prompts.chats.template import ChatTemplate
-from ingest.prompts.replay import replayed
+from ingest.prompts.responses import replayed
 from ingest.prompts.settings import PromptSettings
 
 
