@@ -169,3 +169,9 @@ class RelabelOptions(Options):
     )
     clear_others: bool = Field(False, description="Remove the labels of rows that the table leaves out.")
     skip_bad: bool = Field(False, description="Go on without unknown ids and contradictory repeats.")
+
+
+def first_fault(error: ValidationError) -> str:
+    """Of a file that does not fit its model: the field, and what is wrong with it."""
+    first = error.errors()[0]
+    return f"{'.'.join(map(str, first['loc'])) or 'its content'}: {first['msg']}"

@@ -10,8 +10,8 @@ from featurestore.errors import InputError, NotFiniteError, needs_extra
 from featurestore.opening import StoreLike, open_local
 from featurestore.storage.commits import now
 from featurestore.storage.datasets import Dataset
-from featurestore.storage.entries import to_parquet
 from featurestore.storage.records import LensRecord
+from featurestore.storage.tables import to_parquet
 from featurestore.utils.progress import progress
 from featurestore.writing.maintenance import entry_damage
 from featurestore.writing.small_entries import write_derived

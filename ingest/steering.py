@@ -17,8 +17,8 @@ from featurestore.probes.checks import check_space, direction_of, model_in
 from featurestore.probes.collection import probe_entry, read_probe
 from featurestore.selection import LocalSelection, select
 from featurestore.storage.commits import now
-from featurestore.storage.entries import to_parquet
 from featurestore.storage.records import SteeringRecord
+from featurestore.storage.tables import to_parquet
 from featurestore.utils.progress import progress, say
 from featurestore.writing.small_entries import write_derived
 from ingest.forward.decoding import Decoder, Hook, Rewind, Writer

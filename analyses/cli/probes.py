@@ -9,11 +9,11 @@ import analyses
 import featurestore
 from analyses.cli.queries import PlotOption, show
 from featurestore import query
-from featurestore.cli.common import JsonOption, StoreOption, new_app, print_json
+from featurestore.cli.common import JsonOption, StoreOption, new_app, print_json, print_result
 from featurestore.cli.flags import with_flags
 from featurestore.errors import ConflictError, listing
 from featurestore.opening import open_local
-from featurestore.utils.display import columns_text, text_table, visible
+from featurestore.utils.display import columns_text, facts_text, text_table
 from featurestore.utils.layer_lists import format_layers
 from featurestore.utils.progress import say
 
@@ -76,8 +76,7 @@ def _describe(saved: "featurestore.SavedProbe", json: bool) -> None:
         **({"erased": options["erase"]} if options.get("erase") else {}),
         **_task_facts(saved),
     }
-    for key, value in facts.items():
-        print(f"{key:12} {visible(value)}")
+    print(facts_text(facts.items()))
     keys = ["value", "ci_low", "ci_high", *([] if saved.task == "binary" else ["chance"])]
     rows = [[name, *map(metric.get, keys)] for name, metric in saved.metrics.items()]
     print("\n" + columns_text([f"held out, by {saved.level}", *keys], rows))
@@ -169,7 +168,7 @@ def cosine(
 def rm(name: str, store: StoreOption = None, json: JsonOption = False) -> None:
     """Remove a probe and its steering measurements."""
     open_local(store).probes.remove(name)
-    print_json({"removed": name}) if json else print(f"Removed probe {name}.")
+    print_result({"removed": name}, json, f"Removed probe {name}.")
 
 
 @probe.command()
@@ -184,7 +183,7 @@ def export(
     if out.exists() and not replace:
         raise ConflictError(f"{out} exists. Pass --replace, or choose another --out.")
     featurestore.open(store).probes[name].save(out)
-    print_json({"path": str(out)}) if json else print(f"Wrote {out}.")
+    print_result({"path": str(out)}, json, f"Wrote {out}.")
 
 
 @probe.command("import")

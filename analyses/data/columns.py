@@ -17,10 +17,9 @@ from featurestore.catalog.snapshot import Snapshot
 from featurestore.errors import Caution, InputError, LimitError, WarningCode, listing
 from featurestore.selection import LocalSelection
 from featurestore.storage.datasets import Dataset
-from featurestore.utils import labels, target_values
+from featurestore.utils import labels
 
 MAX_CLASSES = 1000
-_OPPOSITE = {"error": "true", "true": "error"}
 _PIECE = re.compile(r"""'[^']*'|"[^"]*"|--[^\n]*|/\*.*?\*/|.""", re.S)
 
 
@@ -45,7 +44,7 @@ def only(values: Sequence[Any], rows: Array) -> list[Any]:
 
 
 def _classes(values: Sequence[Any], what: str) -> tuple[Classes, list[Caution]]:
-    cells, cautions = target_values.classes(values, what)
+    cells, cautions = labels.classes(values, what)
     distinct = {cell for cell in cells if cell is not None}
     if len(distinct) > MAX_CLASSES:
         raise LimitError(
@@ -59,7 +58,7 @@ def _classes(values: Sequence[Any], what: str) -> tuple[Classes, list[Caution]]:
 
 
 def _number(columns: Mapping[str, Sequence[Any]], role: str) -> tuple[Number, list[Caution]]:
-    read = [target_values.numbers(values, f"{role} {name!r}") for name, values in columns.items()]
+    read = [labels.numbers(values, f"{role} {name!r}") for name, values in columns.items()]
     values = np.array([part for part, _ in read], dtype=np.float64).T
     if (np.abs(values) > 1e100).any():
         raise InputError(f"{role} holds numbers past 1e100, whose squares overflow. Take their logarithm.")
@@ -79,7 +78,7 @@ def read(
     if others:
         task = "number"
     elif task == "auto":
-        task, guessed = target_values.task_of(values, what, remedy)
+        task, guessed = labels.task_of(values, what, remedy)
     if task == "binary":
         cells = labels.binary(list(values), what, "Or predict it as it is, with evaluate.")
         return Binary(np.array([-1 if cell is None else cell for cell in cells], dtype=np.int64)), []
@@ -106,7 +105,7 @@ class Columns:
     def meaning(self, dataset: Dataset, of_label: bool = False) -> str:
         """What label 1 means, after any flip."""
         means = dataset.metadata.label_means if of_label or self.target_name == "label" else self.target_name
-        return _OPPOSITE.get(means, f"not {means}") if dataset.name in self.flipped else means
+        return labels.OPPOSITE.get(means, f"not {means}") if dataset.name in self.flipped else means
 
     def _require_same_meaning(self, probe_means: str | None) -> None:
         """Refuse labels that mean the opposite of each other, or of a saved probe's."""
@@ -114,10 +113,10 @@ class Columns:
         words = set(re.findall(r"\w+", self.target_name.lower()))
         of_label = "label" in words and "dataset" not in words
         meanings = {dataset.name: self.meaning(dataset, of_label) for dataset in self.datasets}
-        if not set(_OPPOSITE) <= {*meanings.values(), probe_means}:
+        if not set(labels.OPPOSITE) <= {*meanings.values(), probe_means}:
             return
-        wanted = probe_means if probe_means in _OPPOSITE else "error"
-        opposed = {name for name, means in meanings.items() if means == _OPPOSITE[wanted]}
+        wanted = probe_means if probe_means in labels.OPPOSITE else "error"
+        opposed = {name for name, means in meanings.items() if means == labels.OPPOSITE[wanted]}
         flips = ",".join(sorted(self.flipped ^ opposed))
         facts = [f"{means} in {name}" for name, means in meanings.items()]
         raise InputError(

@@ -20,11 +20,11 @@ from featurestore.catalog import slices
 from featurestore.catalog.snapshot import Snapshot
 from featurestore.errors import InputError, listing
 from featurestore.probes import SavedProbe
+from featurestore.probes.checks import token_kind
 from featurestore.query import Fitting
 from featurestore.selection import chosen_rows
 from featurestore.storage.datasets import Dataset
 from featurestore.utils.hashing import text_hash
-from featurestore.utils.token_kinds import token_kind
 
 # A slice's name, and the condition on its rows.
 SliceKey = tuple[str, str | None]

@@ -9,12 +9,11 @@ from analyses.data.examples import Examples, Slice
 from featurestore.catalog import slices
 from featurestore.catalog.database import literal
 from featurestore.errors import Caution, InputError, WarningCode
-from featurestore.probes.token_choice import TokenChoice, conjuncts
+from featurestore.probes.token_choice import OF_TURNS, TokenChoice, conjuncts
 from featurestore.query import Fitting
 
-_OF_TURNS = {"role", "reasoning", "turn_role", "turn_reasoning"}
 # A condition on these alone is about tokens, even where every stored token meets it.
-_OF_TOKENS = {*_OF_TURNS, "from_end", "token", "token_index"}
+_OF_TOKENS = {*OF_TURNS, "from_end", "token", "token_index"}
 _WORD_FOLLOWS = re.compile(r"[^\w\n<\[]*\w+\b(?!:)")  # and not a template's <|end|>, [/INST] or USER:
 
 
@@ -32,7 +31,7 @@ def token_filter(examples: Examples, part: Slice, options: Fitting) -> tuple[str
     conditions = conjuncts(options.train_where) if options.train_where else []
     if not (options.scores_chains or reads_every):  # whose other conditions choose examples
         has_turns = part.datasets[0].states.prompt.get("kind") == "chats"
-        conditions = [c for c in conditions if has_turns and set() < set(TokenChoice(c).columns) <= _OF_TURNS]
+        conditions = [c for c in conditions if has_turns and set() < set(TokenChoice(c).columns) <= OF_TURNS]
     stored, kept, is_thinned = examples.stored, [], False
     used = np.isin(stored.chains, examples.chains[part.rows])
     for condition in conditions + (_named_parts(part) if options.scores_chains else []):

@@ -14,11 +14,10 @@ from typing import TypeVar
 
 import duckdb
 
-from featurestore.catalog.fields import Fields, fields_of
 from featurestore.errors import InputError
 from featurestore.storage import commits
 from featurestore.storage.commits import Commit
-from featurestore.storage.datasets import datasets_of
+from featurestore.storage.datasets import Fields, datasets_of, fields_of
 from featurestore.storage.objects import Folder, Storage, flush
 from featurestore.utils.hashing import digest
 from featurestore.utils.machine import cache_dir

@@ -7,13 +7,14 @@ import os
 import unicodedata
 import uuid
 import zipfile
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, Protocol
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from featurestore.errors import ConflictError, InputError, listing
@@ -35,14 +36,21 @@ class Exportable(Protocol):
     def batches(self) -> Iterator[tuple[NDArray[np.float32], pa.Table]]: ...
 
 
-def export(rows: Exportable, path: str | os.PathLike[str], replace: bool) -> Path:
-    """The file appears whole or not at all."""
-    return _write(rows, path, replace, _WRITERS)
-
-
-def export_table(table: pa.Table, path: str | os.PathLike[str], replace: bool) -> Path:
-    """The same, for a table with no states."""
-    return _write(table, path, replace, TABLE_WRITERS)
+def export(rows: Exportable | pa.Table, path: str | os.PathLike[str], replace: bool) -> Path:
+    """Write a selection, or a table with no states. The file appears whole or not at all."""
+    writers = TABLE_WRITERS if isinstance(rows, pa.Table) else _WRITERS
+    path = writable(path, replace, writers)
+    temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        with temporary.open("wb") as file:
+            writers[path.suffix.lower()](rows, file)
+            file.flush()
+            os.fsync(file.fileno())
+        _check_free(path, replace)
+        os.replace(temporary, path)
+    finally:
+        temporary.unlink(missing_ok=True)
+    return path
 
 
 def writable(path: str | os.PathLike[str], replace: bool, suffixes: Collection[str]) -> Path:
@@ -54,21 +62,6 @@ def writable(path: str | os.PathLike[str], replace: bool, suffixes: Collection[s
         problem = "is a folder" if path.is_dir() else "is in a folder that does not exist"
         raise InputError(f"{path} {problem}. Name a file in an existing folder.")
     _check_free(path, replace)
-    return path
-
-
-def _write(rows: Any, given: str | os.PathLike[str], replace: bool, writers: Mapping[str, _Writer]) -> Path:
-    path = writable(given, replace, writers)
-    temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        with temporary.open("wb") as file:
-            writers[path.suffix.lower()](rows, file)
-            file.flush()
-            os.fsync(file.fileno())
-        _check_free(path, replace)
-        os.replace(temporary, path)
-    finally:
-        temporary.unlink(missing_ok=True)
     return path
 
 
@@ -151,8 +144,6 @@ def _safetensors(rows: Exportable, file: BinaryIO) -> None:
 
 
 def _parquet(rows: Exportable, file: BinaryIO) -> None:
-    import pyarrow.parquet as pq
-
     vector = pa.list_(pa.float32(), rows.width)
     fields = (f.with_type(pa.string()) if pa.types.is_dictionary(f.type) else f for f in rows.meta.schema)
     schema = pa.schema([*fields, *((f"layer_{layer}", vector) for layer in rows.layers)])
@@ -181,16 +172,10 @@ def _csv(table: pa.Table, file: BinaryIO) -> None:
     text.detach()
 
 
-def _table_parquet(table: pa.Table, file: BinaryIO) -> None:
-    import pyarrow.parquet as pq
-
-    pq.write_table(table, file)
-
-
 TABLE_WRITERS: dict[str, _Writer] = {
     ".jsonl": lambda table, file: file.writelines(_json_lines(table)),
     ".csv": _csv,
-    ".parquet": _table_parquet,
+    ".parquet": pq.write_table,
 }
 _WRITERS: dict[str, _Writer] = {
     ".npz": _npz,

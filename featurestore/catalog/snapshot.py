@@ -7,11 +7,10 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from featurestore.catalog.fields import fields_of
 from featurestore.errors import InputError, listing, suggestion
 from featurestore.storage import entries
 from featurestore.storage.commits import Commit
-from featurestore.storage.datasets import Dataset, datasets_of
+from featurestore.storage.datasets import Dataset, datasets_of, fields_of
 from featurestore.storage.objects import Storage
 from featurestore.storage.records import DerivedRecord
 

@@ -14,6 +14,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from featurestore.catalog.snapshot import Snapshot
 from featurestore.errors import InputError
+from featurestore.options import first_fault
 from featurestore.storage.datasets import Dataset
 from featurestore.storage.records import LensRecord, ProbeRecord, SteeringRecord
 from featurestore.utils.hashing import digest
@@ -250,6 +251,5 @@ def answers_of(source: Source, recorded: Callable[[str], Row]) -> list[Answer]:
             return [Answer.model_validate(item) for item in content]
         why = "it holds no answer"
     except ValidationError as error:
-        first = error.errors()[0]
-        why = f"{'.'.join(map(str, first['loc'])) or 'its content'}: {first['msg']}"
+        why = first_fault(error)
     raise InputError(f"{name} is not the result of a query ({why}). {_REMEDY}")

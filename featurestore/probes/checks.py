@@ -6,7 +6,6 @@ from featurestore.errors import InputError
 from featurestore.probes.aggregates import Doubles
 from featurestore.probes.saved_probe import SavedProbe
 from featurestore.storage.datasets import Dataset, StateSpace
-from featurestore.utils.token_kinds import token_kind
 
 _FAMILIAR = 0.02  # a share of the training rows
 
@@ -52,3 +51,17 @@ def unfamiliar_tokens(probe: SavedProbe, tokens: Sequence[str]) -> list[str]:
         f"{len(strange)} of the {len(tokens)} tokens read, such as {strange[0]!r}, are of a kind that the probe "
         f"was hardly trained on: it read mostly {max(known, key=known.__getitem__)}. Their scores may mean nothing."
     ]
+
+
+def token_kind(token: str) -> str:
+    """That by which two sets of read points are compared."""
+    last = token.strip()[-1:]
+    return (
+        "digits"
+        if last.isdigit()
+        else "words"
+        if last.isalpha()
+        else "punctuation"
+        if last
+        else "white space"
+    )

@@ -12,6 +12,7 @@ import safetensors.numpy
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError, model_validator
 
 from featurestore.errors import Caution, InputError, WarningCode
+from featurestore.options import first_fault
 from featurestore.probes.aggregates import AGGREGATES, Doubles
 from featurestore.probes.fields import (
     STATE_SUMS,
@@ -325,9 +326,7 @@ def from_bytes(
     try:
         return SavedProbe.model_validate(json.loads(data) if is_json else _fields_in(data))
     except ValidationError as error:
-        first = error.errors()[0]
-        field = ".".join(map(str, first["loc"])) or "its content"
-        raise InputError(f"{fault} ({field}: {first['msg']}). {remedy}") from error
+        raise InputError(f"{fault} ({first_fault(error)}). {remedy}") from error
     except (ValueError, LookupError, TypeError, safetensors.SafetensorError) as error:
         raise InputError(f"{fault} ({error!r}). {remedy}") from error
 

@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from featurestore.errors import InputError, listing
 
 # What is known of a token as soon as it is written, and what only once the text is finished.
-_AT_ONCE = {"token", "token_index", "role", "reasoning", "turn_role", "turn_reasoning"}
+OF_TURNS = {"role", "reasoning", "turn_role", "turn_reasoning"}  # fields of `extra`
+_AT_ONCE = {"token", "token_index", *OF_TURNS}
 _AT_THE_END = {"from_end", "chain_id", "row", "step", "position", "token_start", "char_start", "char_end"}
-_IN_EXTRA = {"role", "reasoning", "turn_role", "turn_reasoning"}
 
 
 def _query(sql: str, parameters: list[Any] | None = None, tokens: pa.Table | None = None) -> list[Any]:
@@ -102,7 +102,7 @@ class TokenChoice:
         from featurestore.catalog.database import FROM_END
 
         table = examples.append_column("_place", pa.array(np.arange(len(examples))))
-        for name in _IN_EXTRA.intersection(self.columns):
+        for name in OF_TURNS.intersection(self.columns):
             values = [json.loads(text or "{}").get(name) for text in examples["extra"].to_pylist()]
             if all(value is None for value in values):
                 raise InputError(

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import zip_longest
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -17,6 +19,9 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 POSITIONS = ("intermediate", "final", "answer", "last")
+
+# The SQL type of each field of `extra`. It is None where datasets disagree, so that no one column can stand for it.
+Fields = Mapping[str, str | None]
 
 
 class StateSpace(NamedTuple):
@@ -155,3 +160,22 @@ def check_name(name: str) -> str:
     else:
         return name
     raise InputError(f"A dataset's name {problem}, so {name!r} will not do. Choose another with --name.")
+
+
+def fields_of(datasets: Iterable[Dataset]) -> Fields:
+    """The fields that SQL can name. It ignores case, so of a dataset's `Size` and `size` it sees the first."""
+    from featurestore.storage.tables import RESERVED  # it imports pyarrow, which is slow
+
+    spellings: dict[str, set[tuple[str, str]]] = defaultdict(set)
+    for dataset in datasets:
+        taken = set(RESERVED)
+        for name, kind in dataset.metadata.extra_types.items():
+            if name and name.isprintable() and name.lower() not in taken:
+                taken.add(name.lower())
+                spellings[name.lower()].add((name, kind))
+    fields = {}
+    for pairs in spellings.values():
+        name, kind = min(pairs)
+        is_numeric = pairs == {(name, "BIGINT"), (name, "DOUBLE")}
+        fields[name] = kind if len(pairs) == 1 else "DOUBLE" if is_numeric else None
+    return fields

@@ -16,10 +16,11 @@ import time
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from featurestore.errors import DamageError, NotFoundError
 from featurestore.storage import commits
+from featurestore.storage.commits import R
 from featurestore.storage.objects import STAGING, Storage
 from featurestore.storage.records import Record
 
@@ -28,8 +29,6 @@ if TYPE_CHECKING:
 
 # Scratch files and small entries take seconds to write, so one this old has lost its writer.
 ABANDONED_SECONDS = 3600
-
-R = TypeVar("R", bound=Record)
 
 
 def entry_key(entry: str, name: str = "") -> str:
@@ -137,15 +136,6 @@ def read_file(storage: Storage, entry: str, record: Record, name: str, owner: st
     if fault := file_fault(data, record.files[name]):
         raise damage(storage, entry, owner, key, fault)
     return data or b""
-
-
-def to_parquet(table: pa.Table) -> bytes:
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
-    sink = pa.BufferOutputStream()
-    pq.write_table(table, sink, compression="zstd")
-    return sink.getvalue().to_pybytes()
 
 
 def from_parquet(data: bytes) -> pa.Table:

@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 EXAMPLES = pa.schema(
     [
@@ -137,3 +138,8 @@ def _sql_type(value: Any) -> str:
     if isinstance(value, int):
         return "BIGINT" if abs(value) < 2**63 else "VARCHAR"
     return "DOUBLE" if isinstance(value, float) else "JSON"
+
+
+def to_parquet(table: pa.Table) -> bytes:
+    pq.write_table(table, sink := pa.BufferOutputStream(), compression="zstd")
+    return sink.getvalue().to_pybytes()

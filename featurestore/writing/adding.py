@@ -19,10 +19,10 @@ from featurestore.storage.states import BLOCK_ROWS, Floats, require_finite
 from featurestore.utils import column_names, labels
 from featurestore.utils.column_names import Names, normal, several, usual_column
 from featurestore.utils.hashing import text_hash
+from featurestore.utils.labels import Task, survey
 from featurestore.utils.layer_lists import Layers, parse_layers
 from featurestore.utils.machine import cpu_count
 from featurestore.utils.progress import say
-from featurestore.utils.target_values import Task, survey
 from featurestore.utils.version import versions
 from featurestore.writing.arrays import floats, named_columns, require_one_order, sliceable
 from featurestore.writing.dataset_writer import BlockWriter, DatasetWriter, NewDataset, states_record

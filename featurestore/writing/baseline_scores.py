@@ -14,9 +14,8 @@ from featurestore.errors import ConflictError, InputError, emit, listing
 from featurestore.storage import commits
 from featurestore.storage.commits import Commit
 from featurestore.storage.datasets import Dataset, find_dataset
-from featurestore.storage.entries import to_parquet
 from featurestore.storage.records import BaselineRecord, MetadataRecord
-from featurestore.storage.tables import extra_json, extra_types
+from featurestore.storage.tables import extra_json, extra_types, to_parquet
 from featurestore.utils.column_names import renaming_notes, with_fields
 from featurestore.utils.hashing import digest
 from featurestore.writing.small_entries import publish

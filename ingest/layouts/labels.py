@@ -7,8 +7,7 @@ from typing import Any
 from featurestore.errors import InputError, listing
 from featurestore.storage.tables import free_field_name
 from featurestore.utils.column_names import LABEL
-from featurestore.utils.labels import MEANINGS, MISSING, SPELLINGS, label_map, spelling
-from featurestore.utils.target_values import survey
+from featurestore.utils.labels import MEANINGS, MISSING, SPELLINGS, label_map, spelling, survey
 from ingest.options import ReadOptions
 from ingest.readers.cells import RowError, brief
 from ingest.readers.table import Ambiguity, Column, Table, is_none

@@ -6,7 +6,7 @@ from itertools import takewhile
 from featurestore.errors import InputError, listing
 from featurestore.storage.records import DefaultTarget
 from featurestore.utils.column_names import LABEL, TEXT
-from featurestore.utils.target_values import is_binary
+from featurestore.utils.labels import is_binary
 from ingest.layouts import content, labels
 from ingest.layouts.chains import Chain
 from ingest.layouts.choices import (

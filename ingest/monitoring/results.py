@@ -9,7 +9,7 @@ from typing import Any, Literal, Self
 
 import pyarrow as pa
 
-from featurestore.catalog.export import export_table
+from featurestore.catalog.export import export
 from featurestore.catalog.frames import to_pandas
 from featurestore.utils.display import html_table, text_table, visible
 from ingest.monitoring.reader import ProbeReader
@@ -76,7 +76,7 @@ class Scored:
             )
         schema = pa.schema([("id", pa.string()), ("score", score), ("probability", pa.float64()), predicted])
         rows = [{"id": chain.chain_id, **vars(chain)} for chain in self.chains]
-        export_table(pa.Table.from_pylist(rows, schema), path, replace)
+        export(pa.Table.from_pylist(rows, schema), path, replace)
 
     def to_pandas(self) -> Any:
         """`table` as a DataFrame."""

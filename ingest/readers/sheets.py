@@ -13,7 +13,7 @@ from typing import IO, Any, NamedTuple
 
 from featurestore.errors import FeatureStoreError, InputError, listing
 from featurestore.utils.column_names import normal
-from featurestore.utils.target_values import is_binary
+from featurestore.utils.labels import is_binary
 from ingest.readers import limits
 from ingest.readers.cells import RowError, brief
 from ingest.readers.table import Ambiguity, Table

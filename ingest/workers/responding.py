@@ -19,7 +19,8 @@ import pyarrow.compute as pc
 
 from featurestore.catalog.snapshot import Snapshot
 from featurestore.errors import ConflictError, DamageError, InputError, NotFoundError
-from featurestore.storage import datasets, entries
+from featurestore.storage import datasets
+from featurestore.storage.tables import to_parquet
 from featurestore.store import Store
 from featurestore.utils.hashing import digest
 from ingest.forward.decoding import Decoder, Writer
@@ -152,7 +153,7 @@ class Written:
                 "response_text": pa.array([item.text for item in responses]),
                 "cut_off": pa.array([item.cut_off for item in responses]),
             }
-        return {_FILE: entries.to_parquet(pa.table(columns))}
+        return {_FILE: to_parquet(pa.table(columns))}
 
 
 def write_responses(

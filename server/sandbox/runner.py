@@ -16,9 +16,9 @@ from typing import Any, Literal
 
 import pyarrow as pa
 
-from featurestore.catalog.fields import Fields, fields_of
 from featurestore.catalog.snapshot import Snapshot
 from featurestore.errors import FeatureStoreError, InputError, LimitError
+from featurestore.storage.datasets import Fields, fields_of
 from featurestore.utils.display import human_bytes
 from server.limits import Limits
 from server.web.pool import abandoned

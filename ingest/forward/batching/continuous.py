@@ -12,7 +12,6 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import cycle, islice
 from typing import Any
 
 import numpy as np
@@ -261,5 +260,5 @@ def guess(ids: Sequence[int]) -> list[int]:
     for length in _MATCHES:
         if (start := text.rfind(text[-length:], 0, -1)) < 0:
             break
-        tokens = list(islice(cycle(map(ord, text[start + length :])), length // 2 - 1))
+        tokens = list(itertools.islice(itertools.cycle(map(ord, text[start + length :])), length // 2 - 1))
     return tokens
