@@ -21,7 +21,7 @@ from featurestore.storage.objects import connect
 from featurestore.writing import adding
 
 _SETTINGS: dict[str, Any] = {"model": "noise", "label_means": "error", "site": "residual", "replace": False}
-_SETTINGS |= {"task": "binary", "target": "label"}
+_SETTINGS |= {"task": "binary", "target": "label", "group": None}
 
 
 def _median(work: Callable[[int], Any], repeats: int) -> float:

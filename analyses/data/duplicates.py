@@ -6,6 +6,7 @@ become one. Where that would make a group too large for a fold, the test rows th
 
 import hashlib
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 
 import numpy as np
@@ -17,6 +18,7 @@ from featurestore.catalog.snapshot import Snapshot
 from featurestore.storage.datasets import Dataset
 from featurestore.storage.states import StatesArray
 from featurestore.utils.hashing import text_hash
+from featurestore.utils.machine import cpu_count
 
 _LARGEST_SHARE = 0.2  # of a dataset's rows, in one joined group. A question that has more is a preamble.
 _COMMON_SHARE, _COMMON_COUNT = 0.05, 10  # a state that more of a dataset's chains have may be a token's own
@@ -54,10 +56,16 @@ def _questions(snapshot: Snapshot, dataset: Dataset, prompts: list[str | None], 
 
 @lru_cache(maxsize=32)
 def _state_hashes(array: StatesArray, layer: int) -> Array:
-    hashes = []
-    for block in range(array.n_blocks):
-        hashes += [hashlib.sha256(state.data).digest()[:8] for state in array.read_block(block, layer)]
-    return np.frombuffer(b"".join(hashes), "<i8")
+    """A multilinear hash of each state's bits, which is seven times as fast as SHA-256. Saved probes keep these."""
+    factors = np.frombuffer(hashlib.shake_128().digest(8 * array.width), "<u8") | 1
+
+    def of_block(block: int) -> Array:
+        return np.einsum("ij,j->i", array.read_block(block, layer).view(np.uint32), factors)
+
+    with ThreadPoolExecutor(cpu_count()) as pool:
+        sums = np.concatenate(list(pool.map(of_block, range(array.n_blocks))))
+    # A chain's hashes are added up, so they must not stay linear in the states.
+    return ((sums ^ sums >> 32) * factors[0]).view(np.int64)
 
 
 def _states(array: StatesArray, layer: int, chains: Array, targets: Array) -> dict[str, pa.Array]:

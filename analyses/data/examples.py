@@ -40,7 +40,7 @@ class Slice:
     @property
     def all_rows(self) -> Array:
         """With the unlabelled ones, rising."""
-        return np.union1d(self.rows, self.unlabelled)
+        return np.sort(np.concatenate([self.rows, self.unlabelled]))
 
 
 def _require_one_dataset(datasets: Sequence[Dataset], names: Sequence[str]) -> None:

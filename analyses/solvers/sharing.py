@@ -72,7 +72,9 @@ class _Rescaled(Dual):
         self, problems: Sequence[Problem], rows: Standardised, products: Array, variances: Array
     ) -> None:
         super().__init__(problems, rows, products)
-        self._factors_of_columns, self.patience = 1 / variances, 4
+        self._factors_of_columns = 1 / variances
+        if len(problems) > 1:  # they share each step's passes, but no factorisation
+            self.patience = 4
 
     def of_columns(self, which: Array, coefficients: Array) -> Array:
         """(width, fits) weights."""

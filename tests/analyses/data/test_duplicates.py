@@ -66,6 +66,19 @@ def test_states_of_a_few_tokens_join_nothing(store):
     assert (n_groups(result), result.n_dropped) == (400, 0)
 
 
+def test_states_that_differ_only_in_signs_or_in_order_are_no_copies(store):
+    signs = 1.0 - 2 * (np.arange(512)[:, None] >> np.arange(9) & 1)
+    add(store, "signs", signs, label=np.arange(512) % 2, group_id=range(512))
+    assert n_groups(analyses.auc(store, train="signs", **QUICK)) == 512
+    # Every chain's two rows have the same sum of bits.
+    steps = np.arange(1, 101, dtype=np.int32)
+    bits = np.float32(1.5).view(np.int32) + np.column_stack([steps, -steps]).reshape(200, 1) * [1000, 2000]
+    chains = np.arange(200) // 2
+    add(store, "sums", bits.astype(np.int32).view(np.float32), label=chains % 2, chain_id=chains)
+    result = analyses.auc(store, train="sums", **QUICK)
+    assert (n_groups(result), result.n_dropped) == (100, 0)
+
+
 def test_one_text_in_every_group_does_not_make_them_one(store):
     texts = ["Hello" if row % 10 == 0 else f"Row {row}" for row in range(100)]
     add(store, "d", STATES, label=LABELS, group_id=np.arange(100) // 10, text=texts)
