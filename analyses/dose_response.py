@@ -25,6 +25,9 @@ def steering(store: StoreLike, probe: str) -> SteeringResult:
         store: A store, its location, or a server's URL.
         probe: The name of a saved probe.
 
+    Returns:
+        The effect of each dose along the probe's direction.
+
     Raises:
         NotFoundError: If there is no such probe, or it has not been steered.
     """

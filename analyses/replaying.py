@@ -153,6 +153,9 @@ def replay(store: StoreLike, result: Source) -> Replay:
         store: An open store, or where one is.
         result: A history id, a file of `--json` output, a PNG that this package wrote, a study's folder, or a result.
 
+    Returns:
+        Whether the numbers match, those that do not, and what has changed in the store since.
+
     Raises:
         NotFoundError: If the store lacks a dataset that the result read.
         InputError: If this is no result, or it used a classifier from Python.

@@ -11,9 +11,11 @@ from .errors import (
 )
 from .opening import open as open
 from .probes import Probes as Probes, SavedProbe as SavedProbe
+from .probes.scorer import Trace as Trace
 from .remote.store import RemoteStore as RemoteStore
 from .selection import Selection as Selection
 from .store import Store as Store
+from .writing.maintenance import Damage as Damage, Garbage as Garbage
 from .writing.relabelling import RelabelResult as RelabelResult
 
 __version__: str

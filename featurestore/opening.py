@@ -42,6 +42,9 @@ def open(location: Location = None, *, create: bool = False, token: str | None =
         create: Make an empty store where there is none.
         token: A server's bearer token. Default: $FEATURESTORE_TOKEN.
 
+    Returns:
+        A `Store`, or for a server a `RemoteStore`.
+
     Raises:
         NotFoundError: If there is no store there, or no server answers.
     """

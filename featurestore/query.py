@@ -273,7 +273,7 @@ class EvaluateQuery(AnyTarget, AucQuery):
     """How well a probe predicts any target: two classes, many, or numbers."""
 
 
-class SweepQuery(Evaluating, AnyTarget):
+class SweepQuery(AnyTarget, Evaluating):
     """The AUC, accuracy or R² at each layer, for each train slice on each test slice."""
 
     model: Names | None = Field(None, description="The model. Repeat it to compare several by depth.")  # type: ignore[assignment]
@@ -291,7 +291,7 @@ class SweepQuery(Evaluating, AnyTarget):
         return [(train, test) for train in self.train for test in self.test or [train]]
 
 
-class MatrixQuery(Evaluating, AnyTarget):
+class MatrixQuery(AnyTarget, Evaluating):
     """Train layer × test layer for one pair of slices, or train slice × test slice at one layer."""
 
     over: Literal["layers", "slices"] = Field("layers", description="What the two axes are.")
@@ -337,7 +337,7 @@ class EnsembleQuery(_Pair):
         return self
 
 
-class CompareQuery(Evaluating, AnyTarget):
+class CompareQuery(AnyTarget, Evaluating):
     """The first AUC, accuracy or R² minus the second. An option that is given once holds for both."""
 
     train: Slices = Field(
@@ -389,7 +389,7 @@ class CompareQuery(Evaluating, AnyTarget):
         return self
 
 
-class ControlsQuery(_Pair, AnyTarget):
+class ControlsQuery(AnyTarget, _Pair):
     """A probe beside shuffled labels, random directions and baselines that see no states."""
 
     layer: Layer = Field(description="The layer.", examples=[27])

@@ -150,6 +150,7 @@ class _TableOptions(_ChatOptions):
     group: Columns = Field(
         None,
         description="The column whose values never straddle train and test, or several, such as city,year.",
+        json_schema_extra=COMMON,
     )
     template: Annotated[str, AfterValidator(_unescaped)] | None = Field(
         None, description="The prompt around the text, with {text} and {column} fields."
@@ -161,10 +162,14 @@ class ReadOptions(_TableOptions, _ColumnOptions):
     """How to understand a file or table."""
 
     text: str | None = Field(
-        None, description="The column with the text, or a dotted path. Default: by name."
+        None,
+        description="The column with the text, or a dotted path. Default: by name.",
+        json_schema_extra=COMMON,
     )
     label: Annotated[str | None, OR_LIST] = Field(
-        None, description="The column with the label, or a dotted path. Default: by name."
+        None,
+        description="The column with the label, or a dotted path. Default: by name.",
+        json_schema_extra=COMMON,
     )
     task: Literal["binary", "classes", "number"] = Field(
         "binary", description="What the label column holds. For numbers, label may name several columns."

@@ -19,6 +19,11 @@ from featurestore.utils.progress import say
 
 ReplaceOption = Annotated[bool, typer.Option("--replace", help="Replace what has the same name.")]
 
+_WHOSE_METRICS = (
+    "Those at the threshold are this probe's, on the rows that set it. "
+    "Those with an interval are cross-validation's, on the whole slice."
+)
+
 probe = new_app("Fit, keep, apply and share probes.", name="probe")
 
 
@@ -80,6 +85,8 @@ def _describe(saved: "featurestore.SavedProbe", json: bool) -> None:
     keys = ["value", "ci_low", "ci_high", *([] if saved.task == "binary" else ["chance"])]
     rows = [[name, *map(metric.get, keys)] for name, metric in saved.metrics.items()]
     print("\n" + columns_text([f"held out, by {saved.level}", *keys], rows))
+    if saved.training.get("n_held_out") or "control" in saved.training:
+        print(_WHOSE_METRICS)
     if saved.by_length:
         print("\nBy the number of rows read in a chain:\n" + text_table(saved.by_length))
     if saved.audit:

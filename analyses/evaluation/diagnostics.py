@@ -59,6 +59,12 @@ def is_reversed(auc: float, ci_high: float | None) -> bool:
     return auc < 0.4 and ci_high is not None and ci_high < 0.5
 
 
+def reversed_baseline(name: str, alone: Estimate) -> list[Caution]:
+    """Of a baseline's own AUC."""
+    message = f"The {name} baseline is far below 0.5, so the lead over it is inflated. {REVERSAL}"
+    return [Caution(WarningCode.BASELINE_REVERSED, message)] * is_reversed(alone.value, alone.ci_high)
+
+
 def _dominant_miss(cell: Cell) -> float:
     share = cell.largest_miss or 0
     return share if share > max(0.1, min(0.5, _EVEN_SHARES / cell.n_test)) else 0

@@ -21,6 +21,7 @@ from analyses.evaluation.audit.rows import (
     worst,
 )
 from analyses.evaluation.baselines.base import Scorer
+from analyses.evaluation.diagnostics import reversed_baseline
 from analyses.evaluation.engine import fits_of
 from analyses.evaluation.experiment import Experiment
 from analyses.evaluation.shuffling import against_chance, shuffles
@@ -114,7 +115,11 @@ def audit(snapshot: Snapshot, query: AuditQuery, execution: Execution) -> AuditR
     if text := detectors.baselines.get("text"):
         text.prepare(fits_of([*shares[0.25], *shares[0.75]]))
     scores = {name: evaluator.scores(scorer) for name, scorer in detectors.scorers.items()}
-    aucs = {name: Detector.of(evaluator.estimate(of_pairs)) for name, of_pairs in scores.items()}
+    estimates = {name: evaluator.estimate(of_pairs) for name, of_pairs in scores.items()}
+    aucs = {name: Detector.of(estimate) for name, estimate in estimates.items()}
+    cautions += [
+        caution for name in detectors.baselines for caution in reversed_baseline(name, estimates[name])
+    ]
     leading = dict.fromkeys(["probe", "text", *(name for name in detectors.baselines if name != "length")])
     gain = evaluator.difference(
         scores[WITH_PROBE], scores[COMBINED], detectors.unscored(*detectors.baselines)

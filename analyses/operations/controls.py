@@ -6,7 +6,7 @@ import numpy as np
 
 from analyses.data.features import Features
 from analyses.evaluation import baselines
-from analyses.evaluation.diagnostics import REVERSAL, is_reversed
+from analyses.evaluation.diagnostics import reversed_baseline
 from analyses.evaluation.engine import fits_of
 from analyses.evaluation.experiment import Experiment
 from analyses.evaluation.shuffling import against_chance, shuffles
@@ -15,7 +15,6 @@ from analyses.results import Control, ControlsResult
 from analyses.solvers.panels import Standardised
 from analyses.utils.execution import Execution
 from featurestore.catalog.snapshot import Snapshot
-from featurestore.errors import Caution, WarningCode
 from featurestore.query import ControlsQuery
 
 _TITLES = {"text": "text only", "confidence": "model confidence"}
@@ -51,9 +50,7 @@ def controls(snapshot: Snapshot, query: ControlsQuery, execution: Execution) -> 
         baseline.prepare(fits_of(pairs))
         rival = evaluator.scores(baseline.scores)
         alone, lead = evaluator.estimate(rival), evaluator.difference(scores, rival, baseline.unscored)
-        if cell.task == "binary" and is_reversed(alone.value, alone.ci_high):
-            message = f"The {name} baseline is far below 0.5, so the lead over it is inflated. {REVERSAL}"
-            cautions.append(Caution(WarningCode.BASELINE_REVERSED, message))
+        cautions += reversed_baseline(name, alone) if cell.task == "binary" else []
         leads = {"lead": lead.value, "lead_low": lead.ci_low, "lead_high": lead.ci_high}
         title = _TITLES.get(name, name)
         rows.append(Control.of(title, cell.metric, alone.value, alone.ci_low, alone.ci_high, **leads))

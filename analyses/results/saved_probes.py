@@ -48,7 +48,7 @@ class Shift(Record):
 
 
 class ApplyResult(Predictions, Result):
-    """The answer of `apply_probe`."""
+    """The result of `apply_probe`."""
 
     probe: str
     test: str
@@ -135,7 +135,7 @@ class Dose(Record):
 
 
 class SteeringResult(Result):
-    """The answer of `steering`."""
+    """The result of `steering`."""
 
     probe: str
     test: str

@@ -67,7 +67,7 @@ StoreOption = Annotated[
     str | None,
     typer.Option(
         "--store",
-        help="A folder or s3://…; to read or ask, also a server's http://…. Default: $FEATURESTORE, else ./store.",
+        help="A folder or s3://…; for reads and queries, also http://…. Default: $FEATURESTORE, else ./store.",
     ),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]

@@ -15,6 +15,11 @@ from featurestore.options import COMMON, Options, inner_types, takes_list
 from featurestore.utils.display import flag
 
 Command = Callable[..., None]
+_METAVARS = {
+    "out": "COLUMN",
+    "by": "COLUMN",
+    "on": "SLICE",
+}  # by an option's last word, where that is no noun
 
 
 def _owner(model: type[Options], name: str) -> Any:
@@ -37,7 +42,9 @@ def _parameter(model: type[Options], name: str) -> inspect.Parameter:
         kind, option = bool | None, typer.Option(names, help=field.description, **settings)
     else:
         choices = [str(choice) for kind in kinds if get_origin(kind) is Literal for choice in get_args(kind)]
-        metavar = "|".join(choices) or ("N" if int in kinds else name.rpartition("_")[2].upper())
+        word = name.rpartition("_")[2]
+        is_count = int in kinds and word != "layers"
+        metavar = "|".join(choices) or ("N" if is_count else _METAVARS.get(word, word.upper()))
         shown = ",".join(map(str, default)) if isinstance(default, list) else str(default)
         note = "" if default in (None, []) else f" Default: {shown}."
         option = typer.Option(flag(name), help=f"{field.description}{note}", metavar=metavar, **settings)

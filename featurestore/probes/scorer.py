@@ -18,9 +18,12 @@ class Layer(NamedTuple):
 class Trace:
     """One chain under a probe, with a value for each of its tokens."""
 
-    so_far: Doubles  # the chain's score, had it ended at this token
-    token_scores: Doubles  # the score of a chain of this token alone
-    weights: Doubles  # the token's share in the finished chain's score; they add up to 1
+    so_far: Doubles
+    """(tokens,): the chain's score, had it ended at this token."""
+    token_scores: Doubles
+    """(tokens,): the score of a chain of this token alone."""
+    weights: Doubles
+    """(tokens,): the token's share in the finished chain's score. They add up to 1."""
 
     @property
     def score(self) -> float:

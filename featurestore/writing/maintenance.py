@@ -25,9 +25,14 @@ from featurestore.storage.states import states_array
 
 @dataclass(frozen=True)
 class Damage:
-    owner: str  # the dataset or probe that the file belongs to
+    """A damaged file, from `verify`."""
+
+    owner: str
+    """The dataset or probe that it belongs to."""
     file: str
+    """Its path in the store."""
     problem: str
+    """Such as `missing`."""
 
 
 def owner_of(commit: Commit, entry: str) -> str:
@@ -111,9 +116,14 @@ def _last_readable(storage: Storage, newest: int, head: Commit | None) -> Commit
 
 @dataclass(frozen=True)
 class Garbage:
+    """A file or folder that `gc` deletes."""
+
     path: str
+    """In the store."""
     bytes: int
+    """Its size."""
     reason: str
+    """Why nothing needs it."""
 
 
 def find_garbage(storage: Storage, unfinished: bool) -> list[Garbage]:

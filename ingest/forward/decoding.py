@@ -73,7 +73,7 @@ class Decoder:
         try:
             while places:
                 yield from [(places.pop(done), done.result()) for done in self.step() if done in places]
-                show_detail(f"{sum(batcher.n_tokens for batcher in self._batchers):,} tokens")
+                show_detail(f"{sum(batcher.n_tokens for batcher in self._batchers):,} tokens with prompts")
         finally:
             for future in places:
                 future.cancel()

@@ -85,6 +85,7 @@ def test_a_probe_of_rows_that_flags_chains_reports_the_auc_of_chains(planted):
     ]
     printed = command("featurestore", "probe", "show", "p", "--store", store.location).stdout
     assert "held out, by chain" in printed
+    assert "cross-validation's" in printed
     assert f"at most {by_chain.fpr_bound:.1%}" in printed
     assert "shortest" in printed
     found, labels = analyses.apply_probe(store, by_chain, test="new"), np.arange(40) % 2

@@ -130,6 +130,11 @@ class UsersColumn(BestField):
 
     def extras(self, experiment: Experiment) -> list[dict[str, Any]]:
         values = experiment.examples.values(self.name)
+        known = (number for row in experiment.rows if np.isfinite(number := _number(values[row])))
+        if len(set(known)) == 1:
+            raise InputError(
+                f"The baseline {self.name!r} is the same in every row, so it ranks none. Leave it out."
+            )
         return [{self.name: values[row]} for row in experiment.rows]
 
     def assumed_sign(self, means: str, stored_means: str) -> int:

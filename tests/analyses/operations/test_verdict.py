@@ -123,8 +123,19 @@ def test_the_verdict_names_what_it_beat_and_what_was_not_run_in_one_sentence(tmp
     assert "The cascade" in (tmp_path / "out" / "report.html").read_text(encoding="utf-8")
 
 
-@pytest.mark.parametrize(("column", "cause"), [("colour", "no number"), ("absent", "absent")])
-def test_a_column_without_numbers_is_refused(tmp_path, column, cause):
+@pytest.mark.parametrize(
+    ("column", "cause"), [("colour", "no number"), ("absent", "absent"), ("row * 0", "same in every")]
+)
+def test_a_column_that_ranks_no_rows_is_refused(tmp_path, column, cause):
     store = planted(tmp_path, np.arange(60) % 2, 0, colour=["red", "blue", "green"] * 20)
     with pytest.raises(featurestore.InputError, match=cause):
         audit(store, baseline=column)
+
+
+def test_the_audit_and_the_controls_warn_of_a_baseline_that_is_reversed(tmp_path):
+    """Each city recurs in another group with the opposite label, so the text of the training rows misleads."""
+    texts = [f"city{row // 2}x is place{row}y" for row in range(200)]
+    store = planted(tmp_path, np.arange(200) % 2, 2, text=texts)
+    found, controls = audit(store), analyses.controls(store, train="answers", layer=0, shuffles=2)
+    assert found.detectors["text"].ci_high < 0.5
+    assert "baseline_reversed" in set(found.warning_codes) & set(controls.warning_codes)
