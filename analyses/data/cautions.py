@@ -38,11 +38,17 @@ def _of_dataset(examples: Examples, dataset: Dataset) -> dict[WarningCode, str |
     return _settings(dataset.states.dtype, dataset.states.prompt, examples.meaning(dataset))
 
 
+def _changed(
+    examples: Examples, dataset: Dataset, usual: Mapping[WarningCode, str | None]
+) -> list[tuple[WarningCode, str | None]]:
+    return [(code, value) for code, value in _of_dataset(examples, dataset).items() if value != usual[code]]
+
+
 def probe_cautions(examples: Examples, probe: SavedProbe) -> Iterator[Caution]:
     """How each dataset differs from the probe's training data."""
     fitted_on = _settings(probe.dtype, probe.prompt, probe.label_means)
     for dataset in examples.datasets:
-        for code, value in sorted(_of_dataset(examples, dataset).items() - fitted_on.items()):
+        for code, value in _changed(examples, dataset, fitted_on):
             if code != WarningCode.LABEL_MEANING_DIFFERS:
                 yield Caution(
                     code,
@@ -59,7 +65,7 @@ def control_cautions(trained: Examples, control: Examples, labelled: Array) -> I
     """How each of a control's datasets differs from the training data. Labels that negate its own are refused."""
     fitted_on = _of_dataset(trained, trained.datasets[0])
     for dataset in control.datasets:
-        for code, value in sorted(_of_dataset(control, dataset).items() - fitted_on.items()):
+        for code, value in _changed(control, dataset, fitted_on):
             if code != WarningCode.LABEL_MEANING_DIFFERS:
                 yield Caution(
                     WarningCode.CONTROL_READ_DIFFERS,
