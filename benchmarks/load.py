@@ -63,8 +63,8 @@ def add(store: Any, name: str, chains: int, seed: int) -> np.ndarray:
     return hidden
 
 
-def figures(answer: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in answer.items() if key not in ("query", "datasets")}
+def metrics(answer: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in answer.items() if key not in ("query", "options", "datasets")}
 
 
 class Workload:
@@ -80,7 +80,7 @@ class Workload:
         self.versions = []
         for version in (2, 1, 0):
             add(store, "changing", 50, seed=1 + version)
-            self.versions.insert(0, figures(analyses.auc(store, layer=3, train="changing").to_dict()))
+            self.versions.insert(0, metrics(analyses.auc(store, layer=3, train="changing").to_dict()))
         self.begun = self.committed = 0  # replacements
 
     def replace(self) -> None:
@@ -98,17 +98,17 @@ class Workload:
             "replaced auc": (
                 "/auc",
                 {"layer": 3, "train": "changing"},
-                lambda r: figures(r.json()) in [self.versions[n % 3] for n in range(oldest, self.begun + 1)],
+                lambda r: metrics(r.json()) in [self.versions[n % 3] for n in range(oldest, self.begun + 1)],
             ),
             "new auc": (
                 "/auc",
                 {"layer": layer, **self.pair, **new},
-                lambda r: figures(r.json()) == figures(self.aucs[layer]),
+                lambda r: metrics(r.json()) == metrics(self.aucs[layer]),
             ),
             "new matrix": (
                 "/matrix",
                 {**self.pair, **new},
-                lambda r: figures(r.json()) == figures(self.matrix),
+                lambda r: metrics(r.json()) == metrics(self.matrix),
             ),
             "sql": ("/sql", {"q": count}, lambda r: r.json()["rows"] == [{"n": row}]),
             "examples": (
