@@ -31,7 +31,6 @@ class Contexts(NamedTuple):
     @classmethod
     def of(cls, examples: Examples, rows: Array) -> Self | None:
         """None if the store lacks a row's text."""
-
         ends = examples.meta["char_end"].cast("int64").fill_null(2**62).to_numpy()
         rows = rows[np.lexsort([ends[rows], examples.chains[rows]])]
         if None in (prompts := examples.chain_texts(rows)):

@@ -61,8 +61,10 @@ def is_reversed(auc: float, ci_high: float | None) -> bool:
 
 def reversed_baseline(name: str, alone: Estimate) -> list[Caution]:
     """Of a baseline's own AUC."""
+    if not is_reversed(alone.value, alone.ci_high):
+        return []
     message = f"The {name} baseline is far below 0.5, so the lead over it is inflated. {REVERSAL}"
-    return [Caution(WarningCode.BASELINE_REVERSED, message)] * is_reversed(alone.value, alone.ci_high)
+    return [Caution(WarningCode.BASELINE_REVERSED, message)]
 
 
 def _dominant_miss(cell: Cell) -> float:

@@ -195,12 +195,8 @@ def _out_of_fold(
     Each fold's probe has a scale of its own. Its scores are brought to the saved probe's by the ratio of their
     spreads on the control, which neither has seen.
     """
-    (examples, rows), control, execution, parts = (
-        flagging.training,
-        flagging.source[0],
-        experiment.execution,
-        [],
-    )
+    examples, rows = flagging.training
+    control, execution, parts = flagging.source[0], experiment.execution, []
     folds = np.full(examples.groups.max() + 1, HELD_OUT)
     folds[experiment.examples.groups] = experiment.splitter.folds(experiment.pair.train)
     rows = rows[np.isin(examples.chains[rows], experiment.examples.chains[experiment.pair.rows])]

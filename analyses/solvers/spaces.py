@@ -106,13 +106,12 @@ class Dual(Space):
         self._inverses, self._of_ones = np.zeros((2, len(problems), self.size))
         self._factors: dict[int, Cholesky] = {}
         self._longest = float(products.diagonal().max())
-        self._only = (
-            self._products(0) if len(problems) == 1 else None
-        )  # picking its rows is slower than a copy
+        # A lone fit keeps its own rows' products, since picking them again is slower than a copy.
+        self._only = self._products(0) if len(problems) == 1 and problems[0].places is not None else None
 
     def _products(self, fit: int) -> Array:
         places = self.problems[fit].places
-        return self._gram if places is None else self._gram[places].take(places, axis=1)
+        return self._gram.copy() if places is None else self._gram[places].take(places, axis=1)
 
     def factor(self, fit: int, curvature: Array) -> Array:
         places, count = self.problems[fit].places, self.counts[fit]
@@ -121,9 +120,8 @@ class Dual(Space):
         if is_repeat and np.array_equal(self._inverses[fit], self._inverses[fit - 1]):
             self._factors[fit], self._of_ones[fit] = self._factors[fit - 1], self._of_ones[fit - 1]
             return curvature
-        products = self._products(fit) if self._only is None else self._only
-        is_kept = products is self._gram or products is self._only
-        self._factors[fit] = factored(products.copy() if is_kept else products, self._inverses[fit, :count])
+        products = self._products(fit) if self._only is None else self._only.copy()
+        self._factors[fit] = factored(products, self._inverses[fit, :count])
         self._of_ones[fit, :count] = self._factors[fit].solve(np.ones(count))
         return curvature
 

@@ -15,11 +15,8 @@ from featurestore.options import COMMON, Options, inner_types, takes_list
 from featurestore.utils.display import flag
 
 Command = Callable[..., None]
-_METAVARS = {
-    "out": "COLUMN",
-    "by": "COLUMN",
-    "on": "SLICE",
-}  # by an option's last word, where that is no noun
+# By an option's last word, where that is no noun.
+_METAVARS = {"out": "COLUMN", "by": "COLUMN", "on": "SLICE"}
 
 
 def _owner(model: type[Options], name: str) -> Any:

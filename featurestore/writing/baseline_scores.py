@@ -18,6 +18,7 @@ from featurestore.storage.records import BaselineRecord, MetadataRecord
 from featurestore.storage.tables import extra_json, extra_types, to_parquet
 from featurestore.utils.column_names import renaming_notes, with_fields
 from featurestore.utils.hashing import digest
+from featurestore.utils.labels import OPPOSITE
 from featurestore.writing.small_entries import publish
 
 _ROWS_AT_ONCE = 4096
@@ -37,7 +38,7 @@ class Scores:
         meant = self.settings.get("label_means", label_means)
         if meant == label_means:
             return self
-        if {meant, label_means} != {"error", "true"}:
+        if meant != OPPOSITE.get(label_means, label_means):
             return None
         fields = {
             name: [None if p is None else 1 - p for p in values] for name, values in self.fields.items()

@@ -81,9 +81,8 @@ def choose_grader(grade: str | Callable[..., Any], questions: Sequence[Question]
             "COLUMNS, or pass --grade choice if the prompt shows them. If the letters are the answers, pass "
             "--grade text."
         )
-    are_years = most(
-        references, re.compile(r"(1\d|20)\d\d").fullmatch
-    )  # which an answer gives among other years
+    # An answer gives a year among other years.
+    are_years = most(references, re.compile(r"(1\d|20)\d\d").fullmatch)
     return GRADERS["math" if most(references, mathematics.is_math) and not are_years else "text"]
 
 

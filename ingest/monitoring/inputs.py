@@ -191,9 +191,13 @@ def _from_table(data: Any, columns: dict[str, Any], reader: ProbeReader) -> Sour
     return _assembled(table, options, columns)
 
 
-def _assembled(table: Table, options: ReadOptions, columns: dict[str, Any]) -> Source:
+def _is_one_chat(table: Table, options: ReadOptions) -> bool:
     """Rows that are each a message are one conversation."""
-    if not (options.text or table.bad) and all(_is_message(row.cells) for row in table.rows):
+    return not (options.text or table.bad) and all(_is_message(row.cells) for row in table.rows)
+
+
+def _assembled(table: Table, options: ReadOptions, columns: dict[str, Any]) -> Source:
+    if _is_one_chat(table, options):
         return _from_rows(_conversations([dict(row.cells) for row in table.rows]), **columns)
     return assemble(table, options, partial(registry.find_layout, labels_required=False))
 
@@ -211,8 +215,7 @@ def _from_questions(data: Any, columns: dict[str, Any], reader: ProbeReader) -> 
         return questions_of(table, asked.model_copy(update={"response": column.dotted}), False)
     options = ReadOptions.of(columns | {"label": "none"})
     chats = table.find(options.text, MESSAGES, "text")
-    is_one_chat = not (options.text or table.bad) and all(_is_message(row.cells) for row in table.rows)
-    if not (is_one_chat or (chats and holds_messages(table.first(chats)))):
+    if not (_is_one_chat(table, options) or (chats and holds_messages(table.first(chats)))):
         raise table.lacks("response", "Name it with --completion COLUMN.")
     return _assembled(table, options, columns)
 
