@@ -59,7 +59,7 @@ def test_along_a_probe(store, target):
     )
     assert points(result)[:, 0] == pytest.approx(probe.score(states).ravel())
     assert points(result)[:, 1] == pytest.approx(
-        PCA(1).fit_transform(states - np.outer(states @ unit, unit))[:, 0]
+        PCA(1, svd_solver="full").fit_transform(states - np.outer(states @ unit, unit))[:, 0]
     )
     assert result.warning_codes == ["trained_rows_drawn"]
 

@@ -56,6 +56,7 @@ def error_against(model, tokenizer=None, dataset="cot_chains"):
 def test_the_text_side_of_a_vision_language_checkpoint(kind, capsys):
     text, vision = WRAPPERS[kind]
     config = transformers.AutoConfig.for_model(kind, text_config={**TEXT, **text}, vision_config=dict(vision))
+    torch.manual_seed(0)
     model = transformers.AutoModelForImageTextToText.from_config(config)
     model.save_pretrained("model")
     make_tokenizer().save_pretrained("model")
@@ -71,6 +72,7 @@ def test_an_adapter_with_added_tokens(saved):
     base, tokenizer = save_model("base", vocab_size=len(make_tokenizer())), make_tokenizer()
     tokenizer.add_tokens(["<step>"])
     model = load(base)[0]
+    torch.manual_seed(0)
     model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
     settings = peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False, **saved)
     adapted = peft.get_peft_model(model, settings)

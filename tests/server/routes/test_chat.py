@@ -210,8 +210,11 @@ def test_choices_differ_and_the_context_ends_a_reply(original):
         texts = [choice.message.content for choice in three.choices]
         assert len(set(texts)) == 3 and three.usage.completion_tokens == 18
         assert ask(client, temperature=1, seed=6, max_tokens=6)[0] == texts[2]
-        assert ask(client, temperature=1, max_tokens=6)[0] != ask(client, temperature=1, max_tokens=6)[0]
-        long = client.chat.completions.create(model="org/tiny", messages=[{**ASKED[0], "content": "?" * 245}])
+        # With no seed, a reply may draw the end token, unless that is banned.
+        endless = {"temperature": 1, "logit_bias": {"1": -100}}
+        assert ask(client, **endless, max_tokens=30)[0] != ask(client, **endless, max_tokens=30)[0]
+        nearly_full = [{**ASKED[0], "content": "?" * 245}]
+        long = client.chat.completions.create(model="org/tiny", messages=nearly_full, **endless)
         assert (long.usage.total_tokens, long.choices[0].finish_reason) == (256, "length")
 
 
