@@ -1,6 +1,7 @@
 # The package's public names. Each is imported on first use.
 
 from .errors import (
+    Caution as Caution,
     ConflictError as ConflictError,
     DamageError as DamageError,
     FeatureStoreError as FeatureStoreError,
@@ -11,7 +12,7 @@ from .errors import (
 )
 from .opening import open as open
 from .probes import Probes as Probes, SavedProbe as SavedProbe
-from .probes.scorer import Trace as Trace
+from .probes.scorer import RunningScore as RunningScore, Trace as Trace
 from .remote.store import RemoteStore as RemoteStore
 from .selection import Selection as Selection
 from .store import Store as Store

@@ -76,3 +76,9 @@ def test_every_flag_is_described():
     assert [
         (path, option.name) for path, option in options if (option.help or "None").startswith("None")
     ] == []
+
+
+def test_every_class_that_a_public_call_returns_is_exported():
+    returned = set(re.findall(r"[A-Z]\w+", " ".join(re.findall(r"→ `([^`]*)`", reference.api_page()))))
+    exported = {path.partition(".")[2] for path in interface.public_names()}
+    assert returned - exported == {"Any", "Iterator", "Path", "Self", "Table"}  # other libraries'

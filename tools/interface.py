@@ -13,7 +13,7 @@ import typer
 PACKAGES = ("featurestore", "ingest", "analyses")
 _PROTOCOLS = ("__call__", "__getitem__", "__iter__", "__len__")
 # Methods that the other packages call, and users do not.
-_INTERNAL = {"of", "snapshot", "refresh", "history_rows", "read_layers", "texts"}
+_INTERNAL = {"of", "snapshot", "refresh", "history_rows", "read_layers", "texts", "advance"}
 
 
 def public_names():
@@ -60,7 +60,7 @@ def members(cls):
         if is_ours(base)
         for name, value in vars(base).items()
         if (not name.startswith(("_", "model_")) or name in _PROTOCOLS)
-        and name not in _INTERNAL
+        and name not in {*_INTERNAL, *getattr(cls, "_fields", ())}  # a named tuple's are listed as fields
         and (inspect.isroutine(value) or inspect.isdatadescriptor(value))
     }
 

@@ -49,15 +49,22 @@ class Probes:
         self._storage, self._snapshot, self._refresh = storage, snapshot, refresh
 
     def __iter__(self) -> Iterator[str]:
+        """The names, in order."""
         return iter(probe_entries(self._snapshot()))
 
     def __repr__(self) -> str:
         return f"<Probes: {listing(self)}>"
 
     def __len__(self) -> int:
+        """How many probes are saved."""
         return sum(1 for _ in self)
 
     def __getitem__(self, name: str) -> SavedProbe:
+        """The probe of this name.
+
+        Raises:
+            NotFoundError: If there is none.
+        """
         return read_probe(self._snapshot(), name)
 
     def add(self, probe: SavedProbe, *, name: str | None = None, replace: bool = False) -> SavedProbe:

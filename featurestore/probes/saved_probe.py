@@ -278,20 +278,20 @@ class SavedProbe(BaseModel):
         return from_bytes(Path(path).read_bytes(), fault, "Export the probe again.", is_json)
 
 
-class Flagging(NamedTuple):
+class FlagRule(NamedTuple):
     threshold: float
     fpr: float
     calibration: tuple[float, float]
 
 
-def flagging(probe: SavedProbe) -> Flagging:
+def flagging(probe: SavedProbe) -> FlagRule:
     """What only a binary probe has. Any other is refused."""
     if probe.threshold is None or probe.fpr is None or probe.calibration is None:
         raise InputError(
             f"Probe {probe.name!r} predicts {probe.label_means} ({probe.task}), and this needs a binary probe. "
             "Fit one with a comparison as its target."
         )
-    return Flagging(probe.threshold, probe.fpr, probe.calibration)
+    return FlagRule(probe.threshold, probe.fpr, probe.calibration)
 
 
 def _is_json(path: Path) -> bool:

@@ -46,6 +46,7 @@ class RemoteStore:
         return f"<RemoteStore {self.location}: {names or 'empty'}>"
 
     def datasets(self) -> list[dict[str, Any]]:
+        """As `Store.datasets`."""
         response = self.connection.request("GET", "datasets")
         with suppress(ValueError):
             if isinstance(listed := response.json(), list):
@@ -53,6 +54,7 @@ class RemoteStore:
         raise self.connection.not_a_server("no list of datasets")
 
     def show(self, name: str, *, model: str | None = None) -> dict[str, Any]:
+        """As `Store.show`."""
         return self.connection.request("GET", "show", name=name, model=model).json()
 
     def history_rows(self, options: HistoryOptions) -> list[dict[str, Any]]:
@@ -60,22 +62,27 @@ class RemoteStore:
 
     @takes(HistoryOptions)
     def history(self, **options: Any) -> pa.Table:
+        """As `Store.history`."""
         return as_table(self.history_rows(HistoryOptions.of(options)))
 
     def answer(self, id: str) -> dict[str, Any]:
+        """As `Store.answer`."""
         return self.connection.request("GET", f"history/{records.checked_id(id)}").json()
 
     def sql(self, query: str) -> pa.Table:
+        """As `Store.sql`, within the server's limits."""
         return self.connection.table("sql", q=query)
 
     @takes(SelectOptions)
     def select(self, slice: Names = None, **options: Any) -> Selection:
+        """As `Store.select`. States are fetched when they are read."""
         parameters = dict(SelectOptions.of({"slice": slice, **options}))
         parameters["layers"] = parameters["layers"] and format_layers(parameters["layers"])
         return RemoteSelection(self.connection, self.connection.table("examples", **parameters))
 
     @property
     def probes(self) -> Probes:
+        """As `Store.probes`, without `add` and `remove`."""
         return RemoteProbes(self.connection)
 
     add = relabel = remove = gc = verify = copy_to = _needs_files

@@ -268,6 +268,7 @@ class Generation(LiveChain):
         self._stream = _stream(Follower(states, self, options.stop_on_flag), decoders, options)
 
     def __iter__(self) -> Self:
+        """Each step writes one more token. A loop that is left can be taken up again."""
         return self
 
     def __next__(self) -> Event:
