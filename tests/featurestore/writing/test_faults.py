@@ -168,9 +168,10 @@ def test_everything_is_flushed_before_the_commit_that_names_it(store, root, monk
     flushed, unflushed, fsync, link = {}, [], os.fsync, os.link
 
     def noting(descriptor):
+        """Threads flush one folder side by side, so each adds the names that it saw before its own flush."""
+        names = os.listdir(descriptor) if os.path.isdir(descriptor) else []
         fsync(descriptor)
-        is_folder = os.path.isdir(descriptor)
-        flushed[os.fstat(descriptor).st_ino] = set(os.listdir(descriptor)) if is_folder else set()
+        flushed.setdefault(os.fstat(descriptor).st_ino, set()).update(names)
 
     def checking(source, target):
         if target.parent.name == "commits":
