@@ -79,6 +79,7 @@ def test_every_flag_is_described():
 
 
 def test_every_class_that_a_public_call_returns_is_exported():
-    returned = set(re.findall(r"[A-Z]\w+", " ".join(re.findall(r"→ `([^`]*)`", reference.api_page()))))
+    annotations = re.findall(r"→ `([^`]*)`", manual.PAGES["docs/api.md"])
+    returned = set(re.findall(r"[A-Z]\w+", " ".join(annotations)))
     exported = {path.partition(".")[2] for path in interface.public_names()}
     assert returned - exported == {"Any", "Iterator", "Path", "Self", "Table"}  # other libraries'

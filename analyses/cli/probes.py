@@ -85,7 +85,7 @@ def _describe(saved: "featurestore.SavedProbe", json: bool) -> None:
     keys = ["value", "ci_low", "ci_high", *([] if saved.task == "binary" else ["chance"])]
     rows = [[name, *map(metric.get, keys)] for name, metric in saved.metrics.items()]
     print("\n" + columns_text([f"held out, by {saved.level}", *keys], rows))
-    if saved.training.get("n_held_out") or "control" in saved.training:
+    if saved.task == "binary" and not saved.threshold_cautions():
         print(_WHOSE_METRICS)
     if saved.by_length:
         print("\nBy the number of rows read in a chain:\n" + text_table(saved.by_length))
